@@ -1,0 +1,15 @@
+"""The machinery that the extractors share.
+
+Modules load on first use, as in `common.transforms.adm_crop`, so `--help` does not wait for torch
+and a script imports only the libraries that its job needs.
+"""
+
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
+
+def __getattr__(name: str) -> ModuleType:
+    if find_spec(f"{__name__}.{name}") is None:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module(f"{__name__}.{name}")

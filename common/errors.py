@@ -1,0 +1,23 @@
+"""The errors that reach a user as a line or two instead of a traceback."""
+
+
+class UsageError(Exception):
+    """The command cannot work as given. The message says what to change. Exit status 2."""
+
+
+class RunError(Exception):
+    """The run cannot go on, as with a full disk or a dead worker. Exit status 1."""
+
+
+class BadItem(Exception):
+    """One input cannot be processed. It is reported with this cause, and the rest go on."""
+
+
+def cause_of(error: BaseException) -> str:
+    """Describe an error on one line."""
+    text = " ".join(str(error).split())
+    if isinstance(error, (UsageError, RunError, BadItem)):
+        return text
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return f"{type(error).__name__}: {text[:300]}"

@@ -1,0 +1,54 @@
+"""Tell models apart by their content, wherever they lie and whatever they are called.
+
+Caches store fingerprints. A change to how one is computed makes every existing cache look foreign.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+
+import xxhash
+
+from .errors import UsageError, cause_of
+from .models import ModelFiles
+
+# What the libraries note in a JSON file about where and by which version it was saved.
+_BOOKKEEPING = {
+    "_commit_hash",
+    "_diffusers_version",
+    "_name_or_path",
+    "_use_default_values",
+    "is_local",
+    "local_files_only",
+    "name_or_path",
+    "special_tokens_map_file",
+    "tokenizer_file",
+    "transformers_version",
+}
+
+
+def fingerprint(files: ModelFiles) -> str:
+    """32 hex digits that depend on the files' content alone. Reads every byte."""
+    try:
+        return xxhash.xxh3_128_hexdigest(b"".join(_digest(path) for path in files.files))
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read {files.name} ({cause_of(error)}). Fetch it again.") from error
+
+
+def signature(files: ModelFiles) -> str:
+    """A cheap stand-in: while it stays the same, so does the fingerprint."""
+    facts = []
+    for path in files.files:
+        status = path.stat()
+        facts.append((str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        if path.suffix != ".json":
+            return hashlib.file_digest(file, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
+        content = json.load(file)
+    if isinstance(content, dict) and path.name != "vocab.json":  # there, every key is a token
+        content = {key: value for key, value in content.items() if key not in _BOOKKEEPING}
+    return xxhash.xxh3_128_digest(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())

@@ -1,0 +1,303 @@
+"""Find a model's files, in a folder or on the hub, and load them.
+
+Finding imports neither torch nor a model library, so a run with nothing to do stays quick.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from . import _checkpoints, _hub
+from .errors import RunError, UsageError, cause_of
+
+if TYPE_CHECKING:
+    import torch
+
+# Best first. Of a whole file and a sharded one, each library's own choice comes first.
+_WEIGHTS = [
+    name.format(variant)
+    for variant in ("", ".fp16", ".bf16")
+    for name in (
+        "diffusion_pytorch_model.safetensors.index{}.json",
+        "diffusion_pytorch_model{}.safetensors",
+        "model{}.safetensors",
+        "model.safetensors.index{}.json",
+        "diffusion_pytorch_model.bin.index{}.json",
+        "diffusion_pytorch_model{}.bin",
+        "pytorch_model{}.bin",
+        "pytorch_model.bin.index{}.json",
+    )
+]
+_VOCABULARIES = [("tokenizer.json",), ("spiece.model",), ("vocab.json", "merges.txt")]
+_TOKENIZER_SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
+_T5_ENCODERS = {"t5": "T5EncoderModel", "umt5": "UMT5EncoderModel", "mt5": "MT5EncoderModel"}
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model that is on this machine's disk."""
+
+    name: str  # for messages
+    path: Path  # the folder to give from_pretrained, or the single file
+    files: tuple[Path, ...]  # those that decide the values; the config, if there is one, comes first
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The content of config.json, scheduler_config.json or tokenizer_config.json; {} without one."""
+        first = self.files[0]
+        is_config = first.name.endswith("config.json") or (first.suffix == ".json" and self.path.is_file())
+        return _read_json(first) if is_config else {}
+
+    @property
+    def stand_in(self) -> bool:
+        """Whether a STAND_IN.txt marks these weights as random."""
+        parent = self.path.absolute().parent
+        shares_mark = self.path.is_file() or (parent / "model_index.json").exists()
+        return (self.path / "STAND_IN.txt").exists() or (shares_mark and (parent / "STAND_IN.txt").exists())
+
+
+def locate(
+    source: str | Path,
+    subfolders: Sequence[str] = ("",),
+    *,
+    kind: Literal["weights", "tokenizer", "scheduler"] = "weights",
+    revision: str | None = None,
+) -> ModelFiles:
+    """Find one part of a model in the first of `subfolders` that holds it, and fetch that part alone."""
+    store = _open(source, revision)
+    for subfolder in subfolders:
+        prefix = f"{subfolder}/" if subfolder else ""
+        if names := _choose(store, prefix, kind):
+            break
+    else:
+        places = " or ".join(f"{name}/" if name else "its top folder" for name in subfolders)
+        raise UsageError(f"{source} has no {kind} in {places}. {store.advice}")
+
+    files = _fetch(source, store, [prefix + name for name in names])
+    if ".index." in names[-1]:
+        files += _fetch(source, store, [prefix + shard for shard in _shards(files[-1])])
+    for file in files:
+        if file.suffix in (".safetensors", ".bin"):
+            _checkpoints.check_whole(file)
+    store.remember()
+    return ModelFiles(f"{source}/{subfolder}" if subfolder else str(source), files[0].parent, files)
+
+
+def locate_file(source: str | Path, revision: str | None = None) -> ModelFiles:
+    """Find a single checkpoint: a local file, or `owner/repo/filename` on the hub."""
+    path = Path(os.path.expanduser(source))
+    parts = str(source).split("/", 2)
+    if os.path.isfile(path):
+        _refuse_revision(source, revision)
+    elif not os.path.lexists(path) and len(parts) == 3 and _hub.is_hub_id(repo := "/".join(parts[:2])):
+        try:
+            store = _hub.open_repository(repo, revision)
+        except UsageError as error:
+            raise UsageError(f"{source} is not a file here. {error}") from error
+        [path] = _fetch(repo, store, parts[2:])
+        store.remember()
+    else:
+        problem = "is a folder" if os.path.isdir(path) else "does not exist"
+        raise UsageError(f"{source} {problem}. Give a checkpoint file, or owner/repo/filename on the hub.")
+    _checkpoints.check_whole(path)
+    return ModelFiles(str(source), path, (path,))
+
+
+def _open(source: str | Path, revision: str | None) -> _hub.Folder | _hub.Repository:
+    path = Path(os.path.expanduser(source))
+    if str(source) and os.path.isdir(path):
+        _refuse_revision(source, revision)
+        return _hub.Folder(path, "Give a complete model folder, as save_pretrained writes it.")
+    if not os.path.lexists(path) and _hub.is_hub_id(str(source)):
+        return _hub.open_repository(str(source), revision)
+    problem = "is a file" if os.path.isfile(path) else "does not exist"
+    raise UsageError(f"The model {str(source)!r} {problem}. Give its folder, or a hub id as owner/name.")
+
+
+def _refuse_revision(source: str | Path, revision: str | None) -> None:
+    if revision is not None:
+        raise UsageError(f"--revision pins a model on the hub, but {source} is local. Leave it out.")
+
+
+def _choose(store: _hub.Folder | _hub.Repository, prefix: str, kind: str) -> list[str]:
+    """The files that this kind needs from one folder, in the order to fetch them; [] if it is not there."""
+
+    def present(names: Sequence[str]) -> list[str]:
+        return [name for name in names if store.has(prefix + name)]
+
+    if kind == "scheduler":
+        return present(["scheduler_config.json"])
+    if kind == "tokenizer":
+        # The vocabulary comes last, so a download that was cut short never passes for a whole one.
+        vocabulary = next((names for names in _VOCABULARIES if present(names)), None)
+        return [*present(_TOKENIZER_SETTINGS), *vocabulary] if vocabulary else []
+    if weights := present(_WEIGHTS):
+        return ["config.json", weights[0]]
+    if prefix and present(["config.json"]):  # a part without its weights: do not take another in its place
+        return ["config.json", "a file of weights (.safetensors or .bin)"]
+    return []
+
+
+def _fetch(source: str | Path, store: _hub.Folder | _hub.Repository, names: list[str]) -> tuple[Path, ...]:
+    for name in names:
+        if not store.has(name):
+            raise UsageError(f"{source} lacks {name}. {store.advice}")
+    return tuple(store.fetch(name) for name in names)
+
+
+def _shards(index: Path) -> list[str]:
+    weight_map = _read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise UsageError(f"{index} lists no shards. Fetch the model again.")
+    return sorted({str(name) for name in weight_map.values()})
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"Cannot read {path} ({cause_of(error)}). Fetch it again.") from error
+    if not isinstance(content, dict):
+        raise UsageError(f"{path} is not a JSON object. Fetch it again.")
+    return content
+
+
+def load(cls: Any, files: ModelFiles, device: torch.device | str, dtype: torch.dtype, **options: Any) -> Any:
+    """Load a diffusers or transformers model for inference. `options` go to from_pretrained.
+
+    Do not cast the result: in fp16, from_pretrained keeps the layers that would overflow in float32.
+    """
+    import torch
+
+    library = "transformers" if hasattr(cls, "config_class") else "diffusers"
+    _check_class(cls, library, files)
+    parts = files.files[1].name.split(".")
+    options |= (
+        {"dtype": dtype, "device_map": {"": device}} if library == "transformers" else {"torch_dtype": dtype}
+    )
+    try:
+        with _quiet(library):
+            model, report = cls.from_pretrained(
+                files.path,
+                use_safetensors="safetensors" in parts,
+                variant=next((part for part in parts if part in ("fp16", "bf16")), None),
+                local_files_only=True,
+                ignore_mismatched_sizes=True,  # they come back in the report, and are refused there
+                output_loading_info=True,
+                **options,
+            )
+        _check_report(model, report, files)
+        return model.to(device).eval().requires_grad_(False)
+    except UsageError:
+        raise
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise RunError(f"{files.name} does not fit on {device}. Free it, or use a 16-bit --dtype.") from error
+    except Exception as error:  # the libraries raise all sorts for a bad config or file
+        raise UsageError(
+            f"Cannot load {files.name} as {cls.__name__} ({cause_of(error)}). Check it, or fetch it again."
+        ) from error
+
+
+def load_t5(files: ModelFiles, device: torch.device | str, dtype: torch.dtype) -> Any:
+    """Load the encoder of a T5, UMT5 or mT5, whichever its config names."""
+    name = _T5_ENCODERS.get(files.config.get("model_type", ""))
+    if name is None:
+        raise UsageError(f"{files.name} holds {_described(files)}, not a T5. Give a T5, UMT5 or mT5 model.")
+    import transformers
+
+    # Checkpoints store the embedding once. Untied, the encoder's copy of it would be left without weights.
+    return load(getattr(transformers, name), files, device, dtype, tie_word_embeddings=True)
+
+
+def load_tokenizer(files: ModelFiles) -> Any:
+    """Load a T5, UMT5 or CLIP tokenizer that pads and truncates on the right."""
+    import transformers
+
+    vocabulary = files.files[-1].name
+    if vocabulary == "spiece.model" and not _importable("sentencepiece", "google.protobuf"):
+        raise UsageError(f"{files.name} has only spiece.model. Run `pip install sentencepiece protobuf`.")
+    implied = {"spiece.model": "T5Tokenizer", "merges.txt": "CLIPTokenizer"}.get(vocabulary, "AutoTokenizer")
+    name = str(files.config.get("tokenizer_class") or implied).removesuffix("Fast")
+    options: dict[str, Any] = {"padding_side": "right", "truncation_side": "right", "local_files_only": True}
+    if name == "CLIPTokenizer" and "model_max_length" not in files.config:
+        options["model_max_length"] = 77  # CLIP's number of positions
+    try:
+        with _quiet("transformers"):
+            cls = getattr(transformers, name if name in ("T5Tokenizer", "CLIPTokenizer") else "AutoTokenizer")
+            return cls.from_pretrained(files.path, trust_remote_code=False, **options)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise UsageError(
+            f"Cannot load the tokenizer of {files.name} ({cause_of(error)}). Fetch it again."
+        ) from error
+
+
+def _importable(*modules: str) -> bool:
+    try:
+        return all(importlib.util.find_spec(module) for module in modules)
+    except ModuleNotFoundError:
+        return False
+
+
+def _described(files: ModelFiles) -> str:
+    config = files.config
+    name = config.get("_class_name") or config.get("model_type")
+    return f"a {name} model" if name else "a model of no stated class"
+
+
+def _check_class(cls: Any, library: str, files: ModelFiles) -> None:
+    config = files.config
+    if library == "diffusers":
+        fits = "model_type" not in config and config.get("_class_name", cls.__name__) == cls.__name__
+    else:  # a whole CLIP holds its text model as a part
+        kinds = {config.get("model_type"), config.get("text_config", {}).get("model_type")}
+        fits = cls.config_class.model_type in kinds
+    if not fits:
+        raise UsageError(f"{files.name} holds {_described(files)}. Give a {cls.__name__} instead.")
+
+
+def _check_report(model: Any, report: dict[str, Any], files: ModelFiles) -> None:
+    """The libraries only warn of these faults, and go on with random weights or with layers left out."""
+    # Whole parts that the class has no use for, such as T5's decoder, are fine.
+    spare = [
+        name
+        for name in report["unexpected_keys"]
+        if hasattr(model, name.removeprefix("text_model.").split(".")[0]) and "position_ids" not in name
+    ]
+    faults = {
+        "lack": report["missing_keys"],
+        "have another shape for": [entry[0] for entry in report["mismatched_keys"]],
+        "also hold": spare,
+    }
+    for fault, names in faults.items():
+        if names:
+            raise UsageError(
+                f"{files.name} is not the {type(model).__name__} that is needed: its weights {fault} "
+                f"{_checkpoints.some(names)}. Give the right model, with its own config.json."
+            )
+
+
+@contextlib.contextmanager
+def _quiet(library: str) -> Iterator[None]:
+    """Hold back a library's loading bars, notes and warnings."""
+    settings = importlib.import_module(f"{library}.utils.logging")
+    level, bars = settings.get_verbosity(), settings.is_progress_bar_enabled()
+    with warnings.catch_warnings(action="ignore"):
+        settings.set_verbosity(logging.CRITICAL)
+        if bars:
+            settings.disable_progress_bar()
+        try:
+            yield
+        finally:
+            settings.set_verbosity(level)
+            if bars:
+                settings.enable_progress_bar()

@@ -1,13 +1,14 @@
-"""Read files of weights safely, and put their tensors into a model."""
+"""Read files of weights safely, and put their tensors into a diffusers model."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import pickle
+import re
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,19 @@ from .errors import UsageError, cause_of
 
 if TYPE_CHECKING:
     import torch
+
+SAFETENSORS = (".safetensors", ".sft")
+
+# Latent Diffusion's autoencoder and LlamaGen's both descend from taming-transformers, and share its names.
+_TAMING_LAYERS = [
+    (r"\.downsample\.", ".downsamplers.0."),
+    (r"\.upsample\.", ".upsamplers.0."),
+    (r"\.nin_shortcut\.", ".conv_shortcut."),
+    (r"^(..coder)\.norm_out\.", r"\1.conv_norm_out."),
+    (r"(\.attentions\.\d+)\.norm\.", r"\1.group_norm."),
+    (r"(\.attentions\.\d+)\.([qkv])\.", r"\1.to_\2."),
+    (r"(\.attentions\.\d+)\.proj_out\.", r"\1.to_out.0."),
+]
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -28,7 +42,7 @@ def check_whole(path: Path) -> None:
             start = file.read(64)
         if start.startswith(b"version https://git-lfs"):
             raise UsageError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
-        if path.suffix in (".safetensors", ".sft"):
+        if path.suffix in SAFETENSORS:
             with safe_open(path, "numpy"):
                 return
         if not start or (start.startswith(b"PK") and not zipfile.is_zipfile(path)):
@@ -50,7 +64,7 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
     import torch
     from safetensors.torch import load_file
 
-    if path.suffix in (".safetensors", ".sft"):
+    if path.suffix in SAFETENSORS:
         return load_file(path)
     try:
         with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(_harmless()):
@@ -80,7 +94,7 @@ def _harmless() -> list[Any]:
 
 def read_shapes(path: Path) -> Shapes:
     """Every tensor's shape by name. For safetensors this needs no torch."""
-    if path.suffix not in (".safetensors", ".sft"):
+    if path.suffix not in SAFETENSORS:
         return {name: tuple(tensor.shape) for name, tensor in read_tensors(path).items()}
     return {name: tuple(entry["shape"]) for name, entry in _header(path)[0].items()}
 
@@ -89,7 +103,7 @@ def read_vector(path: Path, name: str) -> list[float]:
     """One small floating-point tensor. Read by hand, as safetensors needs torch for bfloat16."""
     import numpy as np
 
-    if path.suffix not in (".safetensors", ".sft"):
+    if path.suffix not in SAFETENSORS:
         return read_tensors(path)[name].tolist()
     entries, start = _header(path)
     first, last = entries[name]["data_offsets"]
@@ -111,6 +125,21 @@ def _header(path: Path) -> tuple[dict[str, Any], int]:
     return entries, 8 + length
 
 
+def rename(name: str, rules: Iterable[tuple[str, str]]) -> str:
+    """Apply (pattern, replacement) rules in turn, then those for the layers inside taming-style blocks."""
+    for pattern, replacement in (*rules, *_TAMING_LAYERS):
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def with_linear_attention(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Turn attention's 1×1 convolutions into the linear layers that diffusers has."""
+    return {
+        name: tensor.flatten(1) if ".attentions." in name and tensor.shape[2:] == (1, 1) else tensor
+        for name, tensor in tensors.items()
+    }
+
+
 def mismatch(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> str | None:
     """Say how the tensors fail to fit the model, or None if they fit."""
     wanted = model.state_dict()
@@ -124,7 +153,7 @@ def mismatch(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> str
     return None
 
 
-def some(names: Any) -> str:
+def some(names: Iterable[str]) -> str:
     """Name the first of a collection of tensors, and count the rest."""
     first, *rest = sorted(names)
     return f"{first} and {len(rest)} more tensors" if rest else first

@@ -70,7 +70,7 @@ def locate(
     source: str | Path,
     subfolders: Sequence[str] = ("",),
     *,
-    kind: Literal["weights", "tokenizer", "scheduler"] = "weights",
+    kind: Literal["weights", "tokenizer", "scheduler", "config"] = "weights",
     revision: str | None = None,
 ) -> ModelFiles:
     """Find one part of a model in the first of `subfolders` that holds it, and fetch that part alone."""
@@ -137,6 +137,8 @@ def _choose(store: _hub.Folder | _hub.Repository, prefix: str, kind: str) -> lis
 
     if kind == "scheduler":
         return present(["scheduler_config.json"])
+    if kind == "config":
+        return present(["config.json"])
     if kind == "tokenizer":
         # The vocabulary comes last, so a download that was cut short never passes for a whole one.
         vocabulary = next((names for names in _VOCABULARIES if present(names)), None)

@@ -1,0 +1,162 @@
+"""An autoencoder in one file: find its tensors, give them diffusers' names, and read its shape off them."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from . import _checkpoints, _hub, models
+from .errors import UsageError, cause_of
+from .models import ModelFiles
+
+if TYPE_CHECKING:
+    import torch
+
+_SUFFIXES = (*_checkpoints.SAFETENSORS, ".ckpt", ".pt", ".pth", ".bin")
+_PREFIXES = ("first_stage_model.", "vae.", "")  # the first two in a checkpoint of a whole pipeline
+_PARTS = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.", "bn.")  # not a loss or an EMA copy
+_GROUPS = 32  # leaves no trace in the weights; Latent Diffusion's code fixes it
+_KL_NAMES = [
+    # Latent Diffusion and ComfyUI
+    (r"^encoder\.down\.", "encoder.down_blocks."),
+    (r"\.block\.", ".resnets."),
+    (r"\.mid\.block_1\.", ".mid_block.resnets.0."),
+    (r"\.mid\.block_2\.", ".mid_block.resnets.1."),
+    (r"\.mid\.attn_1\.", ".mid_block.attentions.0."),
+    # FLUX.2
+    (r"^..coder\.((post_)?quant_conv\.)", r"\1"),
+    # early diffusers
+    (r"\.(q)uery\.|\.(k)ey\.|\.(v)alue\.", r".to_\1\2\3."),
+    (r"\.proj_attn\.", ".to_out.0."),
+]
+_GIVE_CONFIG = "Give --vae-config: the model's diffusers config.json, or its folder or hub id."
+
+
+def names_one(source: str | Path) -> bool:
+    """Whether the source is a single file, here or on the hub."""
+    path = os.path.expanduser(source)
+    return os.path.isfile(path) or (path.endswith(_SUFFIXES) and not os.path.isdir(path))
+
+
+def locate(source: str | Path, config: str | Path | None, revision: str | None) -> ModelFiles:
+    """The file with its config: the one that is given, else one beside it, else none."""
+    weights = models.locate_file(source, revision)
+    if config is None:
+        found = _config_beside(source, weights.path, revision)
+    elif os.path.isfile(found := Path(os.path.expanduser(config))):
+        if found.suffix != ".json":
+            raise UsageError(f"{config} is not a .json file. {_GIVE_CONFIG}")
+    elif found.suffix == ".json":
+        raise UsageError(f"{config} does not exist. {_GIVE_CONFIG}")
+    else:
+        [found] = models.locate(config, ("vae", ""), kind="config").files
+    return ModelFiles(weights.name, weights.path, (found, weights.path)) if found else weights
+
+
+def _config_beside(source: str | Path, weights: Path, revision: str | None) -> Path | None:
+    if not os.path.isfile(os.path.expanduser(source)):
+        owner, repo, name = str(source).split("/", 2)
+        store = _hub.open_repository(f"{owner}/{repo}", revision)
+        if not store.has(name := posixpath.join(posixpath.dirname(name), "config.json")):
+            return None
+        store.fetch(name)
+    path = weights.with_name("config.json")
+    # In a folder of mixed models, it may belong to one of another kind.
+    is_autoencoder = path.is_file() and b"Autoencoder" in path.read_bytes()
+    return path if is_autoencoder else None
+
+
+def architecture(files: ModelFiles) -> dict[str, Any]:
+    """The file's config, checked against its tensors; without one, what the tensors' shapes tell."""
+    shapes = _checkpoints.read_shapes(files.path)
+    own = _own_names(files, shapes)
+    inferred = _infer({new: shapes[own[old]] for old, new in _kl_names(own).items()})
+    if len(files.files) == 1:
+        if inferred is None or any(width % _GROUPS for width in inferred["block_out_channels"]):
+            raise UsageError(f"The shapes in {files.name} do not tell its architecture. {_GIVE_CONFIG}")
+        return inferred
+    config = files.config
+    for key in ("latent_channels", "block_out_channels"):
+        if inferred and config.get(key, inferred[key]) != inferred[key]:
+            raise _misfit(files, f"{key} is {inferred[key]}, not {config[key]}")
+    return config
+
+
+def load(
+    cls: Any, config: dict[str, Any], files: ModelFiles, device: torch.device | str, dtype: torch.dtype
+) -> Any:
+    """Build the class from the config and give it the file's weights, all of them or none."""
+    import torch
+    from diffusers.loaders import single_file_utils
+
+    stored = _checkpoints.read_tensors(files.path)
+    tensors = {short: stored[name] for short, name in _own_names(files, stored).items()}
+    try:
+        with models._quiet("diffusers"), torch.device("meta"):
+            model = cls.from_config(config)
+        if any(name.startswith("encoder.stages.") for name in tensors):
+            tensors = single_file_utils.convert_autoencoder_dc_checkpoint_to_diffusers(tensors)
+        elif any(name.startswith("encoder.downsamples.") for name in tensors):  # Qwen-Image took Wan's names
+            tensors = single_file_utils.convert_wan_vae_to_diffusers(tensors)
+        elif cls.__name__ in ("AutoencoderKL", "AutoencoderKLFlux2"):
+            renamed = {new: tensors[old] for old, new in _kl_names(tensors).items()}
+            tensors = _checkpoints.with_linear_attention(renamed)
+    except (TypeError, ValueError, IndexError, KeyError) as error:
+        raise _misfit(files, cause_of(error)) from error
+    if "bn.running_mean" in tensors:
+        tensors.setdefault("bn.num_batches_tracked", torch.tensor(0))  # a counter, which some copies drop
+    if problem := _checkpoints.mismatch(model, tensors):
+        raise _misfit(files, problem)
+    return _checkpoints.fill(model, tensors, device, dtype)
+
+
+def _misfit(files: ModelFiles, problem: str) -> UsageError:
+    config = files.files[0] if len(files.files) > 1 else "the architecture that its shapes suggest"
+    return UsageError(f"{files.name} does not fit {config}: {problem}. {_GIVE_CONFIG}")
+
+
+def _own_names(files: ModelFiles, names: Iterable[str]) -> dict[str, str]:
+    """The autoencoder's tensors: from the name without its prefix to the name in the file."""
+    for prefix in _PREFIXES:
+        own = {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
+        if any(name.startswith("encoder.") for name in own):
+            return {short: name for short, name in own.items() if short.startswith(_PARTS)}
+    raise UsageError(f"{files.name} holds no autoencoder. Give a VAE, or a checkpoint that has one.")
+
+
+def _kl_names(names: Iterable[str]) -> dict[str, str]:
+    """From each name to AutoencoderKL's. Latent Diffusion numbers the decoder's blocks backwards."""
+    levels = _count(names, r"decoder\.up\.(\d+)\.")
+    flips = [(rf"^decoder\.up\.{i}\.", f"decoder.up_blocks.{levels - 1 - i}.") for i in range(levels)]
+    return {name: _checkpoints.rename(name, flips + _KL_NAMES) for name in names}
+
+
+def _infer(shapes: _checkpoints.Shapes) -> dict[str, Any] | None:
+    """AutoencoderKL's config, or FLUX.2's, with no scale. None for another architecture."""
+    levels = _count(shapes, r"encoder\.down_blocks\.(\d+)\.resnets\.")
+    try:
+        widths = [shapes[f"encoder.down_blocks.{i}.resnets.0.conv1.weight"][0] for i in range(max(levels, 1))]
+        return {
+            "_class_name": "AutoencoderKLFlux2" if "bn.running_mean" in shapes else "AutoencoderKL",
+            "in_channels": shapes["encoder.conv_in.weight"][1],
+            "latent_channels": shapes["decoder.conv_in.weight"][1],
+            "block_out_channels": widths,
+            "down_block_types": ["DownEncoderBlock2D"] * levels,
+            "up_block_types": ["UpDecoderBlock2D"] * levels,
+            "layers_per_block": _count(shapes, r"encoder\.down_blocks\.0\.resnets\.(\d+)\."),
+            "norm_num_groups": _GROUPS,
+            "mid_block_add_attention": "encoder.mid_block.attentions.0.to_q.weight" in shapes,
+            "use_quant_conv": "quant_conv.weight" in shapes,
+            "use_post_quant_conv": "post_quant_conv.weight" in shapes,
+            "scaling_factor": None,  # or the class would claim SD's
+        }
+    except (KeyError, IndexError):
+        return None
+
+
+def _count(names: Iterable[str], pattern: str) -> int:
+    return len({match[1] for name in names if (match := re.match(pattern, name))})

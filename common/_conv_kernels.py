@@ -1,0 +1,187 @@
+"""Triton kernels for what lies between an encoder's convolutions: bias, residual, GroupNorm, SiLU, softmax.
+
+Activations are contiguous (images, pixels..., channels). Image sizes are run-time arguments, so a new size
+compiles nothing. Grids have one axis, since CUDA's other two end at 65,535. Loops are `while` loops,
+since the interpreter of Triton 3.6 cannot take a run-time `range` under NumPy 2.4.
+"""
+
+# Triton reads annotations as types to compile for, so kernels carry only `tl.constexpr`.
+# ruff: noqa: ANN001, ANN202
+# mypy: allow-untyped-defs
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor, nn
+
+_TILE = 4096  # elements that a program holds at once
+_MAX_BLOCKS = 256  # an image's statistics are gathered in at most this many blocks of pixels
+_MIN_TILES = 8  # to a block, so that the statistics stay small beside the data
+
+
+class Measured(NamedTuple):
+    """An activation, `values + pending`, with the statistics that GroupNorm needs."""
+
+    values: Tensor
+    pending: Tensor | None  # a bias that is counted in the moments, but not added to the values
+    moments: Tensor  # (images, blocks, 2, channels): the mean, and the sum of squared distances from it
+    block_pixels: int
+
+
+@triton.jit(do_not_specialize=["pixels", "block_pixels", "blocks"])
+def _measure_kernel(
+    values, bias, residual, moments, pixels, block_pixels, blocks,
+    CHANNELS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, STORE: tl.constexpr,
+):  # fmt: skip
+    program = tl.program_id(0).to(tl.int64)
+    first = (program % blocks) * block_pixels
+    count = tl.minimum(pixels - first, block_pixels).to(tl.int32)
+    first += (program // blocks) * pixels
+    row = tl.arange(0, ROWS)[:, None]
+    channel = tl.arange(0, WIDTH)[None, :]
+    added = tl.load(bias + channel, channel < CHANNELS, other=0.0).to(tl.float32)
+
+    # Welford's update, in each of the tile's cells. Unlike E[x²] - E[x]², it cannot cancel.
+    mean = tl.zeros((ROWS, WIDTH), tl.float32)
+    squares = tl.zeros((ROWS, WIDTH), tl.float32)
+    step = 0
+    while step * ROWS < count:
+        inside = (step * ROWS + row < count) & (channel < CHANNELS)
+        at = (first + step * ROWS) * CHANNELS + (row * CHANNELS + channel)
+        x = tl.load(values + at, inside, other=0.0).to(tl.float32) + added
+        if residual is not None:
+            x += tl.load(residual + at, inside, other=0.0).to(tl.float32)
+        if STORE:
+            rounded = x.to(values.dtype.element_ty)
+            tl.store(values + at, rounded, inside)
+            x = rounded.to(tl.float32)
+        step += 1
+        delta = tl.where(inside, x - mean, 0.0)
+        mean += delta * (1.0 / step)
+        squares += delta * (x - mean)
+
+    seen = ((count - row + ROWS - 1) // ROWS).to(tl.float32)
+    block_mean = tl.sum(seen * mean, 0)[None, :] / count
+    block_squares = tl.sum(squares + seen * (mean - block_mean) * (mean - block_mean), 0)[None, :]
+    out = moments + program * 2 * CHANNELS + channel
+    tl.store(out, block_mean, channel < CHANNELS)
+    tl.store(out + CHANNELS, block_squares, channel < CHANNELS)
+
+
+@triton.jit(do_not_specialize=["pixels", "block_pixels", "blocks"])
+def _fold_kernel(
+    moments, weight, bias, pending, affine, pixels, block_pixels, blocks, eps,
+    CHANNELS: tl.constexpr, GROUP: tl.constexpr, BLOCKS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    program = tl.program_id(0).to(tl.int64)
+    image = program // (CHANNELS // GROUP)
+    member = tl.arange(0, WIDTH)[None, :]
+    channel = (program % (CHANNELS // GROUP)) * GROUP + member
+    block = tl.arange(0, BLOCKS)[:, None]
+    inside = (block < blocks) & (member < GROUP)
+    at = moments + (image * blocks + block) * 2 * CHANNELS + channel
+    means = tl.load(at, inside, other=0.0)
+    squares = tl.load(at + CHANNELS, inside, other=0.0)
+
+    counts = tl.where(inside, tl.minimum(pixels - block * block_pixels, block_pixels), 0).to(tl.float32)
+    total = pixels.to(tl.float32) * GROUP
+    mean = tl.sum(counts * means) / total
+    variance = tl.sum(squares + counts * (means - mean) * (means - mean)) / total
+
+    scale = tl.load(weight + channel, member < GROUP).to(tl.float32) / tl.sqrt(variance + eps)
+    shift = tl.load(bias + channel, member < GROUP).to(tl.float32) - mean * scale
+    if pending is not None:
+        shift += tl.load(pending + channel, member < GROUP).to(tl.float32) * scale
+    out = affine + image * 2 * CHANNELS + channel
+    tl.store(out, scale, member < GROUP)
+    tl.store(out + CHANNELS, shift, member < GROUP)
+
+
+@triton.jit(do_not_specialize=["pixels", "tiles"])
+def _apply_kernel(
+    values, affine, out, pixels, tiles,
+    CHANNELS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, SILU: tl.constexpr,
+):  # fmt: skip
+    image = (tl.program_id(0) // tiles).to(tl.int64)
+    first = (tl.program_id(0) % tiles) * ROWS
+    row = tl.arange(0, ROWS)[:, None]
+    channel = tl.arange(0, WIDTH)[None, :]
+    scale = tl.load(affine + image * 2 * CHANNELS + channel, channel < CHANNELS, other=0.0)
+    shift = tl.load(affine + (image * 2 + 1) * CHANNELS + channel, channel < CHANNELS, other=0.0)
+    inside = (first + row < pixels) & (channel < CHANNELS)
+    at = (image * pixels + first) * CHANNELS + (row * CHANNELS + channel)
+    x = tl.load(values + at, inside, other=0.0).to(tl.float32) * scale + shift
+    if SILU:
+        x *= tl.sigmoid(x)
+    tl.store(out + at, x.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def _softmax_kernel(logits, out, columns, scale, WIDTH: tl.constexpr):
+    first = tl.program_id(0).to(tl.int64) * columns
+    top = tl.full((), float("-inf"), tl.float32)
+    total = tl.zeros((), tl.float32)
+    step = 0
+    while step * WIDTH < columns:
+        column = step * WIDTH + tl.arange(0, WIDTH)
+        x = tl.load(logits + first + column, column < columns, other=float("-inf")).to(tl.float32)
+        new_top = tl.maximum(top, tl.max(x))
+        total = total * tl.exp((top - new_top) * scale) + tl.sum(tl.exp((x - new_top) * scale))
+        top = new_top
+        step += 1
+    while step > 0:
+        step -= 1
+        column = step * WIDTH + tl.arange(0, WIDTH)
+        x = tl.load(logits + first + column, column < columns, other=float("-inf")).to(tl.float32)
+        weights = tl.exp((x - top) * scale) * (1.0 / total)
+        tl.store(out + first + column, weights.to(out.dtype.element_ty), column < columns)
+
+
+def _tiling(values: Tensor) -> tuple[int, int, int, int]:
+    """An image's pixels and channels, and a tile's rows and width."""
+    channels = values.shape[-1]
+    width = triton.next_power_of_2(channels)
+    return values.shape[1:-1].numel(), channels, max(1, _TILE // width), width
+
+
+def measure(values: Tensor, bias: Tensor, residual: Tensor | None = None, *, store: bool = True) -> Measured:
+    """Add the bias and the residual in place, and gather each channel's statistics in the same pass.
+
+    Without `store` (and then without a residual) the values are only read, and the bias is left pending.
+    """
+    pixels, channels, rows, width = _tiling(values)
+    block_pixels = rows * max(_MIN_TILES, triton.cdiv(pixels, rows * _MAX_BLOCKS))
+    blocks = triton.cdiv(pixels, block_pixels)
+    moments = values.new_empty((len(values), blocks, 2, channels), dtype=torch.float32)
+    with torch.cuda.device_of(values):
+        _measure_kernel[(len(values) * blocks,)](
+            values, bias, residual, moments, pixels, block_pixels, blocks,
+            channels, rows, width, store, num_warps=8,
+        )  # fmt: skip
+    return Measured(values, None if store else bias, moments, block_pixels)
+
+
+def normalise(x: Measured, norm: nn.GroupNorm, *, silu: bool = True, in_place: bool = False) -> Tensor:
+    """GroupNorm, as a scale and a shift for each image and channel, and then SiLU."""
+    pixels, channels, rows, width = _tiling(x.values)
+    images, blocks = x.moments.shape[:2]
+    group, tiles = channels // norm.num_groups, triton.cdiv(pixels, rows)
+    affine = x.moments.new_empty((images, 2, channels))
+    out = x.values if in_place else torch.empty_like(x.values)
+    with torch.cuda.device_of(out):
+        _fold_kernel[(images * norm.num_groups,)](
+            x.moments, norm.weight, norm.bias, x.pending, affine, pixels, x.block_pixels, blocks, norm.eps,
+            channels, group, _MAX_BLOCKS, triton.next_power_of_2(group), num_warps=8,
+        )  # fmt: skip
+        _apply_kernel[(images * tiles,)](x.values, affine, out, pixels, tiles, channels, rows, width, silu)
+    return out
+
+
+def softmax(logits: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    """softmax(scale * logits) over the last axis, computed in float32 and written once, in `dtype`."""
+    out = torch.empty_like(logits, dtype=dtype)
+    with torch.cuda.device_of(out):
+        _softmax_kernel[(logits.shape[:-1].numel(),)](logits, out, logits.shape[-1], scale, _TILE // 2)
+    return out

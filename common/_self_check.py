@@ -1,0 +1,109 @@
+"""What keeps a fast path honest: where it may run, and its comparison with the stock forward pass."""
+
+import logging
+import os
+from collections.abc import Callable, Hashable
+from importlib import import_module
+
+import torch
+from torch import Tensor, nn
+
+from .errors import cause_of
+
+_log = logging.getLogger("featcache")
+
+_FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+# Triton, cuBLAS, cuDNN and the CPU's allocator report a lack of memory as a plain RuntimeError.
+_OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "can't allocate memory")
+
+
+def log_path(name: str, reason: str | None, how: str) -> None:
+    """Say which path was taken: the stock one, if there is a `reason` for that."""
+    _log.info("%s: %s.", name, f"plain PyTorch ({reason})" if reason else f"fast path ({how})")
+
+
+def why_no_triton(device: torch.device) -> str | None:
+    """Say why Triton's kernels cannot run on this device, or return None if they can."""
+    interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if device.type != "cuda" and not interpreted:
+        return "the Triton kernels need a CUDA device"
+    try:
+        import_module("triton")
+    except ImportError:
+        return "Triton is not installed"
+    return None
+
+
+def why_not_ordinary(model: nn.Module) -> str | None:
+    """A fast path reads weights and calls few modules. Say what it would miss in this model, if anything."""
+    for module in model.modules():
+        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+            return f"its {type(module).__name__} has a hook"
+    weights = list(model.parameters())
+    if any(type(weight) is not nn.Parameter or weight.dtype not in _FLOAT_TYPES for weight in weights):
+        return "its weights are not plain fp32, fp16 or bf16"
+    if len({weight.device for weight in weights}) != 1:
+        return "its weights are not on one device"
+    return None
+
+
+class SelfCheck:
+    """Runs a fast path for as long as it works, having compared its first result with the stock path's."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.failed = False
+        self.passed: set[Hashable] = set()
+
+    def run(
+        self,
+        fast: Callable[[], Tensor],
+        stock: Callable[[slice], Tensor],
+        items: int,
+        mode: Hashable,
+    ) -> Tensor:
+        """Return the result for a batch of `items`. `stock` computes it for a slice of the batch.
+
+        Each `mode` is compared once. After that nothing here waits for the device.
+        """
+        if self.failed:
+            return stock(slice(None))
+        try:
+            result = fast()
+        except Exception as error:
+            if isinstance(error, MemoryError | torch.OutOfMemoryError):
+                raise
+            if any(words in str(error) for words in _OUT_OF_MEMORY):
+                raise
+            problem = f"could not run ({cause_of(error)})"
+        else:
+            if mode in self.passed:
+                return result
+            ends = slice(None, None, max(1, items - 1))  # The last item has the largest offsets.
+            expected = stock(ends)
+            if not expected.isfinite().all():
+                return stock(slice(None))  # The model overflows in this type, which decides nothing.
+            difference, allowed = _difference(result[ends], expected), _rounding(expected)
+            if difference <= allowed:
+                self.passed.add(mode)
+                return result
+            problem = f"differs from the stock one by {difference:.1e}, where rounding explains {allowed:.0e}"
+        result = stock(slice(None))  # If this raises too, the input is at fault and the fast path stays.
+        self.failed = True
+        _log.warning("%s: the fast path %s. Using plain PyTorch from here on.", self.name, problem)
+        return result
+
+
+def _difference(result: Tensor, expected: Tensor) -> float:
+    """The worst item's relative error, in norm: single entries may differ freely, as at a threshold."""
+    result, expected = result.flatten(1).float(), expected.flatten(1).float()
+    return float(((result - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)).max())
+
+
+def _rounding(result: Tensor) -> float:
+    """How far apart two correct passes through a deep network may end, in this result's type."""
+    if result.dtype != torch.float32:
+        return 20 * torch.finfo(result.dtype).eps
+    # On CUDA float32 may mean TF32, which has float16's mantissa.
+    return 20 * torch.finfo(torch.float16).eps if result.is_cuda else 2e-4

@@ -1,0 +1,184 @@
+"""A faster forward pass for diffusers' convolutional `Encoder`, as in the SD, FLUX and VQ autoencoders.
+
+    vae.encoder = accelerate_encoder(vae.encoder)
+
+Activations stay channels-last, convolutions run without their bias, and Triton kernels do all that lies
+between them. The pass works on the image turned by 180 degrees: see `_downsample`.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.attention_processor import Attention, AttnProcessor, AttnProcessor2_0
+from diffusers.models.autoencoders.vae import Encoder
+from diffusers.models.downsampling import Downsample2D
+from diffusers.models.resnet import ResnetBlock2D
+from diffusers.models.unets.unet_2d_blocks import AttnDownEncoderBlock2D, DownEncoderBlock2D, UNetMidBlock2D
+from torch import Tensor, nn
+
+from ._self_check import SelfCheck, log_path, why_no_triton, why_not_ordinary
+
+with suppress(ImportError):  # Triton is optional.
+    from . import _conv_kernels as _kernels
+
+__all__ = ["accelerate_encoder"]
+
+_NAME = "Image encoder"
+_MAX_LOGITS = 2**26  # attention logits held at once: 256 MiB
+_CONTAINERS = (Encoder, DownEncoderBlock2D, AttnDownEncoderBlock2D, UNetMidBlock2D, nn.ModuleList)
+
+
+def accelerate_encoder(encoder: nn.Module) -> nn.Module:
+    """Return a stand-in that shares the encoder's weights, or the encoder itself if nothing is faster.
+
+    Call it once the model is on its device and in its type. Calls that need gradients take the stock path.
+    """
+    if isinstance(encoder, _FastEncoder):
+        return encoder
+    # Channels-last alone is no use on a CPU, where PyTorch's GroupNorm loses digits in that layout.
+    reason = _why_not_covered(encoder) or why_no_triton(next(encoder.parameters()).device)
+    log_path(_NAME, reason, "channels-last, with Triton kernels")
+    return encoder if reason else _FastEncoder(encoder)
+
+
+class _FastEncoder(Encoder):
+    """The same layers under the same names, so that `state_dict` and `save_pretrained` see no change."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        vars(self).update(vars(encoder))
+        self._check = SelfCheck(_NAME)
+        self._device_type = encoder.conv_in.weight.device.type
+
+    def forward(self, sample: Tensor) -> Tensor:
+        stock = super().forward
+        learns = torch.is_grad_enabled() and any(t.requires_grad for t in (sample, *self.parameters()))
+        if learns or sample.device.type != self._device_type or not sample.numel():
+            return stock(sample)
+        return self._check.run(
+            fast=lambda: _encode(self, sample),
+            stock=lambda items: stock(sample[items].contiguous()),
+            items=len(sample),
+            mode=sample.dtype,
+        )
+
+
+def _why_not_covered(encoder: nn.Module) -> str | None:
+    if type(encoder) is not Encoder:
+        return f"the fast path does not cover {type(encoder).__module__}.{type(encoder).__name__}"
+    for name, module in encoder.named_modules():
+        if not _is_covered(module):
+            return f"the fast path does not cover {name}, a {type(module).__name__}"
+    return why_not_ordinary(encoder)
+
+
+def _is_covered(m: Any) -> bool:
+    """Whether `_encode` computes what this module does. Types are exact: a subclass may do anything."""
+    kind = type(m)
+    if kind is nn.Conv2d:
+        centred = m.kernel_size in ((1, 1), (3, 3)) and m.dilation == (1, 1) and m.groups == 1
+        return centred and m.padding_mode == "zeros" and m.bias is not None
+    if kind is nn.Linear:
+        return m.bias is not None
+    if kind is nn.GroupNorm:  # A group's statistics must fit one program.
+        return m.weight is not None and m.bias is not None and m.num_channels <= 64 * m.num_groups
+    if kind is nn.Dropout:
+        return m.p == 0
+    if kind is Downsample2D:
+        return m.use_conv and m.padding == 0 and m.norm is None and m.conv.kernel_size == (3, 3)
+    if kind is ResnetBlock2D:
+        return m.output_scale_factor == 1 and m.time_emb_proj is None and not (m.up or m.down)
+    if kind is Attention:
+        ordinary = type(m.processor) in (AttnProcessor, AttnProcessor2_0) and m.scale_qk and m.heads == 1
+        parts = {name for name, _ in m.named_children()} == {"group_norm", "to_q", "to_k", "to_v", "to_out"}
+        return ordinary and parts and m.residual_connection and m.rescale_output_factor == 1
+    return kind is nn.SiLU or kind in _CONTAINERS
+
+
+def _encode(encoder: Encoder, images: Tensor) -> Tensor:
+    """`Encoder.forward`. Inside, activations are turned, and shaped (images, height, width, channels)."""
+    turned = images.flip(2, 3).permute(0, 2, 3, 1).contiguous()
+    x = _kernels.measure(_convolve(turned, encoder.conv_in), encoder.conv_in.bias)
+    for layer in _layers(encoder):
+        if isinstance(layer, ResnetBlock2D):
+            x = _resnet(x, layer)
+        elif isinstance(layer, Attention):
+            x = _attention(x, layer)
+        else:
+            x = _downsample(x, layer.conv)
+    out = _convolve(_kernels.normalise(x, encoder.conv_norm_out, in_place=True), encoder.conv_out)
+    return out.add_(encoder.conv_out.bias).flip(1, 2).permute(0, 3, 1, 2).contiguous()
+
+
+def _layers(encoder: Encoder) -> list[Any]:
+    """The residual, attention and downsampling layers, in the order that they run."""
+    layers = []
+    for block in (*encoder.down_blocks, encoder.mid_block):
+        attentions = getattr(block, "attentions", ())
+        for index, resnet in enumerate(block.resnets):
+            layers.append(resnet)
+            if index < len(attentions) and attentions[index] is not None:
+                layers.append(attentions[index])
+        layers.extend(getattr(block, "downsamplers", None) or ())
+    return layers
+
+
+def _convolve(x: Tensor, conv: nn.Conv2d, padding: tuple[int, int] | None = None) -> Tensor:
+    """Convolve a turned activation, leaving out the bias."""
+    # Turning the weights at each call is little work beside a batch, and leaves no copy to go stale.
+    weight = conv.weight.flip(2, 3).contiguous(memory_format=torch.channels_last)
+    out = F.conv2d(x.permute(0, 3, 1, 2), weight, None, conv.stride, padding or conv.padding)
+    return out.permute(0, 2, 3, 1).contiguous()  # No copy, if the convolution kept the layout.
+
+
+def _downsample(x: _kernels.Measured, conv: nn.Conv2d) -> _kernels.Measured:
+    """The stock layer copies the tensor to pad its right and bottom, then convolves with stride 2.
+
+    Turned, that padding is on the left and top, which is all that `padding=1` reads of an even side.
+    On an odd side the stock layer never reaches its padding.
+    """
+    height, width = x.values.shape[1:3]
+    return _kernels.measure(_convolve(x.values, conv, (1 - height % 2, 1 - width % 2)), conv.bias)
+
+
+def _resnet(x: _kernels.Measured, block: ResnetBlock2D) -> _kernels.Measured:
+    hidden = _convolve(_kernels.normalise(x, block.norm1), block.conv1)
+    hidden = _kernels.normalise(
+        _kernels.measure(hidden, block.conv1.bias, store=False), block.norm2, in_place=True
+    )
+    hidden = _convolve(hidden, block.conv2)
+    if block.conv_shortcut is None:
+        return _kernels.measure(hidden, block.conv2.bias, x.values)
+    bias = block.conv2.bias.float() + block.conv_shortcut.bias
+    return _kernels.measure(hidden, bias, _convolve(x.values, block.conv_shortcut))
+
+
+def _attention(x: _kernels.Measured, layer: Attention) -> _kernels.Measured:
+    tokens = _kernels.normalise(x, layer.group_norm, silu=False).flatten(1, 2)
+    mixed = _attend(layer.to_q(tokens), layer.to_k(tokens), layer.to_v(tokens), layer.scale)
+    projection = layer.to_out[0]
+    return _kernels.measure(F.linear(mixed, projection.weight).view_as(x.values), projection.bias, x.values)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """One head as two matrix products, a few images or rows at a time. Fused attention is slow this wide."""
+    images, tokens, _ = query.shape
+    images_at_once, rows_at_once = max(1, _MAX_LOGITS // tokens**2), max(1, _MAX_LOGITS // tokens)
+    out = torch.empty_like(value)
+    for image in range(0, images, images_at_once):
+        some = slice(image, image + images_at_once)
+        for row in range(0, tokens, rows_at_once):
+            rows = slice(row, row + rows_at_once)
+            weights = _kernels.softmax(_logits(query[some, rows], key[some]), scale, value.dtype)
+            torch.bmm(weights, value[some], out=out[some, rows])
+    return out
+
+
+def _logits(query: Tensor, key: Tensor) -> Tensor:
+    """In float32: half precision would overflow, or round away the differences that softmax sees."""
+    if query.is_cuda and query.dtype != torch.float32:
+        return torch.bmm(query, key.mT, out_dtype=torch.float32)
+    return torch.bmm(query.float(), key.float().mT)

@@ -116,7 +116,7 @@ def normalised_maps(
     query: Tensor, key: Tensor, scale: float, thr: float, gain: float, dtype: torch.dtype
 ) -> Iterator[Tensor]:
     """Yield each head's (N, N) map times `gain`, in `dtype`. `query` and `key` are (heads, N, d)."""
-    if query.dtype == torch.bfloat16 and not query.is_cuda:  # The interpreter cannot multiply in bf16.
+    if query.dtype == torch.bfloat16 and query.is_cpu:  # The interpreter cannot multiply in bf16.
         query, key = query.float(), key.float()
     query, key = query.contiguous(), key.contiguous()
     heads, tokens, dim = query.shape

@@ -29,6 +29,7 @@ __all__ = ["accelerate_encoder"]
 
 _NAME = "Image encoder"
 _MAX_LOGITS = 2**26  # attention logits held at once: 256 MiB
+_CONVOLUTIONS = [((1, 1), (1, 1), (0, 0)), ((3, 3), (1, 1), (1, 1)), ((3, 3), (2, 2), (0, 0))]
 _CONTAINERS = (Encoder, DownEncoderBlock2D, AttnDownEncoderBlock2D, UNetMidBlock2D, nn.ModuleList)
 
 
@@ -49,7 +50,7 @@ class _FastEncoder(Encoder):
     """The same layers under the same names, so that `state_dict` and `save_pretrained` see no change."""
 
     def __init__(self, encoder: Encoder) -> None:
-        vars(self).update(vars(encoder))
+        self.__dict__.update(vars(encoder))
         self._check = SelfCheck(_NAME)
         self._device_type = encoder.conv_in.weight.device.type
 
@@ -79,8 +80,8 @@ def _is_covered(m: Any) -> bool:
     """Whether `_encode` computes what this module does. Types are exact: a subclass may do anything."""
     kind = type(m)
     if kind is nn.Conv2d:
-        centred = m.kernel_size in ((1, 1), (3, 3)) and m.dilation == (1, 1) and m.groups == 1
-        return centred and m.padding_mode == "zeros" and m.bias is not None
+        simple = m.dilation == (1, 1) and m.groups == 1 and m.padding_mode == "zeros" and m.bias is not None
+        return simple and (m.kernel_size, m.stride, m.padding) in _CONVOLUTIONS
     if kind is nn.Linear:
         return m.bias is not None
     if kind is nn.GroupNorm:  # A group's statistics must fit one program.
@@ -88,7 +89,7 @@ def _is_covered(m: Any) -> bool:
     if kind is nn.Dropout:
         return m.p == 0
     if kind is Downsample2D:
-        return m.use_conv and m.padding == 0 and m.norm is None and m.conv.kernel_size == (3, 3)
+        return m.use_conv and m.padding == 0 and m.norm is None and m.conv.stride == (2, 2)
     if kind is ResnetBlock2D:
         return m.output_scale_factor == 1 and m.time_emb_proj is None and not (m.up or m.down)
     if kind is Attention:
@@ -108,7 +109,7 @@ def _encode(encoder: Encoder, images: Tensor) -> Tensor:
         elif isinstance(layer, Attention):
             x = _attention(x, layer)
         else:
-            x = _downsample(x, layer.conv)
+            x = _downsample(x, layer)
     out = _convolve(_kernels.normalise(x, encoder.conv_norm_out, in_place=True), encoder.conv_out)
     return out.add_(encoder.conv_out.bias).flip(1, 2).permute(0, 3, 1, 2).contiguous()
 
@@ -134,14 +135,15 @@ def _convolve(x: Tensor, conv: nn.Conv2d, padding: tuple[int, int] | None = None
     return out.permute(0, 2, 3, 1).contiguous()  # No copy, if the convolution kept the layout.
 
 
-def _downsample(x: _kernels.Measured, conv: nn.Conv2d) -> _kernels.Measured:
+def _downsample(x: _kernels.Measured, layer: Downsample2D) -> _kernels.Measured:
     """The stock layer copies the tensor to pad its right and bottom, then convolves with stride 2.
 
     Turned, that padding is on the left and top, which is all that `padding=1` reads of an even side.
     On an odd side the stock layer never reaches its padding.
     """
     height, width = x.values.shape[1:3]
-    return _kernels.measure(_convolve(x.values, conv, (1 - height % 2, 1 - width % 2)), conv.bias)
+    padding = (1 - height % 2, 1 - width % 2)
+    return _kernels.measure(_convolve(x.values, layer.conv, padding), layer.conv.bias)
 
 
 def _resnet(x: _kernels.Measured, block: ResnetBlock2D) -> _kernels.Measured:

@@ -36,7 +36,7 @@ def fingerprint(files: ModelFiles) -> str:
 
 
 def signature(files: ModelFiles) -> str:
-    """A cheap stand-in: while it stays the same, so does the fingerprint."""
+    """Reads no content. While it stays the same, so does the fingerprint."""
     facts = []
     for path in files.files:
         status = path.stat()

@@ -125,7 +125,10 @@ def _explain(repo: str, revision: str, error: Exception, name: str | None = None
         return f"Cannot fetch {what} (revision {revision}), as HF_HUB_OFFLINE is set. {elsewhere}"
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
         return f"Cannot store {what} ({cause_of(error)}). Set HF_HOME to a writable folder with room."
-    return f"Cannot fetch {what} from the hub ({cause_of(error.__cause__ or error)}). {elsewhere}"
+    origin = error.__cause__ or error
+    response = getattr(origin, "response", None)
+    cause = cause_of(origin) if response is None else f"HTTP status {response.status_code}"
+    return f"Cannot fetch {what} from the hub ({cause}). {elsewhere}"
 
 
 @contextlib.contextmanager

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 _SUFFIXES = (*_checkpoints.SAFETENSORS, ".ckpt", ".pt", ".pth", ".bin")
 _PREFIXES = ("first_stage_model.", "vae.", "")  # the first two in a checkpoint of a whole pipeline
-_PARTS = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.", "bn.")  # not a loss or an EMA copy
+# What belongs to the model, unlike a loss or an EMA copy. The last two are Qwen-Image's quant convs.
+_PARTS = ("encoder.", "decoder.", "bn.", "quant_conv.", "post_quant_conv.", "conv1.", "conv2.")
 _GROUPS = 32  # leaves no trace in the weights; Latent Diffusion's code fixes it
 _KL_NAMES = [
     # Latent Diffusion and ComfyUI

@@ -53,6 +53,8 @@ class Autoencoder:
         Each factor is a number, or a list with an entry for each channel.
         """
         config = self._config
+        shift: float | list[float]
+        scale: float | list[float]
         if not self.files.config:
             raise UsageError(
                 f"{self.files.name} does not say how its latents are scaled. "
@@ -120,7 +122,7 @@ def describe(
     name = str(settings.get("_class_name") or settings.get("model_type") or "unnamed")
     if name not in _CLASSES:
         raise UsageError(f"{files.name} is of class {name}. Give one of: {', '.join(_CLASSES)}.")
-    if name == "AutoencoderKL":
+    if name == "AutoencoderKL" and settings.get("latent_channels") == 4:
         settings.setdefault("scaling_factor", _SD_SCALE)
     if (colours := settings.get("in_channels", settings.get("input_channels", 3))) != 3:
         raise UsageError(f"{files.name} takes {colours} channels. Give an autoencoder for RGB images.")

@@ -253,7 +253,7 @@ def _importable(*modules: str) -> bool:
 def _described(files: ModelFiles) -> str:
     config = files.config
     name = config.get("_class_name") or config.get("model_type")
-    return f"a {name} model" if name else "a model of no stated class"
+    return f"a model of type {name}" if name else "a model of no stated class"
 
 
 def _check_class(cls: Any, library: str, files: ModelFiles) -> None:
@@ -264,7 +264,7 @@ def _check_class(cls: Any, library: str, files: ModelFiles) -> None:
         kinds = {config.get("model_type"), config.get("text_config", {}).get("model_type")}
         fits = cls.config_class.model_type in kinds
     if not fits:
-        raise UsageError(f"{files.name} holds {_described(files)}. Give a {cls.__name__} instead.")
+        raise UsageError(f"{files.name} holds {_described(files)}. Give a model of class {cls.__name__}.")
 
 
 def _check_report(model: Any, report: dict[str, Any], files: ModelFiles) -> None:

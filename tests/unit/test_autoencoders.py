@@ -1,0 +1,333 @@
+import functools
+import json
+import re
+import shutil
+import sys
+import types
+
+import diffusers
+import pytest
+import torch
+import torch.nn.functional as F
+from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
+from safetensors.torch import load_file, save_file
+
+from common import autoencoders
+from common._fingerprint import fingerprint
+from common.errors import UsageError
+from examples import stand_ins
+
+KINDS = {
+    "sd": ("AutoencoderKL", 4),
+    "sdxl": ("AutoencoderKL", 4),
+    "flux": ("AutoencoderKL", 16),
+    "flux2": ("AutoencoderKLFlux2", 32),
+    "dc": ("AutoencoderDC", 8),
+    "qwen": ("AutoencoderKLQwenImage", 16),
+}
+WEIGHTS = "diffusion_pytorch_model.safetensors"
+PIXELS = torch.rand(2, 3, 32, 48, generator=torch.Generator().manual_seed(0)) * 2 - 1
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    return functools.cache(lambda kind: stand_ins.vae(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture
+def edited(folder_of, tmp_path):
+    def copy_with(kind, without=(), **changes):
+        path = shutil.copytree(folder_of(kind), tmp_path / "edited") / "config.json"
+        config = json.loads(path.read_text()) | changes
+        path.write_text(json.dumps({key: value for key, value in config.items() if key not in without}))
+        return path.parent
+
+    return copy_with
+
+
+def stock(kind, folder):
+    return getattr(diffusers, KINDS[kind][0]).from_pretrained(folder).requires_grad_(False)
+
+
+def load(source, **options):
+    return autoencoders.describe(source, **options).load("cpu", torch.float32)
+
+
+def assert_same_weights(model, reference):
+    assert type(model) is type(reference)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
+
+
+def renamed(tensors, rules):
+    def rename(name):
+        return functools.reduce(lambda text, rule: re.sub(*rule, text), rules, name)
+
+    return {rename(name): tensor for name, tensor in tensors.items()}
+
+
+def in_ldm_names(model):
+    """Checked against diffusers' converter, which goes the other way."""
+    last = len(model.config.block_out_channels) - 1
+    rules = [
+        (r"up_blocks\.(\d)", lambda match: f"up.{last - int(match[1])}"),
+        (r"mid_block.resnets.(\d)", lambda match: f"mid.block_{int(match[1]) + 1}"),
+        ("mid_block.attentions.0", "mid.attn_1"),
+        ("down_blocks", "down"),
+        ("resnets", "block"),
+        (r"samplers.0", "sample"),
+        ("conv_shortcut", "nin_shortcut"),
+        ("conv_norm_out", "norm_out"),
+        ("group_norm", "norm"),
+        ("to_out.0", "proj_out"),
+        (r"to_([qkv])", r"\1"),
+    ]
+    tensors = renamed(model.state_dict(), rules)
+    tensors = {name: value[..., None, None] if value.ndim == 2 else value for name, value in tensors.items()}
+    expected = {name: value for name, value in model.state_dict().items() if not name.startswith("bn.")}
+    torch.testing.assert_close(convert_ldm_vae_checkpoint(tensors, model.config), expected)
+    return tensors
+
+
+def with_32_groups(cls=diffusers.AutoencoderKL, **config):
+    """The smallest model that has the published ones' number of groups."""
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 3, "up_block_types": ["UpDecoderBlock2D"] * 3}
+    return cls(block_out_channels=[32, 64, 64], **blocks, **config).eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_encoding_and_decoding_equal_the_stock_class(folder_of, kind):
+    described, reference = autoencoders.describe(folder_of(kind)), stock(kind, folder_of(kind))
+    model = described.load("cpu", torch.float32)
+    mean, logvar = autoencoders.posterior(model, PIXELS)
+    assert (described.channels, described.downscale) == (KINDS[kind][1], 8)
+    assert mean.shape == (2, described.channels, 4, 6)
+
+    encoded = reference.encode(PIXELS[:, :, None] if kind == "qwen" else PIXELS)
+    latents = encoded.latent if kind == "dc" else encoded.latent_dist.mean
+    torch.testing.assert_close(mean, latents.view_as(mean))
+    torch.testing.assert_close(logvar, None if kind == "dc" else encoded.latent_dist.logvar.view_as(mean))
+    pixels = reference.decode(latents).sample.clamp(-1, 1)
+    torch.testing.assert_close(autoencoders.decode(model, mean.double()), pixels.view_as(PIXELS))
+
+
+@pytest.mark.parametrize("kind", ["sd", "flux2", "dc", "qwen"])
+def test_the_posterior_never_reads_a_value(folder_of, kind):
+    # On the meta device, whatever would wait for a GPU raises instead.
+    mean, _ = autoencoders.posterior(load(folder_of(kind)).to("meta"), PIXELS.to("meta"))
+    assert mean.shape == (2, KINDS[kind][1], 4, 6)
+
+
+def test_the_posterior_uses_a_replaced_encoder_and_clamps_logvar_alone(folder_of):
+    moments = torch.tensor([-100.0, 0.5, 100.0]).expand(1, 32, 1, 3)
+    model = load(folder_of("flux"))
+    model.encoder = torch.nn.Identity()
+    mean, logvar = autoencoders.posterior(model, moments)
+    assert (mean[0, 0, 0].tolist(), logvar[0, 0, 0].tolist()) == ([-100, 0.5, 100], [-30, 0.5, 20])
+
+
+@pytest.mark.parametrize(
+    ("kind", "scale", "shift"),
+    [("sd", 0.18215, 0), ("sdxl", 0.13025, 0), ("flux", 0.3611, 0.1159), ("dc", 0.41407, 0)],
+)
+def test_plain_scales(folder_of, kind, scale, shift):
+    scaling = autoencoders.describe(folder_of(kind)).scaling()
+    assert scaling == {"scaling_factor": scale, "shift_factor": shift, "latent_patch": 1}
+
+
+def scaled(latents, scaling):
+    scale, shift = (torch.tensor(scaling[key]).view(-1, 1, 1) for key in ("scaling_factor", "shift_factor"))
+    return (F.pixel_unshuffle(latents, scaling["latent_patch"]) - shift) * scale
+
+
+def test_scales_for_each_channel(folder_of, edited):
+    config, latents = stock("qwen", folder_of("qwen")).config, torch.randn(2, 16, 4, 4)
+    mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (config.latents_mean, config.latents_std))
+    scaling = autoencoders.describe(folder_of("qwen")).scaling()
+    torch.testing.assert_close(scaled(latents, scaling), (latents - mean) / std)
+
+    playground = edited("sdxl", latents_mean=[1, 2, 3, 4], latents_std=[1, 2, 4, 8], scaling_factor=0.5)
+    assert autoencoders.describe(playground).scaling() == {
+        "scaling_factor": [0.5, 0.25, 0.125, 0.0625],
+        "shift_factor": [1, 2, 3, 4],
+        "latent_patch": 1,
+    }
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_flux2s_scale_is_its_batch_norm(edited, dtype):
+    folder = edited("flux2", batch_norm_eps=0.5)
+    stock("flux2", folder).to(dtype).save_pretrained(folder / "vae")
+    latents = torch.randn(2, 32, 4, 6)
+    expected = stock("flux2", folder / "vae").float().bn(diffusers.Flux2Pipeline._patchify_latents(latents))
+    torch.testing.assert_close(scaled(latents, autoencoders.describe(folder).scaling()), expected)
+
+
+def test_a_model_saved_as_sd_vae_ft_ema_was(folder_of, edited):
+    """No scaling_factor in the config, and the attention layers' first names."""
+    folder = edited("sd", without=["scaling_factor", "shift_factor", "use_quant_conv"])
+    rules = [("to_q", "query"), ("to_k", "key"), ("to_v", "value"), ("to_out.0", "proj_attn")]
+    save_file(renamed(load_file(folder_of("sd") / WEIGHTS), rules), folder / WEIGHTS)
+    reference = stock("sd", folder)
+    assert autoencoders.describe(folder).scaling()["scaling_factor"] == reference.config.scaling_factor
+    for source in (folder, folder / WEIGHTS):
+        assert_same_weights(load(source), stock("sd", folder_of("sd")))
+
+
+def test_no_scale_is_assumed_for_other_models(edited):
+    with pytest.raises(UsageError, match="gives no scale"):
+        autoencoders.describe(edited("flux", without=["scaling_factor"])).scaling()
+
+
+@pytest.mark.parametrize(("kind", "step"), [("sd", 8), ("flux2", 16), ("dc", 8), ("qwen", 8)])
+def test_sizes(folder_of, kind, step):
+    described = autoencoders.describe(folder_of(kind))
+    described.check_size(step, 3 * step)
+    for size in [(step, step * 3 // 2), (step * 3 // 2, step), (0, step), (-step, step)]:
+        with pytest.raises(UsageError, match=f"downscales by 8.*multiple of {step}"):
+            described.check_size(*size)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"_class_name": "AutoencoderTiny"}, "class AutoencoderTiny. Give one of: AutoencoderKL,"),
+        ({"in_channels": 4}, "takes 4 channels"),
+        ({"block_out_channels": None}, "does not describe"),
+    ],
+)
+def test_models_that_are_not_known_are_refused(edited, changes, message):
+    with pytest.raises(UsageError, match=message):
+        autoencoders.describe(edited("sd", **changes))
+
+
+@pytest.mark.parametrize("kind", ["sd", "flux", "flux2", "dc", "qwen"])
+def test_a_single_file_in_diffusers_names(folder_of, tmp_path, kind):
+    folder = folder_of(kind)
+    whole, alone = autoencoders.describe(folder), shutil.copy(folder / WEIGHTS, tmp_path / "ae.safetensors")
+    for source, config in [(folder / WEIGHTS, None), (alone, folder), (alone, folder / "config.json")]:
+        single = autoencoders.describe(source, config=config)
+        assert (single.scaling(), fingerprint(single.files)) == (whole.scaling(), fingerprint(whole.files))
+    model = single.load("cpu", torch.float32)
+    assert_same_weights(model, stock(kind, folder))
+    assert not any(tensor.is_meta for tensor in model.buffers())
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix", "config"),
+    [
+        ("vae.safetensors", "", {"layers_per_block": 2}),
+        ("ae.sft", "", {"latent_channels": 16, "use_quant_conv": False, "use_post_quant_conv": False}),
+        ("vae.pt", "", {"mid_block_add_attention": False}),
+        ("sd.ckpt", "first_stage_model.", {}),
+        ("flux.safetensors", "vae.", {}),
+    ],
+)
+def test_a_single_file_in_ldm_names_needs_no_config_except_for_its_scale(tmp_path, name, prefix, config):
+    reference = with_32_groups(**config)
+    tensors = {prefix + key: value for key, value in in_ldm_names(reference).items()}
+    tensors |= {f"{prefix}loss.logvar": torch.zeros(1), "model.diffusion_model.out.bias": torch.zeros(4)}
+    if name.endswith("pt"):
+        torch.save(
+            {"state_dict": tensors, "epoch": 3}, tmp_path / name, _use_new_zipfile_serialization=bool(prefix)
+        )
+    else:
+        save_file(tensors, tmp_path / name)
+    (tmp_path / "config.json").write_text('{"_class_name": "UNet2DConditionModel"}')
+
+    described = autoencoders.describe(tmp_path / name)
+    assert (described.channels, described.downscale) == (reference.config.latent_channels, 4)
+    model = described.load("cpu", torch.float32)
+    assert_same_weights(model, reference)
+    torch.testing.assert_close(model(PIXELS).sample, reference(PIXELS).sample)
+    assert model.config.scaling_factor is None
+    with pytest.raises(UsageError, match="--vae-config"):
+        described.scaling()
+
+
+def test_flux2_in_its_makers_names(tmp_path):
+    reference = with_32_groups(diffusers.AutoencoderKLFlux2, layers_per_block=1)
+    rules = [("^quant_conv", "encoder.quant_conv"), ("^post_quant_conv", "decoder.post_quant_conv")]
+    save_file(renamed(in_ldm_names(reference), rules), tmp_path / "ae.safetensors")
+    assert_same_weights(load(tmp_path / "ae.safetensors"), reference)
+
+
+def test_qwen_image_in_comfyui_names(tmp_path):
+    reference = diffusers.AutoencoderKLQwenImage(base_dim=8)
+    reference.save_config(tmp_path)
+    layers = {"norm1": 0, "conv1": 2, "norm2": 3, "conv2": 6}
+    rules = [
+        (r"\.((?:norm|conv)[12])\.", lambda match: f".residual.{layers[match[1]]}."),
+        (r"up_blocks.(\d).resnets.(\d)", lambda match: f"upsamples.{4 * int(match[1]) + int(match[2])}"),
+        (r"up_blocks.(\d).upsamplers.0", lambda match: f"upsamples.{4 * int(match[1]) + 3}"),
+        (r"mid_block.resnets.(\d)", lambda match: f"middle.{2 * int(match[1])}"),
+        ("mid_block.attentions.0", "middle.1"),
+        ("down_blocks", "downsamples"),
+        ("conv_shortcut", "shortcut"),
+        ("conv_in|^quant_conv", "conv1"),
+        ("^post_quant_conv", "conv2"),
+        ("norm_out", "head.0"),
+        ("conv_out", "head.2"),
+    ]
+    save_file(renamed(reference.state_dict(), rules), tmp_path / "qwen.safetensors")
+    assert_same_weights(load(tmp_path / "qwen.safetensors"), reference)
+
+
+def test_dc_ae_in_its_makers_names(tmp_path):
+    sides = {"block_out_channels": [8, 16], "layers_per_block": [1, 1], "qkv_multiscales": [[], []]}
+    config = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in sides.items()}
+    reference = diffusers.AutoencoderDC(latent_channels=4, **config)
+    reference.save_config(tmp_path)
+    rules = [
+        (r"(?:down|up)_blocks.(\d).(\d)", r"stages.\1.op_list.\2.main"),
+        (r"main.(conv\d?)\.", r"main.\1.conv."),
+        (r"main.norm\.", "main.conv2.norm."),
+        ("conv_in", "project_in.conv"),
+        ("encoder.conv_out", "encoder.project_out.main.op_list.0.conv"),
+        ("decoder.norm_out", "decoder.project_out.op_list.0"),
+        ("decoder.conv_out", "decoder.project_out.op_list.2.conv"),
+    ]
+    save_file(renamed(reference.state_dict(), rules), tmp_path / "dc.safetensors")
+    assert_same_weights(load(tmp_path / "dc.safetensors"), reference)
+
+
+def test_a_lightning_checkpoint_loads_without_lightning_and_other_objects_do_not(
+    folder_of, tmp_path, monkeypatch
+):
+    module = "pytorch_lightning.callbacks.model_checkpoint"
+    known, unknown = (type(name, (), {"__module__": module}) for name in ("ModelCheckpoint", "Other"))
+    tensors = load_file(folder_of("sd") / WEIGHTS)
+    with monkeypatch.context() as patch:
+        for name in ("pytorch_lightning", module):
+            patch.setitem(sys.modules, name, types.SimpleNamespace(ModelCheckpoint=known, Other=unknown))
+        torch.save({"state_dict": tensors, "callbacks": {known: {"best": None}}}, tmp_path / "known.ckpt")
+        torch.save({"state_dict": tensors, "callbacks": unknown()}, tmp_path / "unknown.ckpt")
+    assert_same_weights(load(tmp_path / "known.ckpt", config=folder_of("sd")), stock("sd", folder_of("sd")))
+    with pytest.raises(UsageError, match="could run code"):
+        autoencoders.describe(tmp_path / "unknown.ckpt")
+
+
+def test_single_files_that_cannot_be_used(folder_of, tmp_path):
+    sd, tensors = folder_of("sd"), load_file(folder_of("sd") / WEIGHTS)
+    save_file(tensors, tmp_path / "sd.safetensors")
+    save_file({"unet.weight": torch.zeros(1)}, tmp_path / "lora.safetensors")
+    save_file(
+        {key: value for key, value in tensors.items() if "conv_out" not in key}, tmp_path / "cut.safetensors"
+    )
+    shutil.copy(folder_of("dc") / WEIGHTS, tmp_path / "dc.safetensors")
+    (tmp_path / "page.ckpt").write_text("<html>Not found</html>")
+    (tmp_path / "v1.yaml").write_text("model: {}")
+    for name, config, message in [
+        ("absent.safetensors", None, "does not exist"),
+        ("page.ckpt", None, "not a PyTorch checkpoint"),
+        ("lora.safetensors", None, "holds no autoencoder"),
+        ("dc.safetensors", None, "do not tell its architecture.*--vae-config"),
+        ("sd.safetensors", folder_of("flux"), "latent_channels is 4, not 16"),
+        ("sd.safetensors", tmp_path / "absent.json", "absent.json does not exist"),
+        ("sd.safetensors", tmp_path / "v1.yaml", "not a .json file"),
+        ("sd.safetensors", tmp_path, "has no config"),
+        ("cut.safetensors", sd, "lacks decoder.conv_out.bias and 3 more"),
+        ("dc.safetensors", sd, "does not fit"),
+        (sd, sd, "--vae-config is for a single file"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            load(tmp_path / name, config=config)

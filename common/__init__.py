@@ -7,6 +7,38 @@ and a script imports only the libraries that its job needs.
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from . import (  # noqa: F401
+        atomic,
+        autoencoders,
+        buckets,
+        cli,
+        coco,
+        devices,
+        errors,
+        fast_attention,
+        fast_conv,
+        fast_t5,
+        folders,
+        formats,
+        hdf5,
+        images,
+        items,
+        layouts,
+        lists,
+        llamagen,
+        loop,
+        models,
+        options,
+        pixart,
+        preview,
+        recipe,
+        shard_sources,
+        shards,
+        transforms,
+    )
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,0 +1,61 @@
+"""Messages to the user, and the way that they write counts, sizes and times."""
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+log = logging.getLogger("featcache")
+remarks: list[str] = []  # what was noticed along the way, kept for the closing summary
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        tqdm.write(printable(prefix + record.getMessage()), file=sys.stderr)
+
+
+@contextmanager
+def to_terminal(*, quiet: bool) -> Iterator[None]:
+    """Print the log. Ranks but the first start `quiet`, since they would all say the same."""
+    handler = _AboveTheBar()
+    level, propagate = log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(logging.ERROR if quiet else logging.INFO)
+    log.propagate = False
+    remarks.clear()
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
+
+
+def say(text: str) -> None:
+    """Results go to standard output; progress and warnings go to standard error."""
+    print(printable(text), flush=True)
+
+
+def printable(text: str) -> str:
+    """A file name need not be valid in the terminal's encoding."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: Sequence[str], total: int) -> str:
+    return ", ".join(names) + (f" and {total - len(names):,} more" if total > len(names) else "")
+
+
+def size(byte_count: float) -> str:
+    return tqdm.format_sizeof(byte_count, "B") if byte_count >= 1000 else f"{byte_count:.0f}B"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 100 else tqdm.format_interval(seconds)

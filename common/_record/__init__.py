@@ -1,0 +1,1 @@
+"""A cache's record: what it was made from, and who is writing to it."""

@@ -1,0 +1,107 @@
+"""The record's header: the settings and the weights that a cache was made with."""
+
+import json
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from .. import atomic
+from .._fingerprint import fingerprint, signature
+from ..errors import UsageError, cause_of
+from ..models import ModelFiles
+from .identity import hash_text
+
+FORMAT_VERSION = 1
+_LIBRARIES = ("torch", "triton", "diffusers", "transformers", "tokenizers", "ftfy", "pillow", "numpy", "h5py")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    format_version: int = FORMAT_VERSION
+    cache_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    settings: dict[str, Any]
+    models: dict[str, dict[str, str]]
+    libraries: dict[str, str]  # for the reader; a new version invalidates nothing
+    # Set for a cache that an original script began: outputs with no entry are adopted if they are
+    # older than "before" (ns) and have these "dtypes" and "shapes".
+    adoption: dict[str, Any] | None = None
+
+    @classmethod
+    def of_run(
+        cls, settings: Mapping[str, Any], models: Mapping[str, ModelFiles], stored: "Record | None"
+    ) -> "Record":
+        known = (
+            {model["signature"]: model["fingerprint"] for model in stored.models.values()} if stored else {}
+        )
+        described = {}
+        for role, files in models.items():
+            seen = signature(files)
+            content = known.get(seen) or fingerprint(files)
+            described[role] = {"name": files.name, "fingerprint": content, "signature": seen}
+        return cls(settings=json.loads(json.dumps(settings)), models=described, libraries=_versions())
+
+    @classmethod
+    def read(cls, folder: Path, *, even_if_damaged: bool = False) -> "Record | None":
+        path = folder / "record.json"
+        try:
+            fields = json.loads(atomic._read(path))
+            if fields["format_version"] > FORMAT_VERSION:
+                raise UsageError(
+                    f"{path} was written by a newer featcache. Update featcache to use this cache."
+                )
+            return cls(**fields)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (ValueError, TypeError, KeyError) as error:
+            if even_if_damaged:
+                return None
+            raise UsageError(
+                f"{path} is damaged ({cause_of(error)}). Restore it from a copy, remove it to have the "
+                "outputs compared and adopted, or pass --overwrite to redo everything."
+            ) from None
+
+    def write(self, folder: Path, *, replace: bool = True) -> None:
+        atomic.write(folder / "record.json", json.dumps(asdict(self), indent=2).encode(), replace=replace)
+
+    @property
+    def generation(self) -> str:
+        """A name for all that decides the values."""
+        weights = {role: model["fingerprint"] for role, model in self.models.items()}
+        return f"{hash_text(json.dumps([self.settings, weights], sort_keys=True)):016x}"
+
+    def require_same(self, wanted: "Record", root: Path) -> None:
+        if self.generation == wanted.generation:
+            return
+        before, now = self._described(), wanted._described()
+        differences = [
+            f"  {name}: {before.get(name, (0, 'not set'))[1]} in the cache, "
+            f"{now.get(name, (0, 'not set'))[1]} now"
+            for name in {**before, **now}
+            if before.get(name, (None,))[0] != now.get(name, (None,))[0]
+        ]
+        raise UsageError(
+            "\n".join([f"The cache in {root} was made with other settings:", *differences])
+            + "\nUse those settings or another output folder, or pass --overwrite to redo everything."
+        )
+
+    def _described(self) -> dict[str, tuple[str, str]]:
+        """For each setting and model: what is compared, and what is shown."""
+        described = {name: (json.dumps(value), json.dumps(value)) for name, value in self.settings.items()}
+        for role, model in self.models.items():
+            described[role] = (
+                model["fingerprint"],
+                f"{model['name']} (fingerprint {model['fingerprint'][:8]})",
+            )
+        return described
+
+
+def _versions() -> dict[str, str]:
+    versions = {}
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions

@@ -1,0 +1,95 @@
+"""Telling whether a file is still the same.
+
+A *digest* covers content, so it survives copying. A *stamp* covers sizes and times: while it holds
+the content need not be read, and when it differs the digest decides. Both are stored in records.
+"""
+
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import xxhash
+
+from ..errors import BadItem
+from ..items import Item
+
+MAX_INPUT_BYTES = 1 << 30
+
+
+class Identity(NamedTuple):
+    digest: int = 0
+    stamp: int = 0
+
+
+def hash_text(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode("utf-8", "surrogatepass"))
+
+
+def hash_bytes(data: bytes | memoryview) -> int:
+    return xxhash.xxh3_64_intdigest(data)
+
+
+def hash_file(path: str) -> int:
+    hasher = xxhash.xxh3_64()
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(1 << 20):
+            hasher.update(block)
+    return hasher.intdigest()
+
+
+def combine(*parts: object) -> int:
+    return hash_text("\0".join(map(str, parts)))
+
+
+def input_digest(item: Item, file_hashes: Iterable[int] | None = None) -> int:
+    if file_hashes is None:
+        file_hashes = map(_hash_member if item.members else hash_file, item.files)
+    return combine(item.text, item.label, item.ratio, *item.members, *file_hashes)
+
+
+def input_stamp(item: Item) -> int:
+    stamps = map(_stamp_member if item.members else _stamp_file, item.files)
+    return combine(item.text, item.label, item.ratio, *stamps)
+
+
+def output_digest(paths: Iterable[str]) -> int:
+    return combine(*map(hash_file, paths))
+
+
+def output_stamp(stats: Iterable[os.stat_result]) -> int:
+    return combine(*(f"{stat.st_size} {stat.st_mtime_ns}" for stat in stats))
+
+
+def read_file(path: str) -> bytes:
+    if os.stat(path).st_size > MAX_INPUT_BYTES:
+        raise BadItem("the file is larger than the limit of 1 GiB")
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def read_input(item: Item) -> tuple[bytes, Identity]:
+    """The bytes of an item's file, if it has one, and the identity of exactly those bytes."""
+    stamp = input_stamp(item)  # first, so that a change during the read shows next time
+    data = read_file(item.path) if item.path else b""
+    return data, Identity(input_digest(item, [hash_bytes(data)] if item.path else []), stamp)
+
+
+def _stamp_file(path: str) -> str:
+    stat = os.stat(path)
+    # The change time moves even when a tool puts the modification time back.
+    return f"{path} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+
+
+# One unreadable member is a failed sample; the item that holds it still has an identity.
+def _stamp_member(path: str) -> str:
+    try:
+        return _stamp_file(path)
+    except OSError:
+        return path
+
+
+def _hash_member(path: str) -> int:
+    try:
+        return hash_bytes(read_file(path))
+    except (OSError, BadItem):
+        return 0

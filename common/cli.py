@@ -1,0 +1,87 @@
+"""Turns a script's `main` into a Typer program with the shared flags and no tracebacks for user errors."""
+
+import copy
+import inspect
+import os
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Annotated, Any, get_type_hints
+
+import typer
+
+from . import _messages
+from ._ranks import signals
+from ._ranks.environment import Ranks
+from .errors import RunError, UsageError, cause_of
+
+
+def app(main: Callable[..., None], *, aliases: Mapping[str, str] | None = None) -> typer.Typer:
+    """A parameter of `main` whose type is a dataclass, such as `Options`, becomes that class's flags.
+
+    Every flag takes dashes or underscores. `aliases` gives a shared flag a second name.
+    """
+    hints = get_type_hints(main, include_extras=True)
+    groups = {name: hint for name, hint in hints.items() if isinstance(hint, type) and is_dataclass(hint)}
+    flags = {name: _flags_of(group, aliases or {}) for name, group in groups.items()}
+    own = [
+        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY, annotation=hints[name])
+        for name, parameter in inspect.signature(main).parameters.items()
+        if name not in groups
+    ]
+
+    def call(values: dict[str, Any]) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{flag.name: values.pop(flag.name) for flag in flags[name]})
+        main(**values)
+
+    def command(**values: Any) -> None:
+        _run_guarded(lambda: call(values))
+
+    parameters = own + [flag for group in flags.values() for flag in group]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    program = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    settings = {"token_normalize_func": _with_dashes, "help_option_names": ["--help", "-h"]}
+    program.command(help=inspect.getdoc(main), context_settings=settings)(command)
+    return program
+
+
+def _with_dashes(token: str) -> str:
+    return token.replace("_", "-")
+
+
+def _flags_of(group: type, aliases: Mapping[str, str]) -> list[inspect.Parameter]:
+    flags = []
+    for field in fields(group):
+        annotation: Any = field.type
+        if not hasattr(annotation, "__metadata__"):
+            continue
+        name = f"--{_with_dashes(field.name)}"
+        if name in aliases:
+            option = copy.copy(annotation.__metadata__[0])
+            option.default, option.param_decls = name, (aliases[name],)  # Typer reads both as names
+            annotation = Annotated[annotation.__origin__, option]
+        kind = inspect.Parameter.KEYWORD_ONLY
+        flags.append(inspect.Parameter(field.name, kind, default=field.default, annotation=annotation))
+    return flags
+
+
+def _run_guarded(job: Callable[[], None]) -> None:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive a fork
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # a lost rank is reported in our own words
+    leads = True
+    try:
+        leads = Ranks.from_environment().leads
+        with _messages.to_terminal(quiet=not leads), signals.handled():
+            job()
+    except UsageError as error:
+        if not leads:
+            time.sleep(3)  # the first exit makes a launcher kill the rest: let rank 0 say it, once
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(2) from None
+    except (RunError, OSError) as error:
+        typer.echo(f"Error: {cause_of(error)}", err=True)
+        raise typer.Exit(1) from None
+    except signals.Stopped as stop:
+        raise typer.Exit(stop.status) from None

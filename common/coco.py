@@ -1,0 +1,108 @@
+"""Items from COCO-style annotations: instances, captions, panoptic or LVIS."""
+
+import io
+import json
+import os
+import posixpath
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from . import atomic, lists
+from .errors import BadItem, UsageError
+from .items import Item, Source
+
+
+def source(annotations: Path, image_root: Path, categories: Sequence[str] = ()) -> Source:
+    """The listed images, keyed by name. With `categories`, those that show any of them."""
+    if not annotations.is_file():
+        raise UsageError(f"{annotations} is not a file. Give COCO's annotations, or leave --annotations out.")
+    items = _images(annotations, image_root, categories)
+    return Source(items, [annotations, image_root], partial(_copy_without, annotations))
+
+
+def _images(annotations: Path, image_root: Path, categories: Sequence[str]) -> Iterator[Item]:
+    dataset = _read(annotations, slim=True)
+    wanted = _showing(dataset, categories, annotations) if categories else None
+    for index, image in enumerate(dataset["images"]):
+        row = lists.Row(image, index, f"{annotations}, image {index + 1}")
+        try:
+            if wanted is None or str(row.get("id")) in wanted:
+                name = _name(row)
+                path = os.path.abspath(image_root / name)
+                yield Item(name.lstrip("/"), path, origin=row.origin, row=index)
+        except BadItem as error:
+            yield Item("", origin=row.origin, row=index, problem=str(error))
+
+
+def _copy_without(annotations: Path, rows: Collection[int], destination: Path) -> None:
+    """Write the annotations again, less some images and what refers to them."""
+    dataset = _read(annotations, slim=False)
+    dataset["images"] = [image for index, image in enumerate(dataset["images"]) if index not in rows]
+    ids = {str(image.get("id")) for image in dataset["images"] if isinstance(image, dict)}
+    if "annotations" in dataset:
+        dataset["annotations"] = [note for note in dataset["annotations"] if str(note.get("image_id")) in ids]
+    atomic.write(destination.absolute(), json.dumps(dataset).encode())
+
+
+def _name(row: lists.Row) -> str:
+    if row.get("file_name") is None and row.get("coco_url") is not None:
+        return "/".join(row.path("coco_url").split("/")[-2:])
+    return posixpath.normpath(row.path("file_name"))
+
+
+def _read(path: Path, *, slim: bool) -> dict[str, Any]:
+    def without_masks(fields: dict[str, Any]) -> dict[str, Any]:
+        fields.pop("segmentation", None)  # most of the file, and gigabytes once parsed
+        return fields
+
+    try:
+        with lists._open_text(path) as file:
+            dataset = json.load(file, object_hook=without_masks if slim else None)
+    except json.JSONDecodeError as error:
+        raise UsageError(
+            f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Mend it there."
+        ) from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply to be a COCO file.") from None
+    if not isinstance(dataset, dict) or not isinstance(dataset.get("images"), list):
+        raise UsageError(f'{path} has no "images" list. Give a COCO or LVIS annotation file.')
+    return dataset
+
+
+def _showing(dataset: dict[str, Any], categories: Sequence[str], path: Path) -> set[str]:
+    from pycocotools.coco import COCO
+
+    coco = COCO()
+    try:
+        # Panoptic files keep their categories a level down, where pycocotools' index does not look.
+        shown = [
+            (str(note["image_id"]), str(part["category_id"]))
+            for note in dataset.get("annotations", [])
+            for part in note.get("segments_info", [note])
+            if "category_id" in part
+        ]
+        coco.dataset = {
+            "annotations": [
+                {"id": n, "image_id": pair[0], "category_id": pair[1]} for n, pair in enumerate(shown)
+            ],
+            "categories": [
+                {"id": str(kind["id"]), "name": kind["name"]} for kind in dataset.get("categories", [])
+            ],
+        }
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"{path}: --category cannot read its annotations or categories ({error!r})."
+        ) from None
+    with redirect_stdout(io.StringIO()):
+        coco.createIndex()
+    wanted: set[str] = set()
+    for name in categories:
+        if not (ids := coco.getCatIds(catNms=[name])):
+            known = ", ".join(str(kind["name"]) for kind in coco.dataset["categories"][:8]) or "none"
+            raise UsageError(f"{path} has no category {name!r}. Its first categories: {known}.")
+        for category_id in ids:
+            wanted.update(coco.getImgIds(catIds=[category_id]))
+    return wanted

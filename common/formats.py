@@ -1,0 +1,58 @@
+"""Tensors to the bytes of .pt, .npy and .npz files, and back without unpickling anything else."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+
+    from .items import Tensors
+
+
+def pt(tensors: Tensors) -> bytes:
+    import torch
+
+    buffer = io.BytesIO()
+    # torch.save stores all the memory behind a view, which here would be the whole batch.
+    own = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    torch.save(own, buffer)
+    return buffer.getvalue()
+
+
+def npy(array: torch.Tensor | np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, _plain(array), allow_pickle=False)
+    return buffer.getvalue()
+
+
+def npz(arrays: Mapping[str, torch.Tensor | np.ndarray], *, compress: bool = False) -> bytes:
+    buffer = io.BytesIO()
+    save = np.savez_compressed if compress else np.savez
+    save(buffer, **{name: _plain(array) for name, array in arrays.items()})  # type: ignore[arg-type]
+    return buffer.getvalue()
+
+
+def load(data: bytes) -> Tensors:
+    """Read any of the three, told apart by content. A lone array gets the name "array"."""
+    import torch
+
+    buffer = io.BytesIO(data)
+    if data.startswith(np.lib.format.MAGIC_PREFIX):
+        return {"array": torch.from_numpy(np.load(buffer, allow_pickle=False))}
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        is_npz = all(name.endswith(".npy") for name in archive.namelist())
+        if not is_npz and (damaged := archive.testzip()):  # torch.load does not check the sums
+            raise ValueError(f"{damaged} does not match its checksum")
+    if is_npz:
+        return {name: torch.from_numpy(array) for name, array in np.load(buffer, allow_pickle=False).items()}
+    return dict(torch.load(buffer, map_location="cpu", weights_only=True))
+
+
+def _plain(array: torch.Tensor | np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array if isinstance(array, np.ndarray) else array.numpy())

@@ -1,0 +1,160 @@
+"""Large arrays that plain h5py reads as `File("rank_0.h5")[name][()]`.
+
+A kill during an append can ruin a whole HDF5 file. So each array is sealed in a part file of its
+own, and `rank_<r>.h5` holds only relative links to parts, and is replaced whole.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from . import atomic
+from ._messages import log
+from ._record.identity import hash_text
+from ._record.journal import Journal
+from .items import Item, Tensors
+from .layouts import Files
+
+_DATASET = "map"
+_CHUNK_BYTES = 1 << 20  # h5py's chunk cache holds one
+_PROBE_BYTES = 1 << 14
+_WORTHWHILE = 0.9  # compress a chunk if a probe of it shrinks below this
+
+
+class LinkedHdf5(Files):
+    """Stores each item's `feature["map"]`, a matrix, under its key."""
+
+    _adoptable = False
+
+    def __init__(self, root: Path, name: str, *, compress: bool) -> None:
+        super().__init__(
+            root, name, lambda _, feature: _part(feature[_DATASET].numpy(), compress), self._part_name
+        )
+        self._cache_id = ""
+        self._lane = 0
+        self._linked: set[int] = set()
+
+    def _part_name(self, key: str) -> list[str]:
+        # HDF5 looks for a missing target in the working directory too, so no other cache has this name.
+        name = hashlib.sha256(f"{self._cache_id}:{key}".encode(errors="surrogatepass")).hexdigest()[:32]
+        return [f"parts/{self._cache_id}/{name[:2]}/{name}.h5"]
+
+    def _load(self, contents: list[bytes]) -> Tensors:
+        import torch
+
+        with h5py.File(io.BytesIO(contents[0]), "r") as part:
+            return {_DATASET: torch.from_numpy(part[_DATASET][()])}
+
+    def _has_outputs(self, items: Iterable[Item]) -> bool:
+        return bool(self._rank_files())
+
+    def _open(self, cache_id: str, lane: int) -> None:
+        self._cache_id, self._lane = cache_id, lane
+        self._linked = {hash_text(name) for path in self._rank_files() for name in self._links_in(path) or ()}
+
+    def _tidy(self, share: tuple[int, int]) -> None:
+        for path in self._rank_files(share):
+            if self._links_in(path) is None:
+                log.warning(
+                    f"{path} is damaged or not this cache's. It is kept as {atomic._set_aside(str(path))}."
+                )
+
+    def _is_listed(self, key: str) -> bool:
+        return hash_text(key) in self._linked
+
+    def _list(self, keys: Sequence[str]) -> None:
+        # A part keeps its name when it is redone, so a link in another rank's file stays right.
+        new = [key for key in keys if not self._is_listed(key)]
+        if new:
+            self._edit(self.root / f"rank_{self._lane}.h5", add=new)
+            self._linked.update(map(hash_text, new))
+
+    def _finish(
+        self,
+        items: Callable[[], Iterable[Item]],
+        journal: Journal,
+        share: tuple[int, int],
+        failed: Iterable[str],
+    ) -> None:
+        gone = {key for key in failed if key and not Path(self._paths(key)[0]).exists()}
+        for path in self._rank_files(share) if gone else ():
+            if dangling := gone.intersection(self._links_in(path) or ()):
+                self._edit(path, remove=dangling)
+
+    def _edit(self, path: Path, *, add: Iterable[str] = (), remove: Iterable[str] = ()) -> None:
+        buffer = io.BytesIO(path.read_bytes() if path.exists() else b"")
+        with h5py.File(buffer, "r+" if buffer.getvalue() else "w") as file:
+            if "cache_id" not in file.attrs:
+                file.attrs["cache_id"] = self._cache_id
+            for key in add:
+                file[key] = h5py.ExternalLink(self._part_name(key)[0], _DATASET)
+            for key in remove:
+                del file[key]
+        atomic.write(path, buffer.getvalue())
+
+    def _rank_files(self, share: tuple[int, int] = (0, 1)) -> list[Path]:
+        """Share I/N alone writes the files whose number is I modulo N."""
+        matches = (re.fullmatch(r"rank_(\d+)\.h5", path.name) for path in self.root.glob("rank_*.h5"))
+        return [self.root / match[0] for match in matches if match and int(match[1]) % share[1] == share[0]]
+
+    def _links_in(self, path: Path) -> list[str] | None:
+        """None if the file is damaged or another cache's."""
+        try:
+            if path.stat().st_size > 1 << 32:  # links alone never come to this
+                return None
+            content = atomic._read(path)
+        except FileNotFoundError:
+            return []
+        try:
+            with h5py.File(io.BytesIO(content), "r") as file:
+                return list(_link_names(file)) if file.attrs.get("cache_id") == self._cache_id else None
+        except (OSError, RuntimeError, KeyError, ValueError):
+            return None
+
+
+def _link_names(group: h5py.Group, prefix: str = "") -> Iterator[str]:
+    for name in group:
+        if isinstance(group.get(name, getlink=True), h5py.ExternalLink):
+            yield prefix + name
+        elif isinstance(child := group[name], h5py.Group):
+            yield from _link_names(child, f"{prefix}{name}/")
+
+
+def _part(matrix: np.ndarray, compress: bool) -> bytes:
+    matrix = np.ascontiguousarray(matrix)
+    rows = min(len(matrix), max(1, _CHUNK_BYTES // matrix[0].nbytes))
+    # Compressed before h5py is entered: its own filter would hold the GIL, and one lock for all threads.
+    chunks = [(top, *_lzf(matrix[top : top + rows], rows)) for top in range(0, len(matrix), rows) if compress]
+    buffer = io.BytesIO()
+    with h5py.File(buffer, "w") as file:
+        if compress:
+            shape = (rows, matrix.shape[1])
+            dataset = file.create_dataset(
+                _DATASET, matrix.shape, matrix.dtype, chunks=shape, compression="lzf"
+            )
+            for top, data, is_raw in chunks:
+                dataset.id.write_direct_chunk((top, 0), data, filter_mask=int(is_raw))
+        else:
+            file.create_dataset(_DATASET, data=matrix)
+    return buffer.getvalue()
+
+
+def _lzf(chunk: np.ndarray, rows: int) -> tuple[bytes | memoryview, bool]:
+    """A chunk's bytes, and whether they were left raw."""
+    from imagecodecs import lzf_encode
+
+    if len(chunk) < rows:
+        chunk = np.pad(chunk, ((0, rows - len(chunk)), (0, 0)))
+    raw: Any = chunk.data.cast("B")
+    probe = raw[len(raw) // 2 :][:_PROBE_BYTES]
+    if len(lzf_encode(probe)) < _WORTHWHILE * len(probe) and len(packed := lzf_encode(raw)) < len(raw):
+        return bytes(packed), False
+    return raw, True

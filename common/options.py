@@ -1,0 +1,95 @@
+"""The flags that the scripts share, declared once."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from .errors import UsageError
+
+
+def _flag(panel: str, text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, **more)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How to run any script."""
+
+    batch_size: Annotated[
+        int | None, _flag("Compute", "Items in a batch. Default: to suit the device.", min=1)
+    ] = None
+    num_workers: Annotated[
+        int | None, _flag("Compute", "Decoding processes a rank. Default: from its cores.", min=0)
+    ] = None
+    device: Annotated[str | None, _flag("Compute", "cuda, mps or cpu. Default: the best there is.")] = None
+    dtype: Annotated[
+        Literal["fp32", "fp16", "bf16"] | None,
+        _flag("Compute", "Compute type. Default: the cache's, else the script's; fp32 on a CPU."),
+    ] = None
+    no_fast: Annotated[bool, _flag("Compute", "Use the stock forward pass.", "--no-fast")] = False
+    revision: Annotated[str | None, _flag("Compute", "Branch, tag or commit of a hub model.")] = None
+
+    limit: Annotated[int | None, _flag("Job", "Only the first N items, for a trial.", min=1)] = None
+    shard: Annotated[
+        str, _flag("Job", "Take the I-th of N shares, from 0, for job arrays.", metavar="I/N")
+    ] = "0/1"
+    allow_failures: Annotated[int, _flag("Job", "Exit 0 although up to N inputs failed.", min=0)] = 0
+    clean_list: Annotated[
+        Path | None, _flag("Job", "Write a copy of the input list without the failed items.")
+    ] = None
+
+    dry_run: Annotated[bool, _flag("Cache", "Count the work and the disk it needs.", "--dry-run")] = False
+    check: Annotated[bool, _flag("Cache", "Audit the cache; change nothing.", "--check")] = False
+    repair: Annotated[bool, _flag("Cache", "Audit, then redo what is wrong.", "--repair")] = False
+    overwrite: Annotated[bool, _flag("Cache", "Redo everything.", "--overwrite")] = False
+    preview: Annotated[
+        Path | None, _flag("Cache", "Draw a few cached items, and stop.", metavar="FILE.png")
+    ] = None
+
+    single_process: bool = False  # not a flag: rank 0 does everything, whatever the launcher
+
+    def __post_init__(self) -> None:
+        index, count = self.share
+        if not 0 <= index < count:
+            raise UsageError(f"--shard {self.shard}: shares count from 0, so I must be less than N.")
+        modes = [f"--{name}" for name in ("check", "repair", "overwrite", "preview") if getattr(self, name)]
+        if self.dry_run and (self.check or self.preview):
+            modes.append("--dry-run")
+        if len(modes) > 1:
+            raise UsageError(f"{' and '.join(modes)} do not go together. Give one of them.")
+        if self.clean_list and (count > 1 or self.limit or self.reads_only):
+            raise UsageError(
+                "--clean-list needs a run over the whole list: drop --shard, --limit, --check, --dry-run "
+                "and --preview. Finished items are skipped, so such a run is short."
+            )
+
+    @property
+    def share(self) -> tuple[int, int]:
+        match = re.fullmatch(r"(\d+)/(\d+)", self.shard.strip())
+        if not match:
+            raise UsageError(f"--shard {self.shard}: write it as I/N, such as 0/8.")
+        return int(match[1]), int(match[2])
+
+    @property
+    def reads_only(self) -> bool:
+        return self.check or self.dry_run or self.preview is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageOptions:
+    """How the image scripts turn a file into pixels."""
+
+    exif: Annotated[
+        Literal["apply", "ignore"] | None,
+        _flag("Images", "EXIF orientation. Default: apply; ignore for ddt and attention maps."),
+    ] = None
+    raw_pixels: Annotated[
+        bool, _flag("Images", "The original script's pixels: no EXIF, alpha or 16-bit care.", "--raw-pixels")
+    ] = False
+
+    def __post_init__(self) -> None:
+        if self.raw_pixels and self.exif == "apply":
+            raise UsageError("--raw-pixels ignores EXIF orientation. Drop it, or drop --exif apply.")

@@ -1,0 +1,111 @@
+"""Sheets that show what a cache holds."""
+
+import io
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from PIL import Image
+
+from . import atomic
+from .recipe import Cached
+
+_ROWS = 4
+_CELL_INCHES = 3.0
+_POINTS = ((0.5, 0.5), (0.25, 0.25), (0.75, 0.7))  # x and y, as parts of the unpadded image
+_DOT = {"boxstyle": "circle", "facecolor": "red", "edgecolor": "white"}
+
+
+def reconstructions(
+    cached: Iterator[Cached],
+    original: Callable[[bytes], Image.Image],
+    decode: Callable[[Cached], tuple[np.ndarray, torch.Tensor]],
+) -> Figure:
+    """`decode` gives the crop, uint8 (H, W, 3), and the cache decoded, (3, H, W) in [-1, 1]."""
+    rows = list(islice(cached, _ROWS))
+    figure, cells = _grid(len(rows), 3, "Each input, its crop, and the cache decoded")
+    for row, (left, middle, right) in zip(rows, cells, strict=True):
+        with torch.no_grad():
+            crop, decoded = decode(row)
+        pixels = ((decoded.float().clamp(-1, 1) + 1) * 127.5).round().permute(1, 2, 0).byte().cpu().numpy()
+        error = np.mean((pixels.astype(np.float64) - crop) ** 2)
+        image = original(row.data)
+        title = f"{_name(row)}\ninput, {image.width} x {image.height}"
+        image.thumbnail((768, 768))
+        _show(left, np.asarray(image), title)
+        _show(middle, crop, f"crop, {crop.shape[1]} x {crop.shape[0]}")
+        _show(right, pixels, f"decoded, PSNR {10 * np.log10(255**2 / max(error, 1e-10)):.1f} dB")
+    return figure
+
+
+def heat_maps(cached: Iterator[Cached]) -> Figure:
+    """For a few marked points, their rows of the stored "map", laid over the image."""
+    rows = list(islice(cached, _ROWS))
+    figure, cells = _grid(len(rows), 1 + len(_POINTS), "What each marked point attends to (yellow: most)")
+    for row, (first, *others) in zip(rows, cells, strict=True):
+        pixels, attention = row.sample.arrays["pixels"], row.stored["map"]
+        size, side = len(pixels), round(len(attention) ** 0.5)
+        width, height = (
+            1 + np.flatnonzero(pixels.any(axis=axes)).max(initial=0) for axes in ((0, 2), (1, 2))
+        )
+        _show(first, pixels, _name(row))
+        for number, (axes, (across, down)) in enumerate(zip(others, _POINTS, strict=True), 1):
+            x, y = across * width, down * height
+            heat = attention[int(y * side / size) * side + int(x * side / size)].float().reshape(side, side)
+            _show(axes, pixels, f"point {number}, at most {heat.max():.2g}")
+            axes.imshow(
+                heat.numpy(), cmap="viridis", alpha=0.75, vmin=0, extent=(-0.5, size - 0.5, size - 0.5, -0.5)
+            )
+            for marked in (first, axes):
+                marked.text(x, y, str(number), ha="center", va="center", color="white", fontsize=8, bbox=_DOT)
+    return figure
+
+
+def token_lengths(captions: Iterable[tuple[int, bool]], max_length: int) -> Figure:
+    """`captions` gives, for each, the tokens stored and whether it was truncated."""
+    lengths, truncated = zip(*islice(captions, 2000), strict=True)
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    axes = figure.subplots()
+    step = max(1, max_length // 64)
+    axes.hist(lengths, bins=np.arange(0.5, max_length + step, step).tolist())
+    axes.axvline(max_length, color="red", linestyle="--", label=f"cut-off: {max_length} tokens")
+    axes.set(xlabel="tokens stored", ylabel="captions")
+    axes.set_title(
+        f"{len(lengths):,} cached captions: mean {np.mean(lengths):.0f} tokens, "
+        f"{np.mean(truncated):.1%} truncated"
+    )
+    axes.locator_params(axis="y", integer=True)
+    axes.legend(loc="upper center")
+    return figure
+
+
+def _save(figure: Figure, path: Path, stand_ins: list[str]) -> None:
+    if stand_ins:
+        title = f"STAND-IN, NOT A REAL RESULT. Random weights in:\n{', '.join(stand_ins)}"
+        figure.suptitle(title, color="white", backgroundcolor="darkred", fontweight="bold")
+    buffer = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):  # for names in a script that the font lacks
+        figure.savefig(buffer, format="png", dpi=100)
+    atomic.write(path.absolute(), buffer.getvalue())
+
+
+def _grid(rows: int, columns: int, title: str) -> tuple[Figure, np.ndarray]:
+    figure = Figure(figsize=(columns * _CELL_INCHES, rows * _CELL_INCHES + 1), layout="constrained")
+    figure.suptitle(title)
+    return figure, figure.subplots(rows, columns, squeeze=False)
+
+
+def _show(axes: Axes, pixels: np.ndarray, title: str) -> None:
+    axes.imshow(pixels)
+    axes.set_title(title, fontsize=9, parse_math=False)
+    axes.set_axis_off()
+
+
+def _name(row: Cached) -> str:
+    name = "/".join((row.item.path or row.item.name).split("/")[-2:])
+    return name[-40:].encode(errors="replace").decode()

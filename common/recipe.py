@@ -1,0 +1,49 @@
+"""What a script hands to the loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from .devices import Compute
+    from .items import Item, Sample, Source, Tensors
+    from .layouts import Files
+    from .models import ModelFiles
+
+Encode: TypeAlias = "Callable[[Tensors], Tensors]"
+"""From stacked samples, on the host, to their features, on the device and in the type to store.
+
+An item fails if a floating-point result holds NaN or Inf, whether the layout stores it or not.
+"""
+
+
+class Cached(NamedTuple):
+    """A finished item, for a preview."""
+
+    item: Item
+    data: bytes  # its input file
+    sample: Sample
+    stored: Tensors  # read back from the disk
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    source: Source
+    prepare: Callable[[Item, bytes], Sample]  # runs in workers, on an item and the bytes of its file
+    load: Callable[[Compute], Encode]  # called only if there is work, and again for a float32 retry
+    layout: Files
+    settings: Mapping[str, Any]  # every choice that changes the values
+    models: Mapping[str, ModelFiles]  # by role; the record holds their fingerprints
+
+    gpu_dtype: Literal["fp32", "fp16", "bf16"] = "fp16"
+    batch_values: int = 32 * 3 * 512 * 512  # input values in a batch on a large GPU; less elsewhere
+    feature_bytes: int = 0  # about one item's on disk, to warn of a full one
+    tolerance: float = 0.02  # relative error within which an original script's output is adopted
+    order: Callable[[Item], int] | None = None  # work in this order, to bring similar items together
+    extras: Sequence[Item] = ()  # outside the list: --limit spares them, share 0 makes them
+    gap_warning: str = ""  # what a failed item means for this cache's trainer
+    preview: Callable[[Iterator[Cached], Compute], Figure] | None = None

@@ -1,0 +1,25 @@
+"""PyTorch data sets that read featcache's caches. The folder works alone, under any name."""
+
+from .attention_maps import AttentionMaps
+from .bucket_sampler import BucketBatchSampler
+from .data_root import get_data_path, set_data_root
+from .ddt_latents import DDTLatents
+from .internal_data import InternalData, InternalDataSigma
+from .internal_data_ms import InternalDataMSSigma
+from .pyramid_text import PyramidText
+from .shard_reader import ShardReader
+from .vq_codes import VQCodes
+
+__all__ = [
+    "AttentionMaps",
+    "BucketBatchSampler",
+    "DDTLatents",
+    "InternalData",
+    "InternalDataMSSigma",
+    "InternalDataSigma",
+    "PyramidText",
+    "ShardReader",
+    "VQCodes",
+    "get_data_path",
+    "set_data_root",
+]

@@ -1,0 +1,194 @@
+"""What the PixArt loaders share: the per-item lists, swapping bad items, and reading features."""
+
+import logging
+import os
+import random
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+from torchvision.transforms import functional as TF
+
+from ._files import StrPath, load_npy, reading
+from ._images import load_image
+from ._json_rows import Row
+from ._packed import Column, PackedRows, take
+from ._pixart_list import read_pixart_list
+from .data_root import get_data_path
+from .pixart_names import default_image_root
+
+Item = tuple[Any, Any, torch.Tensor, dict[str, Any]]
+Lists = StrPath | Sequence[StrPath]
+Transform = Callable[[Any], Any]
+
+_ATTEMPTS = 20
+_PER_ITEM_LISTS = (
+    "meta_data_clean",
+    "img_samples",
+    "prompt_samples",
+    "txt_samples",
+    "sharegpt4v_txt_samples",
+    "txt_feat_samples",
+    "gpt4v_txt_feat_samples",
+    "vae_feat_samples",
+    "mask_index_samples",
+)
+
+
+class PixArtData(Dataset[Item]):
+    """PixArt's own subclasses skip `__init__` and set some of the lists, as plain lists.
+
+    So the public methods use only the original's attributes, and those that have a default here.
+    """
+
+    strict = False
+    max_lenth: int  # PixArt's spelling
+    meta_data_clean: Any
+    img_samples: Any
+    vae_feat_samples: Any
+
+    def __init__(
+        self,
+        root: StrPath,
+        transform: Transform | None,
+        resolution: int,
+        load_vae_feat: bool,
+        patches_a_side: int,
+        mask_ratio: float,
+        load_mask_index: bool,
+        max_length: int,
+        image_root: StrPath | None,
+        strict: bool,
+    ) -> None:
+        self.root = get_data_path(root)
+        self.image_root = default_image_root(self.root) if image_root is None else get_data_path(image_root)
+        self.resolution = resolution
+        self.N = int(resolution // patches_a_side)
+        self.load_vae_feat = load_vae_feat
+        self.loader: Callable[[str], Any] = self.vae_feat_loader if load_vae_feat else load_image
+        self.transform = None if load_vae_feat else transform
+        self.mask_ratio, self.load_mask_index = mask_ratio, load_mask_index
+        self.mask_index_samples: list[str] = []
+        self.max_length = max_length
+        self.strict = strict
+        logging.getLogger("featcache").info("Captions are padded or cut to %d tokens", max_length)
+
+    @property
+    def max_length(self) -> int:
+        return self.max_lenth
+
+    @max_length.setter
+    def max_length(self, tokens: int) -> None:
+        self.max_lenth = tokens
+
+    def __len__(self) -> int:
+        return len(self.img_samples)
+
+    def __getitem__(self, idx: int) -> Item:
+        """`getdata(idx)`, or another item if that one is bad and the data set is not strict."""
+        if not -len(self) <= idx < len(self):
+            raise IndexError(f"item {idx} of a data set of {len(self)}")
+        for _ in range(_ATTEMPTS):
+            try:
+                return self.getdata(idx)
+            except Exception as error:
+                if self.strict:
+                    raise
+                cause = error
+                warnings.warn(f"Using another item for {self.img_samples[idx]}: {error}", stacklevel=2)
+                idx = self._substitute(idx)
+        raise RuntimeError(f"Too many bad data: {_ATTEMPTS} items in a row. The last: {cause}") from cause
+
+    def getdata(self, index: int) -> Item:
+        raise NotImplementedError
+
+    def get_data_info(self, idx: int) -> dict[str, int]:
+        row = self.meta_data_clean[idx]
+        return {side: row[side] for side in ("height", "width")}
+
+    def sample_subset(self, ratio: float) -> None:
+        """Keep a random share of the items."""
+        kept = np.array(random.sample(range(len(self)), int(len(self) * ratio)), dtype=np.int64)
+        for name in _PER_ITEM_LISTS:
+            if len(values := getattr(self, name, ())):
+                setattr(self, name, take(values, kept))
+
+    def set_epoch(self, epoch: int) -> None:
+        """For trainers that call it: nothing here depends on the epoch."""
+
+    @staticmethod
+    def vae_feat_loader(path: StrPath) -> torch.Tensor:
+        """Draw an unscaled latent from a file of means and standard deviations."""
+        with reading(path):
+            mean, std = load_npy(path).unflatten(0, (2, -1))
+        return mean + std * torch.randn(mean.shape, dtype=mean.dtype)
+
+    def load_ori_img(self, img_path: StrPath) -> torch.Tensor:
+        """A 256 px centre crop, from 0 to 1."""
+        return TF.to_tensor(TF.center_crop(TF.resize(load_image(img_path), 256), 256))
+
+    def load_json(self, file_path: StrPath) -> list[Row]:
+        return list(read_pixart_list(file_path))
+
+    def _substitute(self, index: int) -> int:
+        return random.randrange(len(self))
+
+    def _read_lists(self, folder: str, lists: Lists, max_ratio: float) -> PackedRows:
+        """Set the attributes that every layout has, and return the rows for the layout's own columns."""
+        names = [lists] if isinstance(lists, str | os.PathLike) else lists
+        self.ori_imgs_nums = 0
+        rows = PackedRows(self._kept_rows([os.path.join(folder, name) for name in names], max_ratio))
+        self.meta_data_clean = Column(rows)
+        self.img_samples = Column(rows, partial(_image_path, self.image_root))
+        return rows
+
+    def _kept_rows(self, paths: list[str], max_ratio: float) -> Iterator[Row]:
+        # load_json holds a whole list in memory, so it is called only where a subclass has its own.
+        overridden = type(self).load_json is not PixArtData.load_json
+        for path in paths:
+            for row in self.load_json(path) if overridden else read_pixart_list(path):
+                self.ori_imgs_nums += 1
+                if row["ratio"] <= max_ratio:
+                    yield row
+
+    def _feature_paths(
+        self, rows: PackedRows, folder: str, name_of: Callable[[str, str], str], suffix: str
+    ) -> Any:
+        return Column(rows, partial(_feature_path, os.path.join(self.root, folder), name_of, suffix))
+
+    def _image_or_latent(self, index: int) -> Any:
+        paths = self.vae_feat_samples if self.load_vae_feat else self.img_samples
+        loaded = self.loader(paths[index])
+        return self.transform(loaded) if self.transform else loaded
+
+    def _size_info(self, index: int) -> dict[str, Any]:
+        size = torch.full((2,), self.resolution, dtype=torch.float32)
+        return {"img_hw": size, "aspect_ratio": torch.tensor(1.0)}
+
+    def _text_features(self, path: str) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Features (1, T, D) and the mask (1, 1, T) if the file has one, cut to the maximum length."""
+        with reading(path), np.load(path, allow_pickle=False) as stored:
+            features = torch.from_numpy(stored["caption_feature"])[:, : self.max_lenth, :]
+            if "attention_mask" not in stored:
+                return features, None
+            return features, torch.from_numpy(stored["attention_mask"])[None, :, : self.max_lenth]
+
+    def _padded(self, features: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Repeat the last row up to the maximum length. A padded mask becomes float32, as PixArt's does."""
+        missing = self.max_lenth - features.shape[1]
+        if missing:
+            features = torch.cat([features, features[:, -1:].expand(-1, missing, -1)], dim=1)
+            mask = torch.nn.functional.pad(mask.float(), (0, self.max_lenth - mask.shape[-1]))
+        return features, mask
+
+
+def _image_path(image_root: str, row: Row) -> str:
+    return os.path.join(image_root, row["path"])
+
+
+def _feature_path(folder: str, name_of: Callable[[str, str], str], suffix: str, row: Row) -> str:
+    return os.path.join(folder, name_of(row["path"], suffix))

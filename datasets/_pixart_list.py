@@ -1,0 +1,62 @@
+"""The rows of PixArt's data_info.json: `{path, prompt, height, width, ratio, sharegpt4v?}`."""
+
+import math
+import posixpath
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+
+from ._files import StrPath
+from ._json_rows import Row, path_field, read_rows, text_field
+
+
+def read_pixart_list(path: StrPath) -> Iterator[Row]:
+    """Yield each row with `/` in its path, numbers as numbers, and a `ratio`. Other fields are kept."""
+    return read_rows(path, _clean)
+
+
+def refuse_shared_names(rows: Sequence[Row], name_of: Callable[[str, str], str]) -> None:
+    """Raise if two different images would be given the same features."""
+    # Sorted hashes take 8 bytes an item, where a dictionary of names would take as much as the list.
+    hashes = np.fromiter((hash(name_of(row["path"], "")) for row in rows), np.int64, len(rows))
+    order = np.argsort(hashes, kind="stable")
+    repeats = np.flatnonzero(np.diff(hashes[order]) == 0)
+    for _, suspects in groupby(order[np.union1d(repeats, repeats + 1)], key=hashes.__getitem__):
+        owners: dict[str, str] = {}
+        for index in suspects:
+            path = posixpath.normpath(rows[index]["path"])
+            name = name_of(path, "")
+            if owners.setdefault(name, path) != path:
+                raise ValueError(
+                    f"{owners[name]} and {path} would share the features named {name!r}. "
+                    "Rename one, or take it off the list."
+                )
+
+
+def _clean(row: Row) -> Row:
+    row["path"] = path_field(row, "path")
+    text_field(row, "prompt")
+    if "sharegpt4v" in row:
+        row["sharegpt4v"] = "" if row["sharegpt4v"] is None else text_field(row, "sharegpt4v")
+    for name in ("height", "width", "ratio"):
+        if row.get(name) in (None, ""):
+            row.pop(name, None)
+        else:
+            number = _positive_number(row, name)
+            row[name] = int(number) if name != "ratio" and number.is_integer() else number
+    if "ratio" not in row:
+        if "height" not in row or "width" not in row:
+            raise ValueError('a row needs "ratio", or "height" and "width"')
+        row["ratio"] = row["height"] / row["width"]
+    return row
+
+
+def _positive_number(row: Row, name: str) -> float:
+    try:
+        number = float(row[name])
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if isinstance(row[name], bool) or not 0 < number < math.inf:
+        raise ValueError(f'"{name}" must be a positive number, not {row[name]!r:.60}')
+    return number

@@ -46,6 +46,7 @@ class PixArtData(Dataset[Item]):
     """
 
     strict = False
+    _max_ratio: float
     max_lenth: int  # PixArt's spelling
     meta_data_clean: Any
     img_samples: Any
@@ -132,27 +133,27 @@ class PixArtData(Dataset[Item]):
         return TF.to_tensor(TF.center_crop(TF.resize(load_image(img_path), 256), 256))
 
     def load_json(self, file_path: StrPath) -> list[Row]:
-        return list(read_pixart_list(file_path))
+        return list(read_pixart_list(file_path, self._max_ratio))
 
     def _substitute(self, index: int) -> int:
         return random.randrange(len(self))
 
-    def _read_lists(self, folder: str, lists: Lists, max_ratio: float) -> PackedRows:
+    def _read_lists(self, folder: str, lists: Lists) -> PackedRows:
         """Set the attributes that every layout has, and return the rows for the layout's own columns."""
         names = [lists] if isinstance(lists, str | os.PathLike) else lists
         self.ori_imgs_nums = 0
-        rows = PackedRows(self._kept_rows([os.path.join(folder, name) for name in names], max_ratio))
+        rows = PackedRows(self._kept_rows([os.path.join(folder, name) for name in names]))
         self.meta_data_clean = Column(rows)
         self.img_samples = Column(rows, partial(_image_path, self.image_root))
         return rows
 
-    def _kept_rows(self, paths: list[str], max_ratio: float) -> Iterator[Row]:
+    def _kept_rows(self, paths: list[str]) -> Iterator[Row]:
         # load_json holds a whole list in memory, so it is called only where a subclass has its own.
         overridden = type(self).load_json is not PixArtData.load_json
         for path in paths:
-            for row in self.load_json(path) if overridden else read_pixart_list(path):
+            for row in self.load_json(path) if overridden else read_pixart_list(path, self._max_ratio):
                 self.ori_imgs_nums += 1
-                if row["ratio"] <= max_ratio:
+                if row["ratio"] <= self._max_ratio:
                     yield row
 
     def _feature_paths(

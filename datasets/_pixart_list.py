@@ -3,6 +3,7 @@
 import math
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -11,9 +12,9 @@ from ._files import StrPath
 from ._json_rows import Row, path_field, read_rows, text_field
 
 
-def read_pixart_list(path: StrPath) -> Iterator[Row]:
+def read_pixart_list(path: StrPath, max_ratio: float) -> Iterator[Row]:
     """Yield each row with `/` in its path, numbers as numbers, and a `ratio`. Other fields are kept."""
-    return read_rows(path, _clean)
+    return read_rows(path, partial(_clean, max_ratio=max_ratio))
 
 
 def refuse_shared_names(rows: Sequence[Row], name_of: Callable[[str, str], str]) -> None:
@@ -34,11 +35,7 @@ def refuse_shared_names(rows: Sequence[Row], name_of: Callable[[str, str], str])
                 )
 
 
-def _clean(row: Row) -> Row:
-    row["path"] = path_field(row, "path")
-    text_field(row, "prompt")
-    if "sharegpt4v" in row:
-        row["sharegpt4v"] = "" if row["sharegpt4v"] is None else text_field(row, "sharegpt4v")
+def _clean(row: Row, max_ratio: float) -> Row:
     for name in ("height", "width", "ratio"):
         if row.get(name) in (None, ""):
             row.pop(name, None)
@@ -49,6 +46,12 @@ def _clean(row: Row) -> Row:
         if "height" not in row or "width" not in row:
             raise ValueError('a row needs "ratio", or "height" and "width"')
         row["ratio"] = row["height"] / row["width"]
+    if row["ratio"] > max_ratio:  # it will be dropped, so the extractors do not ask for its text either
+        return row
+    row["path"] = path_field(row, "path")
+    text_field(row, "prompt")
+    if "sharegpt4v" in row:
+        row["sharegpt4v"] = text_field(row, "sharegpt4v") if row["sharegpt4v"] else ""
     return row
 
 

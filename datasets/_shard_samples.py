@@ -1,6 +1,7 @@
 """Read a run of samples from WebDataset tars, passing over the others without reading their data."""
 
 import io
+import json
 import posixpath
 import tarfile
 from collections.abc import Collection, Iterable, Iterator
@@ -63,8 +64,9 @@ def _contents(tar: tarfile.TarFile, files: dict[str, tarfile.TarInfo], members: 
         for suffix, file in files.items()
         if suffix in (*FEATURES.values(), "txt", *members) and (stream := tar.extractfile(file))
     }
+    caption = data.get("txt", b"")
     sample: Sample = {
-        "txt": data.get("txt", b"").decode("utf-8-sig", errors="replace"),
+        "txt": caption.decode(json.detect_encoding(caption), errors="replace").strip(),
         "members": {suffix: data.get(suffix) for suffix in members},
     }
     for feature, suffix in FEATURES.items():

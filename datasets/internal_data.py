@@ -17,6 +17,8 @@ from .pixart_names import alpha_name, sigma_name
 class InternalData(PixArtData):
     """PixArt-α's layout. An item is (image or latent, T5 features, mask, data_info)."""
 
+    _max_ratio = 4
+
     def __init__(
         self,
         root: StrPath,
@@ -40,7 +42,7 @@ class InternalData(PixArtData):
             root, transform, resolution, load_vae_feat, input_size // patch_size,
             mask_ratio, load_mask_index, max_length, image_root, strict,
         )  # fmt: skip
-        rows = self._read_lists(os.path.join(self.root, "partition"), image_list_json, max_ratio=4)
+        rows = self._read_lists(os.path.join(self.root, "partition"), image_list_json)
         refuse_shared_names(self.meta_data_clean, alpha_name)
         latents = f"img_vae_features_{resolution}resolution/noflip"
         self.vae_feat_samples = self._feature_paths(rows, latents, alpha_name, ".npy")
@@ -68,6 +70,7 @@ class InternalDataSigma(PixArtData):
     The caption is the item's `prompt` with probability `real_prompt_ratio`, else its `sharegpt4v`.
     """
 
+    _max_ratio = 4.5
     _latent_folder = "img_sdxl_vae_features_{}resolution_new"
 
     def __init__(
@@ -100,7 +103,7 @@ class InternalDataSigma(PixArtData):
         self.real_prompt_ratio = real_prompt_ratio
         self.weight_dtype = torch.float16 if real_prompt_ratio > 0 else torch.float32
 
-        rows = self._read_lists(self.root, image_list_json, max_ratio=4.5)
+        rows = self._read_lists(self.root, image_list_json)
         if load_vae_feat or load_t5_feat:
             refuse_shared_names(self.meta_data_clean, sigma_name)
         latents, captions = self._latent_folder.format(resolution), "caption_features_new"

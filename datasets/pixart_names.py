@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-from pathlib import PurePath
 
 
 def alpha_name(path: str, suffix: str) -> str:
@@ -17,12 +16,12 @@ def sigma_name(path: str, suffix: str) -> str:
 
 def default_image_root(root: str | os.PathLike[str]) -> str:
     """`root` with InternData changed to InternImgs, in the last part of the path that has it."""
-    parts = list(PurePath(root).parts)
+    parts = os.fspath(root).split(os.sep)
     for place in reversed(range(len(parts))):
         if "InternData" in parts[place]:
             parts[place] = parts[place].replace("InternData", "InternImgs")
             break
-    return str(PurePath(*parts))
+    return os.sep.join(parts)
 
 
 def _normalised(path: str) -> str:

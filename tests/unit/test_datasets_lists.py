@@ -60,9 +60,9 @@ def test_every_form_gives_the_clean_rows(tmp_path, form):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-@pytest.mark.parametrize("window", range(200, 207))
+@pytest.mark.parametrize("window", [1, 2, 7, 64, 201])
 def test_rows_and_lines_survive_the_edge_of_the_window(tmp_path, monkeypatch, encoding, window):
-    monkeypatch.setattr(_json_rows, "MAX_ROW_LENGTH", window)
+    monkeypatch.setattr(_json_rows, "_WINDOW", window)
     text = (LINES * 30).replace("\n", "\r\n")
     assert load(tmp_path, text.encode(encoding)).meta_data_clean == ROWS * 30
     assert load(tmp_path, json.dumps(ROWS * 30).encode(encoding)).meta_data_clean == ROWS * 30
@@ -85,7 +85,7 @@ BAD_ROWS = {
     "4 MiB long": json.dumps(ROWS[0] | {"prompt": "x" * 3 * 2**22}),
     "nested at most": '{"a":' * 101 + "1" + "}" * 101,
     "levels deep": '{"a":' * 100_000,
-    "Save it as UTF-8": '{"prompt": "café"}',
+    "Save the list as UTF-8": '{"path": "a.png", "prompt": "café", "ratio": 1}',
 }
 
 
@@ -101,9 +101,20 @@ def test_a_bad_row_of_a_one_line_array_is_named_by_number(tmp_path):
         load(tmp_path, json.dumps([*ROWS, {"path": "x.png"}]))
 
 
+def test_a_row_that_the_ratio_filter_drops_needs_no_caption(tmp_path):
+    data = load(tmp_path, json.dumps([*ROWS, {"path": "x.png", "prompt": None, "ratio": 9}]))
+    assert (len(data), data.ori_imgs_nums) == (3, 4)
+
+
 def test_an_array_cut_between_rows_is_refused(tmp_path):
     with pytest.raises(ValueError, match="cut short"):
         load(tmp_path, ARRAY[:-1])
+
+
+def test_an_empty_file_is_refused_but_an_empty_array_is_not(tmp_path):
+    assert len(load(tmp_path, "[]")) == 0
+    with pytest.raises(ValueError, match="data_info.json.*is empty"):
+        load(tmp_path, "\n")
 
 
 def test_the_per_item_lists_behave_as_lists(tmp_path):

@@ -46,7 +46,7 @@ def write_text(path, value, feature_type, mask_type):
 
 @pytest.fixture
 def root(tmp_path):
-    """Both layouts. The values of item i are i. Items 0 to 2 have a long caption, whose are 100 + i."""
+    """Both layouts. Every value of item i is i. Items 0 to 2 also have a long caption, with 100 + i."""
     root = tmp_path / "InternData"
     rows = [row_of(f"part/{name}", prompt=f"short {i}") for i, name in enumerate(NAMES)]
     for i, long in enumerate(["long 0", "long 1", "long 2", None, ""]):

@@ -52,7 +52,10 @@ def read_as_workers(reader, workers, monkeypatch):
 
 
 def test_a_batch_keeps_each_samples_members_together(tmp_path):
-    write(tmp_path, [[sample(1) | {"json": {"a": 1}, "cls": 7}, sample(3)]])
+    write(
+        tmp_path,
+        [[sample(1) | {"json": {"a": 1}, "cls": 7}, sample(3) | {"txt": "café 3\r\n".encode("utf-16")}]],
+    )
     (batch,) = ShardReader(tmp_path, 2, shuffle=False, max_length=5, members=["json"])
     assert (batch["key"], batch["txt"]) == (["in.dir/1", "in.dir/3"], ["café 1", "café 3"])
     assert (json.loads(batch["json"][0]), batch["json"][1]) == ({"a": 1}, None)

@@ -228,6 +228,8 @@ def load_encoder(models: Models, layout: Layout, compute: Compute) -> Encode:
     t5 = common.fast_t5.FastT5(
         common.models.load_t5(models.t5, compute.device, compute.dtype), fast=compute.fast
     )
+    if compute.device.type == "cuda" and compute.dtype == torch.float16:
+        torch.set_float32_matmul_precision("high")  # T5's `wo` stays float32 for its range, not its digits
     is_mmdit = len(models.clips) == 2
     clip_class, pooled_name = (
         (CLIPTextModelWithProjection, "text_embeds") if is_mmdit else (CLIPTextModel, "pooler_output")

@@ -25,7 +25,7 @@ def app(main: Callable[..., None], *, aliases: Mapping[str, str] | None = None) 
     groups = {name: hint for name, hint in hints.items() if isinstance(hint, type) and is_dataclass(hint)}
     flags = {name: _flags_of(group, aliases or {}) for name, group in groups.items()}
     own = [
-        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY, annotation=hints[name])
+        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY, annotation=_as_flag(hints[name]))
         for name, parameter in inspect.signature(main).parameters.items()
         if name not in groups
     ]
@@ -49,6 +49,11 @@ def app(main: Callable[..., None], *, aliases: Mapping[str, str] | None = None) 
 
 def _with_dashes(token: str) -> str:
     return token.replace("_", "-")
+
+
+def _as_flag(hint: Any) -> Any:
+    """Left alone, Typer would make a required parameter a positional argument."""
+    return hint if hasattr(hint, "__metadata__") else Annotated[hint, typer.Option()]
 
 
 def _flags_of(group: type, aliases: Mapping[str, str]) -> list[inspect.Parameter]:

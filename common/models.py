@@ -61,7 +61,7 @@ class ModelFiles:
     @property
     def stand_in(self) -> bool:
         """Whether a STAND_IN.txt marks these weights as random."""
-        parent = self.path.absolute().parent
+        parent = (self.path.resolve() if self.path.is_dir() else self.path.absolute()).parent
         shares_mark = self.path.is_file() or (parent / "model_index.json").exists()
         return (self.path / "STAND_IN.txt").exists() or (shares_mark and (parent / "STAND_IN.txt").exists())
 

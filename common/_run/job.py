@@ -45,7 +45,12 @@ class Job:
             raise UsageError(
                 f"No row can be used. The first: {self.items[0].origin}: {self.items[0].problem}."
             )
-        self.stand_ins = [role for role, files in recipe.models.items() if files.stand_in]
+        weights = {
+            role: files
+            for role, files in recipe.models.items()
+            if not role.endswith(("tokenizer", "scheduler"))
+        }
+        self.stand_ins = [role for role, files in weights.items() if files.stand_in]
         if self.stand_ins:
             log.warning(
                 f"Stand-ins with random weights, whose features mean nothing: {', '.join(self.stand_ins)}."

@@ -15,7 +15,7 @@ from .._record.failures import Failures
 from .job import Job
 from .tally import NAMES_KEPT, Tally
 
-_FIRST_LINE_SECONDS = 5
+_FIRST_LINE_SECONDS = 10
 _LINE_SECONDS = 30
 _LIMITING = 0.2  # the share of the time from which a wait gets advice
 

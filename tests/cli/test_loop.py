@@ -1,0 +1,114 @@
+"""Bad items, overflow, lack of memory and write errors."""
+
+import errno
+import json
+import os
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from common import atomic
+from tests.support import image_bytes, noise, put
+
+WHITE = image_bytes(np.full((8, 8, 3), 255, np.uint8))
+
+
+def test_bad_items_are_named_listed_and_tried_again(toy):
+    toy.fill(3)
+    jpeg = image_bytes(noise(0, 64, 64), "JPEG")
+    for name, content in {"cut.jpg": jpeg[: len(jpeg) // 2], "empty.png": b"", "page.jpg": b"<html>"}.items():
+        put(toy.data / "c0" / name, content)
+    (toy.data / "c0/link.png").symlink_to("nowhere")
+    put(toy.data / "c0/notes.txt", "x")
+    output = toy.run(status=1)
+    assert "3 done, 0 skipped, 4 failed" in output and "Not listed as images: 1 file (.txt)" in output
+    listed = {row["key"]: row["cause"] for row in map(json.loads, (toy.record / "failures.jsonl").open())}
+    for name, cause in {
+        "cut.jpg": "truncated",
+        "empty.png": "empty",
+        "page.jpg": "not an image",
+        "link.png": "No such file",
+    }.items():
+        assert cause in listed[f"c0/{name}"] and name in output
+    toy.run(allow_failures=3, status=1)
+    toy.run(allow_failures=4)
+    for name in ("notes.txt", "link.png", "page.jpg", "empty.png"):
+        (toy.data / "c0" / name).unlink()
+    put(toy.data / "c0/cut.jpg", image_bytes(noise(9)))
+    assert "1 done, 3 skipped, 0 failed" in toy.run()
+    assert not (toy.record / "failures.jsonl").exists()
+    toy.assert_right()
+
+
+def test_an_overflow_is_redone_in_float32_and_stays_there_if_it_recurs(toy):
+    toy.fill(6)
+    for name in ("c0/001.png", "c0/003.png"):
+        put(toy.data / name, WHITE)
+    output = toy.run(overflow="narrow", dtype="fp16", batch_size=1)
+    assert output.count("NaN or Inf") == 1
+    assert [line.split()[0][-2:] for line in toy.traced("encode")] == [
+        "16",
+        "16",
+        "32",
+        "16",
+        "16",
+        "32",
+        *["32"] * 4,
+    ]
+    toy.assert_right(tolerance=2e-3)
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "fp32"])
+def test_what_stays_infinite_fails_and_is_not_stored(toy, dtype):
+    put(toy.fill(3).data / "c0/white.png", WHITE)
+    assert "white.png: its feature holds NaN or Inf" in toy.run(overflow="always", dtype=dtype, status=1)
+    assert len(toy.stored()) == 3
+
+
+def test_running_out_of_memory_halves_the_batch(toy):
+    output = toy.fill(20).run(batch_size=16, fits=5)
+    assert "Going on with 8" in output and "Going on with 4" in output
+    assert toy.traced("encode") == ["torch.float32 4"] * 5
+    toy.assert_right()
+    assert "does not fit" in toy.run("--overwrite", fits=0, status=1)
+
+
+@pytest.mark.parametrize("layout", ["files", "hdf5", "shards"])
+@pytest.mark.parametrize(("code", "message"), [(errno.ENOSPC, "disk is full"), (errno.EROFS, "read-only")])
+def test_a_writers_error_stops_the_run_and_keeps_what_is_finished(toy, monkeypatch, layout, code, message):
+    toy.fill(9, layout).run(limit=1)
+
+    def fail(_):
+        raise OSError(code, os.strerror(code))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fail)
+        output = toy.run(status=1)
+    assert message in output and str(toy.output) in output and not list(toy.output.rglob("*.tmp"))
+    assert "1 skipped" in toy.run()
+    toy.assert_right()
+
+
+def test_a_stalled_disk_holds_decoding_back_and_the_summary_says_so(toy, monkeypatch):
+    monkeypatch.setattr("common._run.writer._MOST_TASKS", 4)
+    write, stall, ahead = atomic.write, threading.Lock(), []
+
+    def stalled_write(path, *arguments, **options):
+        with stall:
+            if str(path).endswith(".npy") and not ahead:
+                time.sleep(3)
+                ahead.append(len(toy.traced("decode")))
+        return write(path, *arguments, **options)
+
+    monkeypatch.setattr(atomic, "write", stalled_write)
+    output = toy.fill(200).run(batch_size=2, num_workers=1)
+    assert 4 < ahead[0] < 50  # writing overlaps decoding, within bounds
+    assert "waiting for the disk" in output and "200 done" in output
+
+
+def test_progress_is_plain_lines_without_a_terminal(toy, monkeypatch):
+    monkeypatch.setattr("common._run.progress._FIRST_LINE_SECONDS", 0.5)
+    output = toy.fill(6).run(delay=0.4, batch_size=1)
+    assert "/6 items, " in output and " left, 0 failed" in output and "\r" not in output

@@ -1,0 +1,168 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import webdataset
+from PIL import Image
+
+import datasets
+from tests import reference
+from tests.support import PHOTOS, image_bytes, noise, put, put_tar, run, tar_members, visible_files
+
+CAPTIONS = {"00": "a cat", "01": "a dog on a red car", "10": "a hen"}
+
+
+def latents(models, *arguments, **flags):
+    return run(
+        "extract_vae_latents",
+        *arguments,
+        layout="webdataset",
+        vae=models.vae,
+        device="cpu",
+        **({"image_size": 32} | flags),
+    )
+
+
+def text(model, *arguments, **flags):
+    return run(
+        "extract_text_features", *arguments, layout="webdataset", model_path=model, device="cpu", **flags
+    )
+
+
+def read(folder):
+    tars = sorted(map(str, folder.glob("*.tar")))
+    return {sample["__key__"]: sample for sample in webdataset.WebDataset(tars, shardshuffle=False).decode()}
+
+
+@pytest.fixture
+def tars(tmp_path):
+    for shard in "01":
+        members = {}
+        for key in (key for key in CAPTIONS if key[0] == shard):
+            image = image_bytes(noise(int(key), 40, 48))
+            members |= {
+                f"{key}.jpg": image,
+                f"{key}.json": b'{"url": "x"}',
+                f"{key}.txt": CAPTIONS[key].encode(),
+            }
+        put_tar(tmp_path / "in" / f"0{shard}.tar", members)
+    return tmp_path / "in"
+
+
+@pytest.mark.parametrize("text_first", [False, True])
+def test_one_script_on_the_others_output_gives_training_shards(tmp_path, tars, models, text_first):
+    umt5 = models.make("t5", "umt5", "umt5")
+    steps = [lambda **flags: latents(models, **flags), lambda **flags: text(umt5, **flags)]
+    first, second = steps[::-1] if text_first else steps
+    first(data_path=f"{tars}/{{00..01}}.tar", output=tmp_path / "half")
+    assert "2 shards of 3 samples" in second(data_path=f"{tmp_path}/half/*.tar", output=tmp_path / "out")
+    samples = read(tmp_path / "out")
+    assert list(samples) == list(CAPTIONS)
+    for (key, sample), (embed, mask) in zip(
+        samples.items(), reference.t5_features(umt5, CAPTIONS.values(), 300), strict=True
+    ):
+        assert {name for name in sample if not name.startswith("__")} == {
+            "json",
+            "txt",
+            "latent.npy",
+            "t5.npy",
+        }
+        assert (sample["txt"], sample["json"]) == (CAPTIONS[key], {"url": "x"})
+        assert sample["latent.npy"].dtype == sample["t5.npy"].dtype == np.float16
+        latent = reference.mean_and_std(
+            models.vae, reference.adm(Image.fromarray(noise(int(key), 40, 48)), 32)
+        )
+        np.testing.assert_allclose(sample["latent.npy"], latent, atol=1e-4, rtol=1e-3)
+        np.testing.assert_allclose(sample["t5.npy"], embed[0, : mask.sum()], atol=1e-4, rtol=1e-3)
+    index = json.loads((tmp_path / "out/index.json").read_text())
+    assert index["shards"] == [{"name": "00.tar", "samples": 2}, {"name": "01.tar", "samples": 1}]
+    assert (index["scaling_factor"], index["shift_factor"], index["complete"]) == (0.18215, 0, True)
+    (batch,) = datasets.ShardReader(tmp_path / "out", 3, max_length=16, shuffle=False)
+    assert batch["latent"].shape == (3, 4, 4, 4) and batch["mask"].sum(1).tolist() == [
+        len(s["t5.npy"]) for s in samples.values()
+    ]
+
+
+def test_a_pipeline_with_clip_adds_the_pooled_vector(tmp_path, tars, models):
+    text(models.pyramid, data_path=tars, output=tmp_path / "out", null_prompt=tmp_path / "null.pt")
+    expected = reference.clip_output(models.pyramid, "", "a hen", False).pooler_output[0]
+    np.testing.assert_allclose(read(tmp_path / "out")["10"]["pooled.npy"], expected, atol=1e-4, rtol=1e-3)
+    assert (tmp_path / "null.pt").exists() and json.loads((tmp_path / "out/index.json").read_text())[
+        "complete"
+    ]
+
+
+def test_a_captioned_folder_in_buckets(tmp_path, models, monkeypatch):
+    monkeypatch.setattr("common.shard_sources.SAMPLES_PER_SHARD", 3)
+    data = shutil.copytree(PHOTOS, tmp_path / "data")
+    (data / "things/coffee.png").rename(data / "things/coffee.v2.png")
+    put(data / "things/coffee.v2.txt", "\ufeffa cup\r\n".encode("utf-16"))
+    flags = {"data_path": data, "output": tmp_path / "out", "image_size": 256}
+    latents(models, "--multi-scale", **flags)
+    assert visible_files(tmp_path / "out") == ["00000.tar", "00001.tar", "index.json"]
+    names = [
+        "animals/chelsea.latent.npy",
+        "people/astronaut.latent.npy",
+        "things/coffee_v2.txt",
+        "things/coffee_v2.latent.npy",
+    ]
+    assert list(tar_members(tmp_path / "out/00000.tar")) == names
+    expected = reference.mean_and_std(
+        models.vae, reference.bucket(Image.open(data / "things/rocket.jpg"), 208, 304)
+    )
+    stored = next(iter(webdataset.WebDataset(str(tmp_path / "out/00001.tar"), shardshuffle=False).decode()))
+    np.testing.assert_allclose(stored["latent.npy"], expected, atol=1e-4, rtol=1e-3)
+    put(data / "things/coffee.v2.txt", "another cup")
+    assert "1 done, 1 skipped" in latents(models, "--multi-scale", **flags)
+    assert "0 missing, 0 stale, 0 damaged" in latents(models, "--multi-scale", "--check", **flags)
+    output = text(models.t5, data_path=tmp_path / "out", output=tmp_path / "text", status=1)
+    assert "animals/chelsea: the sample lacks a .txt caption" in output
+    shutil.copy(data / "things/rocket.jpg", data / "things/rocket.png")
+    assert "would both get the key things/rocket" in latents(models, "--multi-scale", status=2, **flags)
+
+
+DAMAGE = {
+    "cut in a member": lambda tar: tar[:1700],
+    "cut at a header": lambda tar: tar[:1024],
+    "garbled header": lambda tar: tar[:1024] + b"x" * 512 + tar[1536:],
+    "zeroed header": lambda tar: tar[:1024] + bytes(512) + tar[1536:],
+    "empty": lambda tar: b"",
+    "no samples": lambda tar: bytes(10240),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_tar_fails_by_name_and_the_others_finish(toy, damage):
+    toy.fill(9, "shards")
+    whole = (toy.data / "003.tar").read_bytes()
+    put(toy.data / "003.tar", DAMAGE[damage](whole))
+    output = toy.run(status=1)
+    assert "003.tar: " in output and "2 done" in output
+    assert sorted(path.name for path in toy.output.iterdir()) == [
+        ".featcache",
+        "000.tar",
+        "006.tar",
+        "index.json",
+    ]
+    assert not json.loads((toy.output / "index.json").read_text())["complete"]
+    put(toy.data / "003.tar", whole)
+    assert "1 done, 2 skipped" in toy.run()
+    toy.assert_right()
+
+
+def test_a_bad_sample_is_left_out_and_retried_without_redoing_its_shard(toy):
+    toy.layout = "shards"
+    put_tar(
+        toy.data / "a.tar", {"0.png": image_bytes(noise(0)), "1.png": b"junk", "2.png": image_bytes(noise(2))}
+    )
+    assert "a.tar: 1: not an image" in toy.run(status=1)
+    assert list(tar_members(toy.output / "a.tar")) == ["0.toy.npy", "2.toy.npy"]
+    assert "0 done, 1 skipped, 1 failed" in toy.run(allow_failures=1)
+    assert toy.decoded() == ["a.tar: 1"] and not toy.traced("load")
+    assert "missing: " in toy.run("--check", status=1)
+
+
+def test_the_input_tars_are_never_the_output(toy):
+    toy.fill(3, "shards")
+    assert "which is an input" in toy.run("--overwrite", output=toy.data, status=2)

@@ -1,0 +1,27 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
+
+import pytest
+
+from tests import support
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    return support.Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def flan_t5():
+    from huggingface_hub import snapshot_download
+
+    wanted = ["config.json", "model.safetensors", "tokenizer*.json", "special_tokens_map.json"]
+    return snapshot_download("google/flan-t5-small", allow_patterns=wanted)
+
+
+@pytest.fixture
+def toy(tmp_path):
+    toy = support.Toy(tmp_path)
+    yield toy
+    toy.kill_all()

@@ -1,0 +1,147 @@
+"""The package, copy and paste, and the examples."""
+
+import os
+import re
+import shutil
+import sys
+import sysconfig
+import venv
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests import reference
+from tests.support import (
+    PHOTO_NAMES,
+    PHOTOS,
+    ROOT,
+    TORCHRUN,
+    execute,
+    put,
+    put_lines,
+    run,
+    visible_files,
+    words,
+)
+
+PIP = [sys.executable, "-m", "pip"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "--quiet"]
+
+
+def build(source, folder):
+    execute(*PIP, "wheel", *OFFLINE, "--wheel-dir", folder, source)
+    return next(folder.glob("featcache-*.whl"))
+
+
+def tops(wheel):
+    return {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
+
+
+def test_the_installed_package_works_beside_hugging_faces_datasets(tmp_path, models):
+    wheel = build(ROOT, tmp_path)
+    assert tops(wheel) == {"featcache"}
+    assert (
+        zipfile.ZipFile(wheel).read("featcache/extract_vq_codes.py")
+        == (ROOT / "extract_vq_codes.py").read_bytes()
+    )
+    venv.create(tmp_path / "env", symlinks=True)
+    python = tmp_path / "env/bin/python"
+    put(next(tmp_path.glob("env/lib/*/site-packages")) / "libraries.pth", sysconfig.get_path("purelib"))
+    execute(*PIP, "--python", python, "install", *OFFLINE, "--ignore-installed", wheel)
+
+    for command in ("sd-attention", "vq-codes", "vae-latents", "text-features"):
+        assert f"-m featcache {command}" in execute(
+            tmp_path / "env/bin/featcache", command, "--help", cwd=tmp_path
+        )
+    flags = words("--image_size=32", data_path=PHOTOS, output="cache", vae=models.vae, device="cpu")
+    torchrun = [python, *TORCHRUN[1:], "--standalone", "--nproc-per-node=2"]
+    assert "4 done" in execute(*torchrun, "-m", "featcache", "vae-latents", *flags, cwd=tmp_path)
+    program = """
+import importlib.util, datasets
+from featcache.datasets import DDTLatents, InternalData
+assert datasets.Dataset.from_dict({"a": [1]})[0] == {"a": 1} and not importlib.util.find_spec("common")
+print(len(DDTLatents("cache")), "latents")
+"""
+    assert "4 latents" in execute(python, "-c", program, cwd=tmp_path)
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a clone")
+def test_a_git_url_gives_the_same_package(tmp_path):
+    wheel = build(f"git+file://{ROOT}", tmp_path)
+    assert (
+        tops(wheel) == {"featcache"} and "featcache/datasets/__init__.py" in zipfile.ZipFile(wheel).namelist()
+    )
+
+
+@pytest.mark.parametrize(
+    ("script", "unwanted"),
+    [
+        (
+            "extract_text_features.py",
+            ["diffusers", "h5py", "pycocotools", "imagecodecs", "matplotlib", "braceexpand"],
+        ),
+        (
+            "extract_vae_latents.py",
+            ["transformers", "ftfy", "h5py", "pycocotools", "imagecodecs", "matplotlib"],
+        ),
+    ],
+)
+def test_a_script_with_common_runs_alone_without_the_other_scripts_libraries(
+    tmp_path, models, script, unwanted
+):
+    shutil.copy(ROOT / script, tmp_path)
+    shutil.copytree(ROOT / "common", tmp_path / "common")
+    shutil.copytree(ROOT / "datasets", tmp_path / "elsewhere" / "my_loaders")
+    put(tmp_path / "hide/sitecustomize.py", f"import sys; sys.modules.update(dict.fromkeys({unwanted}))")
+    if "text" in script:
+        anno_file = put_lines(tmp_path / "a.jsonl", [{"text": "a cat", "text_fea": "cache/a.pt"}])
+        flags, loader = (
+            words(anno_file=anno_file, model_path=models.pyramid),
+            "PyramidText('../a.jsonl', '..')",
+        )
+    else:
+        flags = words(data_path=PHOTOS, output="cache", vae=models.vae, image_size=32, limit=1)
+        loader = "DDTLatents('../cache')"
+    hidden = os.environ | {"PYTHONPATH": str(tmp_path / "hide")}
+    assert "1 done" in execute(sys.executable, script, *flags, cwd=tmp_path, env=hidden)
+    program = f"import my_loaders; data = my_loaders.{loader}; data[0]; print(len(data), 'read')"
+    assert "1 read" in execute(sys.executable, "-c", program, cwd=tmp_path / "elsewhere", env=hidden)
+
+
+def test_the_dinov2_example(tmp_path):
+    from transformers import AutoImageProcessor, AutoModel
+
+    command = [
+        sys.executable,
+        "-m",
+        "examples.extract_dinov2_features",
+        *words(data_path=PHOTOS, output=tmp_path, device="cpu"),
+    ]
+    assert "4 done" in execute(*command, cwd=ROOT)
+    assert visible_files(tmp_path) == [f"{name}.npy" for name in PHOTO_NAMES]
+    crop = reference.adm(Image.open(PHOTOS / PHOTO_NAMES[0]), 224)
+    processor = AutoImageProcessor.from_pretrained(
+        "facebook/dinov2-small", do_resize=False, do_center_crop=False
+    )
+    with torch.no_grad():
+        expected = AutoModel.from_pretrained("facebook/dinov2-small")(**processor(crop, return_tensors="pt"))[
+            0
+        ][0, 1:]
+    np.testing.assert_allclose(np.load(tmp_path / f"{PHOTO_NAMES[0]}.npy"), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_the_training_example_learns_on_two_ranks(tmp_path, models):
+    data = put(tmp_path / "data_info.json", (ROOT / "examples/captions.json").read_bytes()).parent
+    flags = {"layout": "pixart-sigma", "data_path": data, "device": "cpu"}
+    run("extract_vae_latents", vae=models.vae, image_root=PHOTOS, image_size=64, **flags)
+    run("extract_text_features", model_path=models.t5, **flags)
+    torchrun = [*TORCHRUN, "--standalone", "--nproc-per-node=2"]
+    output = execute(
+        *torchrun, "-m", "examples.train_pixart", data, "--resolution=64", "--steps=20", cwd=ROOT
+    )
+    for rank in "01":
+        losses = [float(loss) for loss in re.findall(rf"rank {rank} step \d+ loss (\S+)", output)]
+        assert len(losses) == 20 and np.mean(losses[-5:]) < 0.8 * np.mean(losses[:3])

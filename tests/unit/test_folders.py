@@ -1,0 +1,58 @@
+import os
+
+import pytest
+from torchvision.datasets import ImageFolder
+
+from common import folders
+from tests.support import put
+
+
+def listed(root):
+    return [(item.path, item.label) for item in folders.image_folder(root)]
+
+
+def test_order_and_labels_are_imagefolders(tmp_path):
+    names = [
+        "b/z.JPEG",
+        "b/a b.v2.png",
+        "b/sub/deep/1.jpg",
+        "b/sub-2/1.jpg",
+        "b/sub/2.jpg",
+        "A/猫.webp",
+        "A/10.png",
+        "A/9.png",
+        "A/x.txt",
+    ]
+    for name in names:
+        put(tmp_path / "data" / name, "")
+    (tmp_path / "data/linked").symlink_to(put(tmp_path / "elsewhere/1.png", "").parent)
+    (tmp_path / "data/A/link.png").symlink_to(tmp_path / "elsewhere/1.png")
+    expected = ImageFolder(tmp_path / "data").samples
+    assert len(expected) == 10
+    for litter in ("A/._10.png", "b/.ipynb_checkpoints/z.png", ".DS_Store"):
+        put(tmp_path / "data" / litter, "")
+    (tmp_path / "data/b/loop").symlink_to(tmp_path / "data")
+    assert listed(tmp_path / "data") == expected
+
+
+@pytest.mark.parametrize(
+    ("extra", "warning"), [(".cache/1.png", "shifts its labels"), ("loose.png", "outside the class folders")]
+)
+def test_what_is_left_out_is_told(tmp_path, caplog, extra, warning):
+    put(tmp_path / "cats/1.avif", "")
+    put(tmp_path / extra, "")
+    assert listed(tmp_path) == [(str(tmp_path / "cats/1.avif"), 0)]
+    assert warning in caplog.text
+
+
+def test_a_folder_without_classes_is_one_class(tmp_path):
+    for name in ("b.png", "a.png", "logs/run.txt"):
+        put(tmp_path / name, "")
+    assert listed(tmp_path) == [(str(tmp_path / "a.png"), 0), (str(tmp_path / "b.png"), 0)]
+
+
+def test_a_name_that_is_not_utf8_goes_through_a_whole_run(toy):
+    toy.fill(1)
+    (toy.data / "c0/000.png").rename(toy.data / "c0" / os.fsdecode(b"caf\xe9.png"))
+    assert "1 done" in toy.run()
+    assert "1 skipped" in toy.run()

@@ -1,0 +1,136 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+from torchvision.transforms import InterpolationMode
+
+from common import transforms
+from common.errors import BadItem
+from common.images import Decoder
+from common.options import ImageOptions
+from tests import reference
+from tests.support import image_bytes, noise
+
+PIXELS = noise(0, 12, 16)
+GREY = PIXELS[..., 0]
+
+
+def decode(data, transform=lambda image: image.convert("RGB"), **options):
+    return Decoder(ImageOptions(**options)).sample(data, transform)
+
+
+@pytest.mark.parametrize("shape", [(32, 32), (33, 90), (131, 64), (20, 27), (257, 300), (35, 32), (65, 63)])
+def test_transforms_equal_torchvisions_bit_for_bit(shape, monkeypatch):
+    image = Image.fromarray(noise(1, *shape))
+    assert transforms.adm_crop(image, 32) == reference.adm(image, 32)
+    assert transforms.pixart_crop(image, 32) == reference.pixart(image, 32)
+    assert transforms.resize_longest(image, 32) == reference.longest(image, 32)
+    assert transforms.bucket_crop(image, (24, 40), 32) == reference.bucket(image, 24, 40)
+    monkeypatch.setattr(transforms, "_LANCZOS_FROM", 32)
+    assert transforms.pixart_crop(image, 32) == reference.pixart(image, 32, InterpolationMode.LANCZOS)
+
+
+def palette_image():
+    image = Image.fromarray(GREY).convert("P")
+    image.putpalette([value for index in range(256) for value in (index, 255 - index, 7)])
+    return image
+
+
+FORMS = {
+    **{name: (image_bytes(PIXELS, name), PIXELS) for name in ("PNG", "BMP", "TIFF", "PPM")},
+    "webp": (image_bytes(PIXELS, "WEBP", lossless=True), PIXELS),
+    "grey": (image_bytes(GREY), np.dstack([GREY] * 3)),
+    "palette": (image_bytes(palette_image()), np.dstack([GREY, 255 - GREY, GREY * 0 + 7])),
+    "cmyk": (
+        image_bytes(Image.frombytes("CMYK", (16, 12), np.dstack([255 - PIXELS, 0 * GREY]).tobytes()), "TIFF"),
+        PIXELS,
+    ),
+    "opaque alpha": (image_bytes(np.dstack([PIXELS, GREY * 0 + 255])), PIXELS),
+    "animated": (
+        image_bytes(PIXELS, save_all=True, append_images=[Image.fromarray(noise(1, 12, 16))]),
+        PIXELS,
+    ),
+    **{
+        f"16-bit {name}": (image_bytes(GREY.astype(np.uint16) * 257, name), np.dstack([GREY] * 3))
+        for name in ("PNG", "TIFF", "PPM")
+    },
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_ordinary_forms_give_the_clean_pixels(form):
+    data, expected = FORMS[form]
+    sample = decode(data)
+    np.testing.assert_array_equal(sample.arrays["pixels"], expected)
+    assert bool(sample.notes) == form.startswith("16-bit")
+
+
+@pytest.mark.parametrize(("mode", "format"), [("CMYK", "JPEG"), ("RGB", "AVIF")])
+def test_lossy_forms_keep_their_colour(mode, format):
+    data = image_bytes(Image.new("RGB", (16, 16), (200, 30, 90)).convert(mode), format, quality=95)
+    assert np.abs(decode(data).arrays["pixels"] - np.array([200, 30, 90])).max() <= 4
+
+
+def test_transparency_is_laid_over_white():
+    alpha = noise(2, 12, 16)[..., :1]
+    sample = decode(image_bytes(np.dstack([PIXELS, alpha])))
+    assert np.abs(sample.arrays["pixels"] - (PIXELS * (alpha / 255) + 255 - alpha)).max() <= 1
+    assert sample.notes == ["Transparency laid over white"] and sample.unlike_original
+    keyed = decode(image_bytes(palette_image(), transparency=int(GREY[0, 0])))
+    assert keyed.arrays["pixels"][0, 0].tolist() == [255, 255, 255]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientation(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = image_bytes(PIXELS, "JPEG", exif=exif)
+    stored = Image.open(io.BytesIO(data))
+    np.testing.assert_array_equal(decode(data).arrays["pixels"], ImageOps.exif_transpose(stored))
+    np.testing.assert_array_equal(decode(data, exif="ignore").arrays["pixels"], stored)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [FORMS["palette"][0], FORMS["cmyk"][0], image_bytes(np.dstack([PIXELS, GREY])), FORMS["16-bit PNG"][0]],
+    ids=range(4),
+)
+def test_raw_pixels_are_the_originals(data):
+    for ours, theirs in (
+        (transforms.adm_crop, reference.adm),
+        (transforms.resize_longest, reference.longest),
+    ):
+        sample = decode(data, lambda image, ours=ours: ours(image, 8), raw_pixels=True)
+        np.testing.assert_array_equal(sample.arrays["pixels"], theirs(Image.open(io.BytesIO(data)), 8))
+
+
+def claiming(width, height):
+    """A PNG whose header claims a size. Decoding it would report it truncated instead."""
+    data = image_bytes(PIXELS)
+    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
+    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (claiming(15000, 14000), "200 megapixels"),
+        (claiming(90000, 90000), "200 megapixels"),
+        (claiming(60000, 10), "aspect ratio"),
+        (image_bytes(PIXELS)[:200], "truncated"),
+        (image_bytes(GREY.astype(np.float32), "TIFF"), "floating-point"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image"),
+    ],
+    ids=range(6),
+)
+def test_what_is_refused(data, message):
+    with pytest.raises(BadItem, match=message):
+        decode(data)
+
+
+def test_a_strip_is_not_scaled_up_past_the_limit():
+    with pytest.raises(BadItem, match="200 megapixels"):
+        transforms.adm_crop(Image.new("RGB", (990, 10)), 2048)

@@ -1,0 +1,41 @@
+"""Build InternalDataSigma on a folder, read all its lists in workers, and print the memory as JSON."""
+
+import json
+import sys
+from collections.abc import Iterator
+
+import psutil
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from datasets import InternalDataSigma
+
+from ._processes import peak_memory
+
+_WORKERS = 2
+
+
+class _Epoch(IterableDataset[int]):
+    """Looks up what an epoch would, without the files. Each worker then gives its private memory."""
+
+    def __init__(self, data: InternalDataSigma) -> None:
+        self._data = data
+
+    def __iter__(self) -> Iterator[int]:
+        data, worker = self._data, get_worker_info()
+        assert worker is not None
+        lists = data.meta_data_clean, data.vae_feat_samples, data.txt_feat_samples, data.txt_samples
+        for index in range(worker.id, len(data), _WORKERS):
+            for values in lists:
+                values[index]
+        yield psutil.Process().memory_full_info().uss
+
+
+def main(root: str) -> None:
+    data = InternalDataSigma(root, load_vae_feat=True, load_t5_feat=True)
+    steady, peak = psutil.Process().memory_info().rss, peak_memory()
+    workers = DataLoader(_Epoch(data), None, num_workers=_WORKERS, multiprocessing_context="fork")
+    print(json.dumps({"items": len(data), "steady": steady, "peak": peak, "worker": max(workers)}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -53,6 +54,10 @@ class Row:
         path = self.text(field).replace("\\", "/")
         if "\0" in path or path.strip().rpartition("/")[2] in ("", ".", ".."):
             raise BadItem(f"{json.dumps(path)} is not a file's path")
+        try:
+            os.fsencode(path)
+        except UnicodeEncodeError:
+            raise BadItem(f"this locale cannot name the file {json.dumps(path)}; set PYTHONUTF8=1") from None
         return path
 
     def number(self, field: str) -> float | None:

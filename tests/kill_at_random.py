@@ -155,11 +155,7 @@ def torment(name, job, folder, kills, draw):
         run_to_end(command(cache, "--check"))
         np.testing.assert_equal(contents(cache), expected)
         assert not list(cache.rglob("*.tmp")), cache
-    print(
-        f"{name}: {kills} kills ({partial} on a part-filled cache) over {len(caches)} caches; each "
-        "ended equal, with no temporary file",
-        flush=True,
-    )
+    print(f"{name}: {kills} kills, {partial} on a part-filled cache; all {len(caches)} caches ended equal")
 
 
 def main():

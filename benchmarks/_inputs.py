@@ -83,7 +83,7 @@ def write_jpeg(path: Path, index: int) -> None:
     image = photo.resize(size, box=(left, top, photo.width - right, photo.height - bottom))
     grain = Image.frombytes("L", size, draw.randbytes(size[0] * size[1])).convert("RGB")
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.blend(image, grain, 0.07).save(path, "JPEG", quality=95, subsampling=0)
+    Image.blend(image, grain, 0.04).save(path, "JPEG", quality=94, subsampling=0)
 
 
 def caption(index: int, warm_up: int = 0) -> str:

@@ -26,12 +26,13 @@ def steady_rate(times: Sequence[float], warm_up: int) -> tuple[float, float]:
     """Items a second after the warm-up, and the moment from which that rate would have made them all.
 
     Items land in bursts of a batch, so the clock runs from the end of one burst to the end of the last.
-    It starts at the warm-up's last pause, so that no timed item is ever left out.
+    It starts at the warm-up's last pause, so that no timed item is left out; or, if the first
+    burst outlasts the warm-up, at the end of that burst.
     """
     landed = np.sort(times)
     gaps = np.diff(landed)
-    pauses = np.flatnonzero(gaps[:warm_up] >= gaps[warm_up - 1 :].mean() / 2)
-    before = int(pauses[-1]) + 1 if len(pauses) else warm_up
+    burst_ends = 1 + np.flatnonzero(gaps >= gaps[warm_up - 1 :].mean() / 2)
+    before = int(burst_ends[burst_ends <= warm_up].max(initial=burst_ends[0]))
     seconds = max(landed[-1] - landed[before - 1], 1e-3)  # file times are no finer
     rate = (len(landed) - before) / seconds
     return float(rate), float(landed[before - 1] - before / rate)

@@ -37,7 +37,7 @@ def test_speed_runs_both_sides_finds_them_equal_and_cleans_up(tmp_path, capsys, 
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("batch", [1, 4, 7, 16])
+@pytest.mark.parametrize("batch", [1, 4, 7, 16, 40])
 def test_steady_rate_is_the_same_whatever_the_bursts(batch):
     start_up, rate = 30, 5
     times = [start_up + (index // batch + 1) * batch / rate for index in range(10 * max(batch, 4))]

@@ -263,9 +263,7 @@ def pyramid_layout(anno_file: Path, output: Path | None, root: Path, rows: Rows)
     def save(item: Item, feature: Tensors) -> bytes:
         return common.formats.pt(rows.full(item, feature))
 
-    return common.lists.source([anno_file], item), common.layouts.Files(
-        root, f"pyramid-{anno_file.stem}", save
-    )
+    return common.lists.source([anno_file], item), common.layouts.Files(root, "pyramid", save)
 
 
 def pixart_layout(
@@ -307,7 +305,7 @@ def shard_layout(data_path: str, output: Path | None, rows: Rows) -> tuple[Sourc
         output,
         reads="text",
         members=members,
-        scaling=common.shard_sources.scaling_of(data_path),
+        facts=common.shard_sources.facts_of(data_path),
         save=lambda item, feature: common.formats.pt(rows.full(item, feature)),
     )
     return source, files

@@ -207,7 +207,7 @@ def shard_layout(data_path: str, output: Path, autoencoder: Autoencoder) -> tupl
         output,
         reads="image",
         members=lambda feature: {"latent.npy": common.formats.npy(feature["latent"])},
-        scaling=autoencoder.scaling(),
+        facts=common.shard_sources.facts_of(data_path) | autoencoder.scaling(),
     )
     return source, files
 

@@ -17,11 +17,12 @@ import h5py
 import numpy as np
 
 from . import atomic
-from ._messages import log
+from ._messages import log, remarks
 from ._record.identity import hash_text
 from ._record.journal import Journal
+from .errors import BadItem
 from .items import Item, Tensors
-from .layouts import Files
+from .layouts import Files, _Task
 
 _DATASET = "map"
 _CHUNK_BYTES = 1 << 20  # h5py's chunk cache holds one
@@ -52,6 +53,16 @@ class LinkedHdf5(Files):
 
         with h5py.File(io.BytesIO(contents[0]), "r") as part:
             return {_DATASET: torch.from_numpy(part[_DATASET][()])}
+
+    def _tasks(self, item: Item) -> Iterator[_Task]:
+        try:
+            item.key.encode()
+        except UnicodeEncodeError:
+            raise BadItem("its name is not UTF-8, which HDF5 needs; rename it") from None
+        yield _Task(item)
+
+    def _cache_id_on_disk(self) -> str:
+        return min((folder.name for folder in self.root.glob("parts/[!.]*") if folder.is_dir()), default="")
 
     def _has_outputs(self, items: Iterable[Item]) -> bool:
         return bool(self._rank_files())
@@ -85,9 +96,13 @@ class LinkedHdf5(Files):
         failed: Iterable[str],
     ) -> None:
         gone = {key for key in failed if key and not Path(self._paths(key)[0]).exists()}
-        for path in self._rank_files(share) if gone else ():
-            if dangling := gone.intersection(self._links_in(path) or ()):
+        own = self._rank_files(share)
+        for path in self._rank_files() if gone else ():
+            dangling = gone.intersection(self._links_in(path) or ())
+            if dangling and path in own:
                 self._edit(path, remove=dangling)
+            elif dangling:
+                remarks.append(f"Warning: {path} still names failed items. Run once without --shard.")
 
     def _edit(self, path: Path, *, add: Iterable[str] = (), remove: Iterable[str] = ()) -> None:
         buffer = io.BytesIO(path.read_bytes() if path.exists() else b"")

@@ -23,6 +23,7 @@ class _Task:
     data: bytes | None = None  # None: the worker reads the item's file
     identity: Identity = field(default_factory=Identity)
     place: Any = None  # the layout's own note of where the feature goes
+    held: int = 0  # bytes that the layout keeps in memory until then
 
 
 class Files:
@@ -98,6 +99,14 @@ class Files:
         """The samples that a finished item lacks."""
         return iter(())
 
+    def _cache_id_on_disk(self) -> str:
+        """The id in the outputs' own names, if they have one."""
+        return ""
+
+    def _outdated_summary(self, items: Iterable[Item], journal: Journal) -> str:
+        """The name of a file that sums up the outputs, if it does not say what the record says."""
+        return ""
+
     def _open(self, cache_id: str, lane: int) -> None:
         """Called on every rank before it looks at outputs."""
 
@@ -121,4 +130,4 @@ class Files:
         share: tuple[int, int],
         failed: Iterable[str],
     ) -> None:
-        """Called on the leader after all ranks have stopped writing."""
+        """Called on the leader, while no rank writes, to bring such files into line with the record."""

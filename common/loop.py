@@ -18,10 +18,10 @@ from ._ranks.team import Team
 from ._record.claims import Claim
 from ._record.failures import Failures
 from ._record.header import Record
-from ._record.journal import Journal
 from ._record.opening import open_cache
 from ._run.inspection import inspect
 from ._run.job import Job
+from ._run.leftovers import remark_on_outdated
 from ._run.progress import Progress, summarise
 from ._run.rank_work import RankWork
 from ._run.tally import Tally
@@ -29,6 +29,8 @@ from ._run.writer import write_error
 from .errors import RunError, UsageError
 from .options import Options
 from .recipe import Recipe
+
+_LATE_RANK_SECONDS = 120  # how long a refusal waits for a rank that is still starting
 
 
 def run(recipe: Recipe, options: Options) -> None:
@@ -67,11 +69,12 @@ def _lead(job: Job, team: Team, claim: Claim, failures: Failures, tally: Tally) 
         _dismiss(team, 2)
         raise
     failures.clear()
-    team.post("order", {"record": asdict(record)})
+    team.post("order", {"record": asdict(record), "listing": job.items.signature})
+    work = RankWork(job, record, claim, failures, tally)
     heading, status = "Finished", 0
     try:
         with Progress(total, job.ranks.count, job.layout._unit):
-            RankWork(job, record, claim, failures, tally).run()
+            work.run()
             signals.check()
             status = max((team.wait_for(rank, "ended") for rank in followers), default=0)
     except signals.Stopped as stop:
@@ -84,10 +87,11 @@ def _lead(job: Job, team: Team, claim: Claim, failures: Failures, tally: Tally) 
             heading = "Stopped"
             remarks.append("Run the same command again, without --overwrite, to finish.")
         failures.join()
-        journal = Journal(job.layout.record_folder, record.generation)
         keys = (failure["key"] for failure in failures)
-        job.layout._finish(lambda: job.items.at(job.listed), journal, job.options.share, keys)
+        job.layout._finish(lambda: job.items.at(job.listed), work.journal, job.options.share, keys)
         if not status:
+            if work.saw_outdated:
+                remark_on_outdated(job, work.journal)
             _write_clean_list(job, failures)
             status = int(total().failed > job.options.allow_failures)
         summarise(job, total(), failures, heading, time.monotonic() - started)
@@ -98,6 +102,11 @@ def _lead(job: Job, team: Team, claim: Claim, failures: Failures, tally: Tally) 
 def _follow(job: Job, team: Team, claim: Claim, failures: Failures, tally: Tally) -> int:
     order = team.wait_for(0, "order")
     if "record" in order:
+        if order["listing"] != job.items.signature:
+            raise RunError(
+                f"Rank {job.ranks.rank} lists other items than rank 0. The inputs are changing, or differ "
+                "between nodes. Run again once every rank sees the same."
+            )
         claim.join()
         log.setLevel(logging.WARNING)  # from here on, what this rank has to say is its own
         try:
@@ -123,7 +132,7 @@ def _dismiss(team: Team, status: int) -> None:
     team.post("status", status)
     if "order" not in team.notes(0):
         team.post("order", {})
-    deadline = time.monotonic() + (1 if status > 128 else 10)
+    deadline = time.monotonic() + (1 if status > 128 else _LATE_RANK_SECONDS)
     for rank in range(1, team.ranks.count):
         with suppress(RunError):
             team.wait_for(rank, "dismissed", seconds=deadline - time.monotonic())

@@ -1,18 +1,17 @@
 """What the webdataset layout reads: tars, or a folder of images with captions, cut into shards."""
 
 import glob
-import json
 import os
 import posixpath
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from braceexpand import braceexpand
 
-from . import folders
+from . import _shard_index, folders
+from ._messages import remarks
 from .errors import UsageError
 from .items import Item, Source
 
@@ -44,17 +43,17 @@ def shards(data_path: str) -> Source:
     return Source(_folder_shards(data_path), [Path(data_path)])
 
 
-def scaling_of(data_path: str) -> dict[str, Any]:
-    """The autoencoder's scale and shift, if these tars already hold latents."""
-    for tar in _find_tars(data_path)[:1]:
-        with suppress(OSError, ValueError, TypeError):
-            index = json.loads(tar.with_name("index.json").read_bytes())
-            return {
-                name: index[name]
-                for name in ("scaling_factor", "shift_factor", "latent_patch")
-                if name in index
-            }
-    return {}
+def facts_of(data_path: str) -> dict[str, Any]:
+    """What the index of these tars says that stays true of shards made from them."""
+    tars = _find_tars(data_path)
+    index = _shard_index.read(tars[0].parent) if tars else {}
+    if index.get("complete") is False:
+        remarks.append(f"Warning: the shards in {tars[0].parent} are not complete, so neither are these.")
+    return {
+        name: index[name]
+        for name in ("scaling_factor", "shift_factor", "latent_patch", "complete")
+        if name in index
+    }
 
 
 def _folder_shards(data_path: str) -> Iterator[Item]:

@@ -11,7 +11,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
-from . import atomic, formats, shard_sources
+from . import _shard_index, formats, shard_sources
 from ._record.identity import Identity, hash_bytes, input_digest, input_stamp, read_file
 from ._record.journal import Entry, Journal
 from ._shard_writer import ShardWriter
@@ -21,13 +21,11 @@ from .folders import IMAGE_EXTENSIONS
 from .items import Item, Tensors
 from .layouts import Files, _Task
 
-INDEX_VERSION = 1
-
 
 class TarShards(Files):
     """`reads` says which member of a sample is the input, and `members` what the sample gains.
 
-    `scaling` goes into index.json. `save` stores a recipe's extras, which are ordinary files.
+    `facts` go into index.json. `save` stores a recipe's extras, which are ordinary files.
     """
 
     _unit = "shard"
@@ -39,14 +37,14 @@ class TarShards(Files):
         *,
         reads: Literal["image", "text"],
         members: Callable[[Tensors], dict[str, bytes]],
-        scaling: dict[str, Any],
+        facts: dict[str, Any],
         save: Callable[[Item, Tensors], bytes] = lambda _, feature: formats.pt(feature),
     ) -> None:
         super().__init__(root, "webdataset", save)
         self._reads = reads
         self._members = members
         self._unfinished: set[ShardWriter] = set()
-        self._scaling = scaling
+        self._facts = facts
 
     def _tasks(self, item: Item) -> Iterator[_Task]:
         if not item.path:
@@ -66,7 +64,9 @@ class TarShards(Files):
                 if following is None:
                     writer.identity = Identity(input_digest(item, hashes), stamp)
                 task = self._task(item, sample)
-                task.place = writer, writer.reserve(sample.key, self._kept(sample), last=following is None)
+                kept = self._kept(sample)
+                task.place = writer, writer.reserve(sample.key, kept, last=following is None)
+                task.held = sum(map(len, kept.values()))
                 yield task
                 sample = following
         except BaseException:
@@ -76,10 +76,7 @@ class TarShards(Files):
     def _task(self, shard: Item, sample: TarSample) -> _Task:
         name = os.path.join(shard.path, sample.key) if shard.members else f"{shard.path}: {sample.key}"
         item = Item("", origin=name, problem=sample.problem)
-        wanted = IMAGE_EXTENSIONS if self._reads == "image" else (".txt",)
-        data = next(
-            (data for extension, data in sample.members.items() if _suffix(extension) in wanted), None
-        )
+        data = sample.members.get(_image_member(sample) if self._reads == "image" else "txt")
         if data is None:
             lacking = "an image" if self._reads == "image" else "a .txt caption"
             return _Task(item._replace(problem=item.problem or f"the sample lacks {lacking}"), b"")
@@ -91,12 +88,9 @@ class TarShards(Files):
             return _Task(item._replace(problem="its caption is not UTF-8 or UTF-16"), b"")
 
     def _kept(self, sample: TarSample) -> dict[str, bytes]:
-        """The image stays until its latent is there, so the two scripts run in either order."""
-        if self._reads == "image" or "latent.npy" in sample.members:
-            return {
-                name: data for name, data in sample.members.items() if _suffix(name) not in IMAGE_EXTENSIONS
-            }
-        return {name: data for name, data in sample.members.items() if name != "pooled.npy"}
+        """Text leaves the image in place, so the two scripts run in either order."""
+        spent = _image_member(sample) if self._reads == "image" else "pooled.npy"  # another model's
+        return {name: data for name, data in sample.members.items() if name != spent}
 
     def _write(self, task: _Task, feature: Tensors) -> tuple[Entry | None, int]:
         return self._fill(task, self._members(feature)) if task.place else super()._write(task, feature)
@@ -149,27 +143,19 @@ class TarShards(Files):
     ) -> None:
         # Shares that end together all write the index, each until it says what the record says.
         written = None
-        while (index := self._index(items(), journal)) != written:
-            atomic.write(self.root / "index.json", json.dumps(index, indent=1).encode())
+        while (index := _shard_index.derive(self.root, items(), journal, self._facts)) != written:
+            _shard_index.write(self.root, index)
             written = index
 
-    def _index(self, items: Iterable[Item], journal: Journal) -> dict[str, Any]:
-        entries = journal.load()
-        found = [entries.get(item.key) for item in items]
-        done = [
-            entry for entry in found if entry and entry.output_digest and (self.root / entry.key).exists()
-        ]
-        listed = [{"name": entry.key, "samples": entry.samples} for entry in done]
-        return {
-            "format_version": INDEX_VERSION,
-            "complete": len(done) == len(found),
-            **self._scaling,
-            "shards": listed,
-        }
+    def _outdated_summary(self, items: Iterable[Item], journal: Journal) -> str:
+        current = _shard_index.read(self.root) == _shard_index.derive(self.root, items, journal, self._facts)
+        return "" if current else "index.json"
 
 
-def _suffix(extension: str) -> str:
-    return f".{extension.lower()}"
+def _image_member(sample: TarSample) -> str:
+    """The extension of the image to encode. Of a .jpg and a .png, say a mask, it is the .jpg."""
+    present = {f".{extension.lower()}": extension for extension in sample.members}
+    return next((present[suffix] for suffix in IMAGE_EXTENSIONS if suffix in present), "")
 
 
 def _samples(shard: Item, hashes: list[int]) -> Iterator[TarSample]:

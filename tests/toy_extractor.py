@@ -78,7 +78,10 @@ def main(
     if layout == "shards":
         source = common.shard_sources.shards(data_path)
         files = common.shards.TarShards(
-            output, reads="image", members=lambda f: {"toy.npy": npy(f)}, scaling={}
+            output,
+            reads="image",
+            members=lambda f: {"toy.npy": npy(f)},
+            facts=common.shard_sources.facts_of(data_path),
         )
     else:
         listed = common.folders.image_folder(Path(data_path))

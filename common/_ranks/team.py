@@ -18,6 +18,7 @@ from .liveness import Process
 
 _BEAT_SECONDS = 0.25
 _SILENCE_SECONDS = 300  # a rank on another machine whose heartbeat stops this long is dead
+_CONNECT_SECONDS = 900
 _ARRIVAL_SECONDS = 3600  # for a rank that has not been heard from at all
 
 
@@ -105,7 +106,7 @@ class Team:
             self.ranks.host,
             self.ranks.port,
             is_master=self.ranks.leads and not launcher_serves,
-            timeout=timedelta(seconds=_ARRIVAL_SECONDS),
+            timeout=timedelta(seconds=_CONNECT_SECONDS),
             wait_for_workers=False,
         )
         # A launcher's store outlives its ranks. Each rank counts its own arrivals, so those of a

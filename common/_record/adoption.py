@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from .._messages import log
 from .._run.encoder import Encoder
 from .._run.feed import batches, prepare_one
 from ..errors import UsageError, cause_of
@@ -27,6 +28,7 @@ class Form(NamedTuple):
 
     dtypes: dict[str, str]
     shapes: list[dict[str, list[int]]]
+    dates_tell: bool  # most inputs are older than their outputs, so a newer one has been replaced
 
     def fits(self, stored: Tensors) -> bool:
         dtypes, shapes = _dtypes(stored), _shapes(stored)
@@ -37,9 +39,16 @@ class Form(NamedTuple):
 def compare_sample(recipe: Recipe, existing: Iterable[Item], encoder: Encoder) -> Form:
     layout = recipe.layout
     candidates = _spread(existing, 8 * SAMPLE_SIZE)
+    older = [item for item in candidates if not _is_newer(item, layout)]
+    form = Form({}, [], dates_tell=2 * len(older) > len(candidates))
+    if not form.dates_tell or not candidates[0].path:
+        log.warning(
+            "Beyond the sample, nothing shows whether an input has changed since its output was made."
+        )
     problems: list[str] = []
-    chosen = list(islice(_comparable(recipe, candidates, problems), SAMPLE_SIZE))
-    form = Form({}, [])
+    chosen = list(
+        islice(_comparable(recipe, older if form.dates_tell else candidates, problems), SAMPLE_SIZE)
+    )
     samples = ((_Task(item, place=stored), sample, row) for row, (item, sample, stored) in enumerate(chosen))
     for batch in batches(samples, encoder.size, pin=False):
         for (task,), feature in (row for flight in encoder.start(batch) for row in encoder.finish(flight)):
@@ -72,11 +81,20 @@ def adopt(recipe: Recipe, form: Form, before: int, item: Item) -> Entry | None:
     try:
         if item in recipe.extras or any(os.stat(path).st_mtime_ns >= before for path in paths):
             return None
+        if form.dates_tell and _is_newer(item, recipe.layout):
+            return None
         entry = entry_from_disk(item, paths)
     except OSError:
         return None
     usable = next(_comparable(recipe, [item], []), None)
     return entry if usable and form.fits(usable[2]) else None
+
+
+def _is_newer(item: Item, layout: Files) -> bool:
+    try:
+        return os.stat(item.path).st_mtime_ns > os.stat(layout._paths(item.key)[0]).st_mtime_ns
+    except OSError:
+        return False
 
 
 def _comparable(

@@ -54,6 +54,10 @@ class Entries:
             return None
         return Entry(key, *self._numbers[self._rows[position]].tolist())
 
+    @property
+    def void_key_hashes(self) -> np.ndarray:
+        return self.key_hashes[self._numbers[self._rows, 2] == 0]
+
     def holds(self, input_digest: int, output_digest: int) -> bool:
         """Whether that output was recorded for that input under any key."""
         if self._by_input is None:

@@ -28,8 +28,11 @@ def open_cache(job: Job, claim: Claim) -> Record:
         for path in dead:
             path.unlink(missing_ok=True)
     job.layout._tidy(share)
+    journal = Journal(folder, record.generation)
+    if job.options.overwrite:  # at once: this run may not live to its end
+        job.layout._finish(lambda: job.items.at(job.listed), journal, share, failed=())
     if share[1] == 1:
-        Journal(folder, record.generation).compact(len(job.items))
+        journal.compact(len(job.items))
     return record
 
 
@@ -45,7 +48,10 @@ def _settle_record(job: Job, *, alone: bool) -> Record:
         if overwrite:
             if exists:
                 job.encoder(wanted.settings["dtype"])  # a model that does not load must not void a good cache
-            wanted = replace(wanted, cache_id=(stored or wanted).cache_id)
+            wanted = replace(
+                wanted,
+                cache_id=stored.cache_id if stored else job.layout._cache_id_on_disk() or wanted.cache_id,
+            )
             _forget(job, wanted)
             wanted.write(folder, replace=exists)
             return wanted
@@ -80,6 +86,10 @@ def _forget(job: Job, record: Record) -> None:
     if entries.lines:
         share = job.items.at(job.indices(job.options.share))
         journal.add_at_once(Entry(item.key) for item in share if entries.get(item.key))
+    else:  # outputs with no record get void entries, so that any which stay are reported
+        job.layout._open(record.cache_id, 0)
+        share = job.items.at(job.indices(job.options.share, limited=False))
+        journal.add_at_once(Entry(item.key) for item in job.layout._with_outputs(share))
 
 
 def _with_adoption(job: Job, record: Record) -> Record:

@@ -19,7 +19,9 @@ from ..layouts import Files, _Task
 from .workers import WorkerDied, Workers
 
 _BATCHES_AHEAD = 2
-_PATIENCE = 4096  # tasks that a part-filled batch waits for; bounds what shards hold back for it
+# A part-filled batch waits for this much load to pass, which bounds what shards hold back for it.
+_PATIENCE = 4096
+_BYTES_PER_LOAD = 1 << 18
 _MOST_IN_BATCH = 2048
 
 
@@ -80,8 +82,9 @@ def tasks_of(items: Iterable[Item], layout: Files, fail: Callable[[_Task, str], 
 def prepared(tasks: Iterator[_Task], workers: Workers) -> Iterator[tuple[_Task, Prepared]]:
     def chunks() -> Iterator[tuple[list[_Task], list[tuple[Item, bytes | None]]]]:
         for first in tasks:
-            # Images are large and slow, and captions neither.
-            chunk = [first, *islice(tasks, 3 if first.item.path or first.data else 63)]
+            # Images are large and slow, and captions neither, unless a shard holds images beside them.
+            size = 4 if first.item.path or first.data else max(1, 64 // _load(first))
+            chunk = [first, *islice(tasks, size - 1)]
             yield chunk, [(task.item, task.data) for task in chunk]
 
     try:
@@ -107,7 +110,9 @@ class _Filling:
 def batches(samples: Iterable[tuple[_Task, Sample, int]], size: BatchSize, pin: bool) -> Iterator[Batch]:
     """Batches of one shape. A full one stays open until a new sample comes, so repeats can join it."""
     filling: dict[tuple, _Filling] = {}
-    for position, (task, sample, sameness) in enumerate(samples):
+    position = 0
+    for task, sample, sameness in samples:
+        position += _load(task)
         shapes = tuple(array.shape for array in sample.arrays.values())
         batch = filling.get(shapes)
         if batch and sameness not in batch.tasks and len(batch.samples) >= size.of(int(np.prod(shapes[0]))):
@@ -121,6 +126,10 @@ def batches(samples: Iterable[tuple[_Task, Sample, int]], size: BatchSize, pin: 
             yield _stack(filling.pop(oldest), pin)
     for batch in filling.values():
         yield _stack(batch, pin)
+
+
+def _load(task: _Task) -> int:
+    return 1 + task.held // _BYTES_PER_LOAD
 
 
 def _stack(batch: _Filling, pin: bool) -> Batch:

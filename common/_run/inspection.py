@@ -17,6 +17,7 @@ from ..errors import UsageError
 from ..recipe import Cached
 from .feed import prepare_one
 from .job import Job
+from .leftovers import remark_on_orphans
 from .space import Space
 
 _WORDS = {State.MISSING: "missing", State.STALE: "stale", State.DAMAGED: "damaged", State.NO_INPUT: "stale"}
@@ -26,18 +27,19 @@ def inspect(job: Job) -> int:
     """Returns the exit status."""
     options = job.options
     indices = job.indices(options.share)
-    audit = Audit(job.recipe, _entries(job), deep=options.check or options.repair)
+    entries, journal = _entries(job)
+    audit = Audit(job.recipe, entries, deep=options.check or options.repair)
     if options.preview:
         return _preview(job, audit, indices)
     if options.check:
-        return _check(job, audit, indices)
+        return _check(job, audit, indices, journal)
     return _dry_run(job, audit, indices)
 
 
-def _entries(job: Job) -> Entries:
+def _entries(job: Job) -> tuple[Entries, Journal | None]:
     stored = Record.read(job.layout.record_folder, even_if_damaged=job.options.overwrite)
     if job.options.overwrite:
-        return Entries(())
+        return Entries(()), None
     if stored is None:
         if job.layout._has_outputs(job.items.at(job.listed)):
             then = (
@@ -46,16 +48,16 @@ def _entries(job: Job) -> Entries:
                 else "needs --overwrite"
             )
             remarks.append(f"{job.layout.root} holds outputs with no record. An ordinary run {then}.")
-        return Entries(())
+        return Entries(()), None
     stored.require_same(job.record(stored), job.layout.root)
     job.layout._open(stored.cache_id, 0)
     journal = Journal(job.layout.record_folder, stored.generation)
     entries = journal.load()
-    job.remark_on_orphans(journal, entries.key_hashes)
-    return entries
+    remark_on_orphans(job, journal, entries)
+    return entries, journal
 
 
-def _check(job: Job, audit: Audit, indices: np.ndarray) -> int:
+def _check(job: Job, audit: Audit, indices: np.ndarray, journal: Journal | None) -> int:
     counts: Counter[str] = Counter()
 
     def report(word: str, name: str, cause: str) -> None:
@@ -74,6 +76,8 @@ def _check(job: Job, audit: Audit, indices: np.ndarray) -> int:
     for item in job.items.at(indices[audit.states == State.MISSING]):
         if hash(item.key) not in named:
             report("missing", item.key or item.name, item.problem or "no output is recorded")
+    if journal and (name := job.layout._outdated_summary(job.items.at(job.listed), journal)):
+        report("stale", name, "it is missing, or does not list what is on the disk")
     found = ", ".join(f"{counts[word]:,} {word}" for word in ("missing", "stale", "damaged"))
     say(
         "\n".join(

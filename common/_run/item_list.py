@@ -8,7 +8,7 @@ from itertools import islice
 
 import numpy as np
 
-from .._record.identity import hash_text
+from .._record.identity import combine, hash_text
 from ..errors import UsageError
 from ..items import Item
 
@@ -21,9 +21,13 @@ class ItemList:
         self._offsets = array("Q", [0])
         self._unpacked: tuple[int, list[tuple]] = (-1, [])
         hashes = array("Q")
+        self.signature = 0  # equal on two ranks if they list the same
         remaining = iter(items)
         while block := list(islice(remaining, _BLOCK)):
             hashes.extend(hash_text(item.key) for item in block)
+            self.signature = combine(
+                self.signature, *((item.key, item.path.rpartition("/")[2], item.members) for item in block)
+            )
             self._packed += zlib.compress(marshal.dumps([tuple(item) for item in block]), 1)
             self._offsets.append(len(self._packed))
         self.key_hashes = np.frombuffer(hashes, dtype=np.uint64)

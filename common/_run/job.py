@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._messages import counted, log, remarks, some
+from .._messages import log
 from .._ranks.environment import Ranks
 from .._record.header import Record
-from .._record.identity import hash_text
-from .._record.journal import Journal
 from ..errors import UsageError
 from ..options import Options
 from ..recipe import Recipe
@@ -56,10 +53,10 @@ class Job:
                 f"Stand-ins with random weights, whose features mean nothing: {', '.join(self.stand_ins)}."
             )
 
-    def indices(self, lane: tuple[int, int]) -> np.ndarray:
+    def indices(self, lane: tuple[int, int], *, limited: bool = True) -> np.ndarray:
         """The items of a share, or of one rank's lane in it."""
         first, step = lane
-        own = self.listed[: self.options.limit][first::step]
+        own = self.listed[: self.options.limit if limited else None][first::step]
         return np.concatenate([own, self._extras]) if first == 0 else own
 
     def record(self, stored: Record | None) -> Record:
@@ -101,19 +98,3 @@ class Job:
             return self.options.num_workers
         # On a CPU the model needs the cores; beside a GPU, one drives it.
         return max(1, self.ranks.cores // 8 if device.type == "cpu" else min(self.ranks.cores - 1, 32))
-
-    def remark_on_orphans(self, journal: Journal, recorded: np.ndarray) -> None:
-        gone = set(np.setdiff1d(recorded, self.items.key_hashes).tolist())
-        names: list[str] = []
-        count = 0
-        for entry in journal if gone else ():
-            if (key_hash := hash_text(entry.key)) in gone:
-                gone.remove(key_hash)
-                if os.path.exists(self.layout._paths(entry.key)[0]):
-                    count += 1
-                    names = [*names, entry.key][:5]
-        if count:
-            remarks.append(
-                f"Warning: {counted(count, 'output')} kept whose input is no longer listed: "
-                f"{some(names, count)}"
-            )

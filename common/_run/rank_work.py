@@ -18,10 +18,12 @@ from .._record.claims import Claim
 from .._record.failures import Failures
 from .._record.header import Record
 from .._record.journal import Entry, Journal
+from ..errors import RunError
 from ..items import Item, Sample
 from ..layouts import _Task
 from . import feed
 from .job import Job
+from .leftovers import remark_on_orphans
 from .space import Space
 from .tally import Tally
 from .workers import Workers
@@ -43,7 +45,7 @@ class RankWork:
         )
         self._layout = job.layout
         self.journal = Journal(job.layout.record_folder, record.generation)
-        self._unverifiable: set[str] = set()
+        self.saw_outdated = False
 
     def run(self) -> None:
         to_do = self._plan()
@@ -51,8 +53,6 @@ class RankWork:
         if not len(to_do):
             return
         job = self._job
-        if job.ranks.leads:
-            Space.needed(job, job.items[int(to_do[0])], len(to_do) * job.ranks.count).warn_if_short()
         if job.recipe.order:
             order = np.fromiter(map(job.recipe.order, job.items.at(to_do)), np.int64, len(to_do))
             to_do = to_do[np.argsort(order, kind="stable")]
@@ -74,7 +74,8 @@ class RankWork:
         self._layout._open(self._record.cache_id, lane[0])
         audit = Audit(job.recipe, self.journal.load(), deep=job.options.repair, adopt=self._adopter())
         if job.ranks.leads:
-            job.remark_on_orphans(self.journal, audit.entries.key_hashes)
+            remark_on_orphans(job, self.journal, audit.entries)
+            self.saw_outdated = bool(len(audit.entries.void_key_hashes))
         refreshed: list[Entry] = []
         unlisted = []
         for item, finding in audit.run(job.items, indices, job.audit_workers):
@@ -82,8 +83,8 @@ class RankWork:
             unlisted += [item.key] if finding.unlisted else []
             if finding.adopted:
                 self._tally.note("Adopted from a cache with no record", [item.key])
-            if finding.state == State.NO_INPUT:
-                self._unverifiable.add(item.key)
+            if finding.state == State.NO_INPUT:  # its output stays: the input may only be out of reach
+                self._failures.add(item, finding.cause, was_to_do=False)
             elif finding.state != State.DONE:
                 self._tally.note(f"Redone, as {finding.cause}", [item.key])
             for sample, cause in finding.left_out:
@@ -94,16 +95,21 @@ class RankWork:
         self._commit(refreshed)
         self._layout._list(unlisted)
         self._tally.skipped = int(np.count_nonzero(audit.states == State.DONE))
-        return indices[audit.states != State.DONE]
+        to_do = indices[~np.isin(audit.states, (State.DONE, State.NO_INPUT))]
+        if job.ranks.leads and len(to_do):
+            # Other shares write to the same disk.
+            unrecorded = len(job.listed[: job.options.limit]) - len(audit.entries.key_hashes)
+            count = max(len(to_do) * job.ranks.count, unrecorded)
+            Space.needed(job, job.items[int(to_do[0])], count).warn_if_short()
+        return to_do
 
     def _adopter(self) -> Callable[[Item], Entry | None] | None:
         if not (adoption := self._record.adoption):
             return None
         from .._record.adoption import Form, adopt
 
-        return partial(
-            adopt, self._job.recipe, Form(adoption["dtypes"], adoption["shapes"]), adoption["before"]
-        )
+        form = Form(adoption["dtypes"], adoption["shapes"], adoption["dates_tell"])
+        return partial(adopt, self._job.recipe, form, adoption["before"])
 
     def _encode(self, items: Iterator[Item], decoders: Workers, compute: Compute) -> None:
         import torch
@@ -164,13 +170,14 @@ class RankWork:
 
     def _commit(self, entries: list[Entry]) -> None:
         self._claim.verify()
+        if (now := Record.read(self._layout.record_folder)) and now.generation != self._record.generation:
+            raise RunError(f"Another job's --overwrite has changed the settings of {self._layout.root}.")
         self._layout._list([entry.key for entry in entries])
         self.journal.append(entries)
 
     def _report(self, task: _Task, cause: str) -> None:
         """An output from another input, model or index must not stay where a trainer would read it."""
-        key = task.item.key
-        if key and key not in self._unverifiable:
-            for path in filter(os.path.isfile, self._layout._paths(key)):
+        if task.item.key:
+            for path in filter(os.path.isfile, self._layout._paths(task.item.key)):
                 cause += f"; its old output is now {atomic._set_aside(path)}"
         self._failures.add(task.item, cause, was_to_do=task.place is None)

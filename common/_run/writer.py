@@ -73,7 +73,7 @@ class Writer:
 
     def write(self, task: _Task, feature: Tensors) -> None:
         """Waits while too much is queued."""
-        self._submit(task, feature, sum(tensor.nbytes for tensor in feature.values()))
+        self._submit(task, feature, task.held + sum(tensor.nbytes for tensor in feature.values()))
 
     def fail(self, task: _Task, cause: str) -> None:
         self._submit(task, cause, 0)

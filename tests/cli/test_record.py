@@ -68,7 +68,7 @@ def test_other_settings_or_weights_stop_the_run_until_overwrite(toy, layout):
     toy.weights.write_text("3")
     assert "weights: " in toy.run(status=2) and "weights: " in toy.run("--check", status=2)
     np.testing.assert_equal(toy.stored(), before)
-    toy.run("--overwrite")
+    assert "Warning" not in toy.run("--overwrite")
     toy.assert_right()
 
 
@@ -76,7 +76,9 @@ def test_other_settings_or_weights_stop_the_run_until_overwrite(toy, layout):
 def test_a_partial_overwrite_counts_no_old_item_as_new(toy, gain):
     toy.fill(5).run()
     toy.weights.write_text(gain)
-    toy.run("--overwrite", shard="1/2")
+    assert ("3 outputs left from before an --overwrite" in toy.run("--overwrite", shard="1/2")) == (
+        gain == "3"
+    )
     assert "3 stale" in toy.run("--check", status=1) if gain == "3" else "0 stale" in toy.run("--check")
     toy.run("--overwrite", shard="0/2")  # and the second share leaves the first one's work alone
     assert "0 done, 5 skipped" in toy.run()
@@ -147,6 +149,7 @@ def test_lost_or_damaged_rank_files_are_rebuilt_without_encoding(toy):
 def test_a_map_whose_image_went_bad_is_unlinked(toy):
     toy.fill(3, "hdf5").run()
     put(toy.data / "c1/001.png", b"junk")
+    assert "Run once without --shard" in toy.run(shard="2/3", status=1)
     toy.run(status=1)
     assert sorted(toy.stored()) == ["c0/000.png", "c0/002.png"]
 
@@ -187,6 +190,23 @@ def test_adoption_takes_only_what_is_whole_finite_and_the_same_to_us(toy):
     put(toy.data / "c0/004.png", image_bytes(noise(4)))
     toy.run()
     toy.assert_right()
+
+
+def test_adoption_redoes_an_image_that_is_newer_than_its_output(toy):
+    toy.fill(40).run()
+    shutil.rmtree(toy.output / ".featcache")
+    os.utime(put(toy.data / "c0/000.png", image_bytes(noise(99))), (4e9, 4e9))
+    assert "1 done, 39 skipped" in toy.run()
+    toy.assert_right()
+
+
+@pytest.mark.parametrize("layout", ["files", "hdf5"])
+def test_an_overwrite_without_a_record_reuses_the_space_and_tells_what_is_left(toy, layout):
+    toy.fill(3, layout).run()
+    shutil.rmtree(toy.output / ".featcache")
+    before = visible_files(toy.output)
+    assert "2 outputs left from before" in toy.run("--overwrite", limit=1)
+    assert visible_files(toy.output) == before
 
 
 def test_adoption_never_unpickles(toy):

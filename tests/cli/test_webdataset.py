@@ -166,3 +166,31 @@ def test_a_bad_sample_is_left_out_and_retried_without_redoing_its_shard(toy):
 def test_the_input_tars_are_never_the_output(toy):
     toy.fill(3, "shards")
     assert "which is an input" in toy.run("--overwrite", output=toy.data, status=2)
+
+
+def index_of(folder):
+    index = json.loads((folder / "index.json").read_text())
+    return [shard["name"] for shard in index["shards"]], index["complete"]
+
+
+def test_the_index_holds_every_pattern_so_far_and_is_audited(toy):
+    toy.fill(9, "shards").run(data_path=toy.data / "000.tar")
+    toy.run(data_path=f"{toy.data}/{{003,006}}.tar")
+    assert index_of(toy.output) == (["000.tar", "003.tar", "006.tar"], True)
+    (toy.output / "index.json").unlink()
+    assert "stale: index.json" in toy.run("--check", status=1)
+    toy.run()
+    toy.run("--check")
+
+
+def test_shards_made_from_an_incomplete_set_are_incomplete(tmp_path, tars, models):
+    latents(models, data_path=tars, output=tmp_path / "half", limit=1)
+    assert "not complete" in text(models.t5, data_path=tmp_path / "half", output=tmp_path / "out")
+    assert index_of(tmp_path / "out") == (["00.tar"], False)
+
+
+def test_a_second_image_in_a_sample_is_kept(toy):
+    toy.layout = "shards"
+    put_tar(toy.data / "a.tar", {"0.png": b"a mask", "0.JPG": image_bytes(noise(0))})
+    toy.run()
+    assert list(tar_members(toy.output / "a.tar")) == ["0.png", "0.toy.npy"]

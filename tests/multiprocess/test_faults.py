@@ -36,12 +36,14 @@ def test_after_sigkill_all_that_shows_is_whole_and_other_ranks_finish(toy, layou
     toy.assert_right()
 
 
-def test_a_killed_overwrite_leaves_no_old_item_counted_as_new(toy):
-    toy.fill(6).run()
+@pytest.mark.parametrize("layout", ["files", "shards"])
+def test_a_killed_overwrite_leaves_no_old_item_counted_as_new(toy, layout):
+    toy.fill(6, layout).run()
     toy.weights.write_text("3")
     process = toy.start_held("--overwrite", after=2)
     process.kill()
     process.wait()
+    assert layout == "files" or json.loads((toy.output / "index.json").read_text())["shards"] == []
     toy.run("--check", status=1)
     toy.run()
     toy.assert_right()
@@ -126,6 +128,13 @@ def test_a_job_whose_claim_was_taken_stops(toy):
     next(toy.record.glob("claims/*")).unlink()
     toy.hold.unlink()
     assert "took this one for dead" in finish(process, 1)
+
+
+def test_a_share_stops_when_another_changes_the_settings(toy):
+    process = toy.fill(200).start_held(shard="1/2", delay=0.1)
+    toy.run("--overwrite", shard="0/2", weights=put(toy.folder / "other", "3"))
+    toy.hold.unlink()
+    assert "has changed the settings" in finish(process, 1)
 
 
 def test_a_file_size_limit_is_a_real_write_error(toy):

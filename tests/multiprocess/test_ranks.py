@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 import sys
 import termios
@@ -47,6 +48,15 @@ def test_a_rank_with_a_failed_item_gets_no_slower_rank_killed(toy):
     toy.hold.unlink()
     assert "4 done, 0 skipped, 1 failed" in finish(process, 1)
     assert len(toy.stored()) == 4
+
+
+def test_ranks_that_list_different_items_stop(toy):
+    job = {"WORLD_SIZE": "2", "MASTER_PORT": str(free_port())}
+    other = shutil.copytree(toy.fill(4).data, toy.folder / "other")
+    (other / "c0/000.png").unlink()
+    leader, follower = toy.start(env=job | {"RANK": "0"}), toy.start(env=job | {"RANK": "1"}, data_path=other)
+    assert "lists other items" in finish(follower, 1)
+    finish(leader, 1)
 
 
 def test_wrong_settings_are_told_once(toy):

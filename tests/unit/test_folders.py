@@ -56,3 +56,5 @@ def test_a_name_that_is_not_utf8_goes_through_a_whole_run(toy):
     (toy.data / "c0/000.png").rename(toy.data / "c0" / os.fsdecode(b"caf\xe9.png"))
     assert "1 done" in toy.run()
     assert "1 skipped" in toy.run()
+    toy.layout = "hdf5"
+    assert "not UTF-8" in toy.run(output=toy.folder / "maps", status=1)

@@ -15,6 +15,7 @@ from common._record.journal import Entry, Journal
 from common._run import feed
 from common._run.item_list import ItemList
 from common.items import Item, Sample
+from common.layouts import _Task
 from datasets import pixart_names
 from tests.support import ROOT
 
@@ -62,18 +63,22 @@ def test_an_item_list_gives_back_its_items_and_drops_repeats(keys):
 @seeded
 @given(st.lists(st.integers(1, 4), max_size=100), st.integers(1, 9))
 def test_batches_have_one_shape_and_all_but_each_shapes_last_are_full(widths, size):
-    samples = ((n, Sample({"x": np.full(width, n)}), n) for n, width in enumerate(widths))
+    samples = (
+        (_Task(Item(""), place=n), Sample({"x": np.full(width, n)}), n) for n, width in enumerate(widths)
+    )
     batches = list(feed.batches(samples, feed.BatchSize(size, float("inf")), pin=False))
-    assert sorted(task for batch in batches for (task,) in batch.tasks) == list(range(len(widths)))
+    assert sorted(task.place for batch in batches for (task,) in batch.tasks) == list(range(len(widths)))
     for batch in batches:
-        assert batch.tensors["x"].tolist() == [[task] * widths[task] for (task,) in batch.tasks]
+        assert batch.tensors["x"].tolist() == [[task.place] * widths[task.place] for (task,) in batch.tasks]
     assert len(batches) == sum(-(-count // size) for count in Counter(widths).values())
 
 
 def test_a_rare_shape_does_not_wait_for_the_end(monkeypatch):
     monkeypatch.setattr(feed, "_PATIENCE", 10)
-    samples = ((n, Sample({"x": np.zeros(1 + (n == 0))}), n) for n in range(100))
-    order = [batch.tasks[0][0] for batch in feed.batches(samples, feed.BatchSize(4, float("inf")), pin=False)]
+    samples = ((_Task(Item(""), place=n), Sample({"x": np.zeros(1 + (n == 0))}), n) for n in range(100))
+    order = [
+        batch.tasks[0][0].place for batch in feed.batches(samples, feed.BatchSize(4, float("inf")), pin=False)
+    ]
     assert order.index(0) == 2
 
 

@@ -214,7 +214,7 @@ def encode_prompt(prompt: str, models: dict[str, ModelFiles], compute: Compute) 
 def choose_layers(unet: Any, indices: list[int]) -> tuple[list[Any], int]:
     """The layers at these indices, and how often the latent has been halved where they run."""
     deepest = len(unet.down_blocks) - 1
-    blocks = [*enumerate(unet.down_blocks), (deepest, unet.mid_block)]
+    blocks = [*enumerate(unet.down_blocks), *([(deepest, unet.mid_block)] if unet.mid_block else [])]
     blocks += [(deepest - number, block) for number, block in enumerate(unet.up_blocks)]
     every = [(layer, level) for level, block in blocks for layer in block.modules() if hasattr(layer, "to_q")]
     for index in indices:

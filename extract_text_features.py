@@ -31,6 +31,10 @@ if TYPE_CHECKING:
 Layout = Literal["pyramid", "pixart-alpha", "pixart-sigma", "webdataset"]
 ModelName = Literal["pyramid_flux", "pyramid_mmdit"]
 MAX_LENGTH = {"pyramid": 128, "pixart-alpha": 120, "pixart-sigma": 300, "webdataset": 300}
+PIPELINE_ENDING_IN: dict[str, ModelName] = {
+    "/text_encoder_2": "pyramid_flux",
+    "/text_encoder_3": "pyramid_mmdit",
+}
 TRUNCATED = "Captions truncated"
 
 
@@ -147,6 +151,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Models:
+    name: ModelName | None
     t5_tokenizer: ModelFiles
     t5: ModelFiles
     clips: list[tuple[ModelFiles, ModelFiles]]  # a tokenizer and a model each
@@ -160,23 +165,20 @@ class Models:
 
 def locate_models(path: str, model_name: ModelName | None, layout: Layout, revision: str | None) -> Models:
     locate = partial(common.models.locate, path, revision=revision)
-
-    def pair(suffix: str, *or_else: str) -> tuple[ModelFiles, ModelFiles]:
-        return locate((f"tokenizer{suffix}", *or_else), kind="tokenizer"), locate(
-            (f"text_encoder{suffix}", *or_else)
-        )
-
-    def starts_with_clip() -> bool:
-        return "clip" in locate(("text_encoder", ""), kind="config").config.get("model_type", "")
-
-    if layout == "webdataset" and not model_name and starts_with_clip():  # FLUX's kind of pipeline, or SD3's
-        last = locate(("text_encoder_3", "text_encoder_2"), kind="config")
-        model_name = "pyramid_mmdit" if last.path.name.endswith("3") else "pyramid_flux"
-    if model_name == "pyramid_mmdit":
-        return Models(*pair("_3"), [pair(""), pair("_2")])
-    if model_name == "pyramid_flux" or layout == "pyramid":
-        return Models(*pair("_2"), [pair("")])
-    return Models(*pair("", ""), [])
+    if layout == "pyramid":
+        model_name = model_name or "pyramid_flux"
+    elif layout == "webdataset" and not model_name:  # a pipeline's last text encoder tells its kind
+        last = locate(
+            ["text_encoder_3", "text_encoder_2", "text_encoder", ""], kind="config"
+        ).name.removeprefix(path)
+        model_name = PIPELINE_ENDING_IN.get(last)
+    if model_name is None:  # a T5 on its own, or as a pipeline's only encoder
+        return Models(None, locate(["tokenizer", ""], kind="tokenizer"), locate(["text_encoder", ""]), [])
+    suffixes = ["", "_2", "_3"] if model_name == "pyramid_mmdit" else ["", "_2"]
+    *clips, t5 = [
+        (locate([f"tokenizer{n}"], kind="tokenizer"), locate([f"text_encoder{n}"])) for n in suffixes
+    ]
+    return Models(model_name, *t5, clips)
 
 
 def caption_cleaner(layout: Layout) -> Callable[[str], str]:
@@ -190,6 +192,7 @@ def caption_cleaner(layout: Layout) -> Callable[[str], str]:
             "Cleaning PixArt-alpha's captions needs `pip install ftfy beautifulsoup4`."
         )
     warnings.filterwarnings("ignore", message="The input .*looks more like")  # for captions that are URLs
+    # PixArt cleans twice over. diffusers keeps the routine as a method, which needs only its class.
     return lambda caption: Pipeline._clean_caption(Pipeline, Pipeline._clean_caption(Pipeline, caption))
 
 
@@ -225,25 +228,19 @@ def load_encoder(models: Models, layout: Layout, compute: Compute) -> Encode:
     import torch
     from transformers import CLIPTextModel, CLIPTextModelWithProjection
 
-    t5 = common.fast_t5.FastT5(
-        common.models.load_t5(models.t5, compute.device, compute.dtype), fast=compute.fast
-    )
-    if compute.device.type == "cuda" and compute.dtype == torch.float16:
-        torch.set_float32_matmul_precision("high")  # T5's `wo` stays float32 for its range, not its digits
-    is_mmdit = len(models.clips) == 2
-    clip_class, pooled_name = (
-        (CLIPTextModelWithProjection, "text_embeds") if is_mmdit else (CLIPTextModel, "pooler_output")
-    )
-    clips = [
-        common.models.load(clip_class, files, compute.device, compute.dtype) for _, files in models.clips
-    ]
+    device, dtype, is_mmdit = compute.device, compute.dtype, models.name == "pyramid_mmdit"
+    t5 = common.fast_t5.FastT5(common.models.load_t5(models.t5, device, dtype), fast=compute.fast)
+    clip_class = CLIPTextModelWithProjection if is_mmdit else CLIPTextModel
+    clips = [common.models.load(clip_class, files, device, dtype) for _, files in models.clips]
     stored = {"pyramid": compute.run_dtype, "pixart-alpha": torch.float32}.get(layout, torch.float16)
+    # In fp16, T5's `wo` layers stay float32 for their range, not their digits, so TF32 will do.
+    use_tf32 = device.type == "cuda" and dtype == torch.float16
 
     def encode(batch: Tensors) -> Tensors:
-        pooled = [clip(compute.upload(batch[f"clip_{n}"]))[pooled_name] for n, clip in enumerate(clips)]
-        embed = t5(
-            batch["input_ids"], batch["attention_mask"], encode_padding=bool(batch["encode_padding"].any())
-        )
+        outputs = [clip(compute.upload(batch[f"clip_{number}"])) for number, clip in enumerate(clips)]
+        pooled = [output.text_embeds if is_mmdit else output.pooler_output for output in outputs]
+        with common.devices.matmul_precision("high" if use_tf32 else "highest"):
+            embed = t5(batch["input_ids"], batch["attention_mask"], bool(batch["encode_padding"].any()))
         features = {"prompt_embed": embed.to(stored), "prompt_attention_mask": batch["attention_mask"]}
         return features | ({"pooled_prompt_embed": torch.cat(pooled, dim=-1).to(stored)} if pooled else {})
 
@@ -280,7 +277,8 @@ def pixart_layout(
             yield common.items.Item(f"sharegpt4v_{folder}/{name}", text=row.text("sharegpt4v"))
 
     def save(item: Item, feature: Tensors) -> bytes:
-        embed, mask = rows.full(item, feature).values()
+        full = rows.full(item, feature)
+        embed, mask = full["prompt_embed"], full["prompt_attention_mask"]
         if item.key == rows.null_key:
             mask_name = "uncond_prompt_embeds_mask" if sigma else "uncond_prompt_attention_mask"
             return common.formats.pt({"uncond_prompt_embeds": embed, mask_name: mask})

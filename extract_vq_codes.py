@@ -168,7 +168,6 @@ def make_encoder(tokenizer: Any, size: int, ten_crop: bool, compute: Compute) ->
     import torch
     from torch.nn.functional import normalize
 
-    torch.set_float32_matmul_precision("highest")  # the search is in true float32; convolutions keep TF32
     encoder = compute.accelerate(tokenizer.encoder)
     codebook = normalize(tokenizer.quantize.embedding.weight.float(), dim=1)
 
@@ -177,7 +176,8 @@ def make_encoder(tokenizer: Any, size: int, ten_crop: bool, compute: Compute) ->
         latents = tokenizer.quant_conv(encoder(compute.pixels(crops.flatten(0, 1))))
         vectors = normalize(latents.float().permute(0, 2, 3, 1).flatten(0, 2), dim=1)
         # Among unit vectors, the nearest is the one with the largest dot product.
-        codes = torch.cat([(some @ codebook.T).argmax(dim=1) for some in vectors.split(VECTORS_AT_ONCE)])
+        with common.devices.matmul_precision("highest"):
+            codes = torch.cat([(some @ codebook.T).argmax(dim=1) for some in vectors.split(VECTORS_AT_ONCE)])
         # A code cannot be NaN, so its vector goes along for the loop to check.
         return {
             "codes": codes.view(*crops.shape[:2], -1),
@@ -197,12 +197,13 @@ def draw_preview(
     from torch.nn.functional import normalize
 
     tokenizer = load_tokenizer(compute)
-    codebook = normalize(tokenizer.quantize.embedding.weight, dim=1)
 
     def decode(row: Cached) -> tuple[Any, Any]:
         codes = compute.upload(row.stored["array"][0, 0])  # the first crop is the top left one
-        latent = codebook[codes].T.unflatten(1, (round(len(codes) ** 0.5), -1))
-        pixels = tokenizer.decoder(tokenizer.post_quant_conv(latent[None]))[0]
+        latent = normalize(tokenizer.quantize.embedding(codes), dim=1).T.unflatten(
+            1, (round(len(codes) ** 0.5), -1)
+        )
+        pixels = tokenizer.decode(latent[None], force_not_quantize=True).sample[0]
         return row.sample.arrays["pixels"][:size, :size], pixels
 
     return common.preview.reconstructions(cached, decoder.image, decode)

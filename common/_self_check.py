@@ -8,14 +8,11 @@ from importlib import import_module
 import torch
 from torch import Tensor, nn
 
-from .errors import cause_of
+from .errors import _is_out_of_memory, cause_of
 
 _log = logging.getLogger("featcache")
 
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-# Triton, cuBLAS, cuDNN and the CPU's allocator report a lack of memory as a plain RuntimeError.
-_OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "can't allocate memory")
 
 
 def log_path(name: str, reason: str | None, how: str) -> None:
@@ -72,9 +69,7 @@ class SelfCheck:
         try:
             result = fast()
         except Exception as error:
-            if isinstance(error, MemoryError | torch.OutOfMemoryError):
-                raise
-            if any(words in str(error) for words in _OUT_OF_MEMORY):
+            if _is_out_of_memory(error):
                 raise
             problem = f"could not run ({cause_of(error)})"
         else:

@@ -18,7 +18,7 @@ class ShardWriter:
         self._arrived: dict[int, dict[str, bytes] | None] = {}
         self._count = self._next = self._left_out = 0
         self._last: int | None = None
-        self._output: tuple[atomic.PendingFile, HashingFile, tarfile.TarFile] | None = None
+        self._output: tuple[atomic._PendingFile, HashingFile, tarfile.TarFile] | None = None
         self._discarded = False
 
     def reserve(self, key: str, kept: dict[str, bytes], *, last: bool) -> int:
@@ -51,7 +51,7 @@ class ShardWriter:
 
     def _advance(self) -> tuple[Entry | None, int]:
         if self._output is None:
-            pending = atomic.PendingFile(self._path)
+            pending = atomic._PendingFile(self._path)
             file = HashingFile(pending.file)
             self._output = pending, file, tarfile.TarFile(fileobj=file, mode="w", copybufsize=1 << 20)  # type: ignore[arg-type]
         pending, file, tar = self._output

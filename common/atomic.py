@@ -12,7 +12,7 @@ _PREFIX = ".featcache-"
 _serial = count()
 
 
-class PendingFile:
+class _PendingFile:
     """A hidden file beside `path` that takes its name on `seal`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -56,7 +56,7 @@ def write(path: str | os.PathLike[str], data: bytes | memoryview, *, replace: bo
     """Write a whole file, making its folder. Without `replace`, an existing one is a FileExistsError."""
     pending = None
     try:
-        pending = PendingFile(path)
+        pending = _PendingFile(path)
         pending.file.write(data)
         return pending.seal(replace=replace)
     except BaseException as error:

@@ -130,17 +130,20 @@ class LinkedHdf5(Files):
             return []
         try:
             with h5py.File(io.BytesIO(content), "r") as file:
-                return list(_link_names(file)) if file.attrs.get("cache_id") == self._cache_id else None
+                return _link_names(file) if file.attrs.get("cache_id") == self._cache_id else None
         except (OSError, RuntimeError, KeyError, ValueError):
             return None
 
 
-def _link_names(group: h5py.Group, prefix: str = "") -> Iterator[str]:
-    for name in group:
-        if isinstance(group.get(name, getlink=True), h5py.ExternalLink):
-            yield prefix + name
-        elif isinstance(child := group[name], h5py.Group):
-            yield from _link_names(child, f"{prefix}{name}/")
+def _link_names(file: h5py.File) -> list[str]:
+    names: list[str] = []
+
+    def visit(name: bytes, link: Any) -> None:
+        if link.type == h5py.h5l.TYPE_EXTERNAL:
+            names.append(name.decode())
+
+    file.id.links.visit(visit, info=True)  # the high-level way takes seconds for COCO
+    return names
 
 
 def _part(matrix: np.ndarray, compress: bool) -> bytes:

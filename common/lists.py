@@ -97,7 +97,7 @@ def _copy_without(lists: Sequence[Path], rows: Collection[int], destination: Pat
     """Join the lists, less some rows, as JSON Lines if the name ends in .jsonl and else as an array."""
     every = enumerate(row for path in lists for row in _rows(path))
     kept = (json.dumps(row.value).encode() for number, row in every if number not in rows)
-    pending = atomic.PendingFile(destination.absolute())
+    pending = atomic._PendingFile(destination.absolute())
     try:
         if destination.suffix == ".jsonl":
             pending.file.writelines(line + b"\n" for line in kept)

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from . import _checkpoints, _hub
-from .errors import RunError, UsageError, cause_of
+from .errors import UsageError, _is_out_of_memory, cause_of
 
 if TYPE_CHECKING:
     import torch
@@ -179,7 +179,6 @@ def load(cls: Any, files: ModelFiles, device: torch.device | str, dtype: torch.d
 
     Do not cast the result: in fp16, from_pretrained keeps the layers that would overflow in float32.
     """
-    import torch
 
     library = "transformers" if hasattr(cls, "config_class") else "diffusers"
     _check_class(cls, library, files)
@@ -202,9 +201,9 @@ def load(cls: Any, files: ModelFiles, device: torch.device | str, dtype: torch.d
         return model.to(device).eval().requires_grad_(False)
     except UsageError:
         raise
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise RunError(f"{files.name} does not fit on {device}. Free it, or use a 16-bit --dtype.") from error
     except Exception as error:  # the libraries raise all sorts for a bad config or file
+        if _is_out_of_memory(error):
+            raise
         raise UsageError(
             f"Cannot load {files.name} as {cls.__name__} ({cause_of(error)}). Check it, or fetch it again."
         ) from error

@@ -5,12 +5,15 @@ of strings. Here the rows lie in one buffer, and a value is built when it is ask
 """
 
 import marshal
+import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
+
+_BLOCK = 16  # neighbours repeat their field names and most of a path, so they are compressed together
 
 
 class PackedRows:
@@ -19,15 +22,25 @@ class PackedRows:
     def __init__(self, rows: Iterable[Any]) -> None:
         self._buffer = bytearray()
         self._offsets = array("q", [0])
-        for row in rows:
-            self._buffer += marshal.dumps(row)
+        self._count = 0
+        self._opened: tuple[int, list[bytes]] = (-1, [])
+        remaining = map(marshal.dumps, rows)
+        while block := list(islice(remaining, _BLOCK)):
+            self._buffer += zlib.compress(marshal.dumps(block), 1)
             self._offsets.append(len(self._buffer))
+            self._count += len(block)
 
     def __len__(self) -> int:
-        return len(self._offsets) - 1
+        return self._count
 
     def __getitem__(self, number: int) -> Any:
-        return marshal.loads(self._buffer[self._offsets[number] : self._offsets[number + 1]])
+        wanted, place = divmod(number, _BLOCK)
+        opened, block = self._opened
+        if opened != wanted:
+            packed = self._buffer[self._offsets[wanted] : self._offsets[wanted + 1]]
+            block = marshal.loads(zlib.decompress(packed))
+            self._opened = (wanted, block)
+        return marshal.loads(block[place])
 
 
 class Column(MutableSequence[Any]):

@@ -49,6 +49,8 @@ def main(
         import torch
 
         note(f"load {compute.dtype}")
+        if overflow == "narrow, no room" and compute.dtype == torch.float32:
+            raise RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED")
         try:
             gain = float(weights.read_text())
         except ValueError:
@@ -57,7 +59,7 @@ def main(
 
         def encode(batch):
             nonlocal encoded
-            if len(batch["pixels"]) > fits:
+            if len(batch["pixels"]) > (fits if compute.dtype == torch.float32 else 10**6):
                 raise torch.OutOfMemoryError("CUDA out of memory")
             while hold and hold_rank in (-1, rank) and encoded >= hold_after and hold.exists():
                 note(f"held {rank}")
@@ -66,7 +68,7 @@ def main(
             encoded += len(batch["pixels"])
             note(f"encode {compute.dtype} {len(batch['pixels'])}")
             feature = compute.pixels(batch["pixels"]).float().flatten(1, 2) * gain
-            if overflow == "always" or (overflow == "narrow" and compute.dtype != torch.float32):
+            if overflow == "always" or (overflow.startswith("narrow") and compute.dtype != torch.float32):
                 feature[(batch["pixels"] == 255).flatten(1).all(1)] = torch.inf  # white images
             return {"map": feature}
 

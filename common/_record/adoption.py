@@ -52,7 +52,7 @@ def compare_sample(recipe: Recipe, existing: Iterable[Item], encoder: Encoder) -
     samples = ((_Task(item, place=stored), sample, row) for row, (item, sample, stored) in enumerate(chosen))
     for batch in batches(samples, encoder.size, pin=False):
         for (task,), feature in (row for flight in encoder.start(batch) for row in encoder.finish(flight)):
-            if feature is None:
+            if isinstance(feature, str):
                 raise refusal(layout, f"{task.item.name} gives NaN or Inf now")
             ours = layout._load(layout._contents(task.item, feature))
             if difference := _difference(task.place, ours, recipe.tolerance):

@@ -106,7 +106,7 @@ class Journal:
 
     def add_at_once(self, entries: Iterable[Entry]) -> None:
         """Add all the entries or, if interrupted, none."""
-        pending = atomic.PendingFile(self._next_file())
+        pending = atomic._PendingFile(self._next_file())
         try:
             pending.file.writelines(map(_line, entries))
             pending.seal()

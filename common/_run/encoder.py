@@ -2,19 +2,24 @@
 
 import gc
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from .. import devices
 from .._messages import log
 from ..devices import Compute
-from ..errors import RunError
+from ..errors import RunError, _is_out_of_memory
 from ..items import Tensors
 from ..layouts import _Task
 from ..recipe import Encode
+from .device import capacity
 from .feed import Batch, BatchSize
+
+
+class _DoesNotFit(RunError):
+    pass
 
 
 class InFlight(NamedTuple):
@@ -33,29 +38,34 @@ class Encoder:
     ) -> None:
         self._load = load
         self._compute = compute
-        self._models: dict[torch.dtype, Encode] = {}
-        self._model(compute.dtype)
-        self._overflows = 0
+        self._models: dict[torch.dtype, Encode | None] = {}
+        if not self._model(compute.dtype):
+            narrower = ", or --dtype bf16" if compute.dtype == torch.float32 else ""
+            raise RunError(
+                f"The model does not fit on {compute.device}. Free it, or use a larger device{narrower}."
+            )
+        self._cured = 0  # batches that float32 has put right
+        self._warned = False
         self._copies = torch.cuda.Stream(compute.device) if compute.device.type == "cuda" else None
-        most_values = float("inf") if batch_size else batch_values * devices._capacity(compute)
-        self.size = BatchSize(batch_size, most_values)
+        self.size = BatchSize(batch_size, float("inf") if batch_size else batch_values * capacity(compute))
+        self._retry_size = BatchSize(batch_size, self.size.most_values / 2)
 
-    def start(self, batch: Batch, dtype: torch.dtype | None = None) -> list[InFlight]:
+    def start(self, batch: Batch, *, retry: bool = False) -> list[InFlight]:
         """Queue a batch on the device, in pieces if it does not fit."""
-        dtype = dtype or self._compute.dtype
+        dtype, size = (torch.float32, self._retry_size) if retry else (self._compute.dtype, self.size)
         values = next(iter(batch.tensors.values()))[0].numel()
         started, first = [], 0
         while first < len(batch.tasks):
-            piece = batch.rows(slice(first, first + self.size.of(values)))
+            piece = batch.rows(slice(first, first + size.of(values)))
             if flight := self._try(piece, dtype):
                 started.append(flight)
                 first += len(piece.tasks)
             else:
-                self._halve(piece, values)
+                self._halve(size, piece, values)
         return started
 
-    def finish(self, flight: InFlight) -> Iterator[tuple[list[_Task], Tensors | None]]:
-        """Each row's tasks with their feature, or with None if even float32 gives NaN or Inf."""
+    def finish(self, flight: InFlight) -> Iterator[tuple[list[_Task], Tensors | str]]:
+        """Each row's tasks with their feature, or with the reason why there is none."""
         if flight.copied:
             flight.copied.synchronize()
         overflowed = []
@@ -63,30 +73,43 @@ class Encoder:
             if is_finite:
                 yield flight.batch.tasks[row], {name: tensor[row] for name, tensor in flight.features.items()}
             elif flight.dtype == torch.float32:
-                yield flight.batch.tasks[row], None
+                yield flight.batch.tasks[row], "its feature holds NaN or Inf, even when computed in float32"
             else:
                 overflowed.append(row)
         if overflowed:
-            self._note_overflow(flight.dtype)
-            for retry in self.start(flight.batch.rows(overflowed), torch.float32):
-                yield from self.finish(retry)
+            yield from self._redo_in_float32(flight.batch.rows(overflowed))
 
-    def _model(self, dtype: torch.dtype) -> Encode:
+    def _redo_in_float32(self, batch: Batch) -> list[tuple[list[_Task], Tensors | str]]:
+        if not self._warned:
+            log.warning("A batch gave NaN or Inf. Redoing it in float32, and staying there if that recurs.")
+            self._warned = True
+        cause = "its feature holds NaN or Inf, and float32 does not fit on the device; try --dtype bf16"
+        rows: list[tuple[list[_Task], Tensors | str]] = [(tasks, cause) for tasks in batch.tasks]
+        if self._model(torch.float32):
+            with suppress(_DoesNotFit):
+                rows = [row for flight in self.start(batch, retry=True) for row in self.finish(flight)]
+        self._cured += any(not isinstance(outcome, str) for _, outcome in rows)
+        if self._cured > 1 and self._compute.dtype != torch.float32:
+            del self._models[self._compute.dtype]
+            self._compute = replace(self._compute, dtype=torch.float32)
+            self.size.most_values /= 2
+        return rows
+
+    def _model(self, dtype: torch.dtype) -> Encode | None:
+        """None if it does not fit."""
         if dtype not in self._models:
             try:
                 with torch.no_grad():
                     self._models[dtype] = self._load(replace(self._compute, dtype=dtype))
             except (RuntimeError, MemoryError) as error:
-                if not devices._is_out_of_memory(error):
+                if not _is_out_of_memory(error):
                     raise
-                raise RunError(
-                    f"The model does not fit on {self._compute.device} in {_name(dtype)}. "
-                    "Free that device, use a larger one, or try --dtype bf16."
-                ) from None
+                self._models[dtype] = None
         return self._models[dtype]
 
     def _try(self, batch: Batch, dtype: torch.dtype) -> InFlight | None:
-        encode = self._model(dtype)
+        encode = self._models[dtype]
+        assert encode
         try:
             with torch.no_grad():
                 features = {name: tensor.contiguous() for name, tensor in encode(batch.tensors).items()}
@@ -94,50 +117,37 @@ class Encoder:
                 for tensor in filter(torch.is_floating_point, features.values()):
                     finite &= tensor.isfinite().reshape(len(finite), -1).all(1).to(finite.device)
         except (RuntimeError, MemoryError) as error:
-            if devices._is_out_of_memory(error):
+            if _is_out_of_memory(error):
                 return None
             raise
         if self._copies is None:
-            return InFlight(
-                batch, {name: tensor.cpu() for name, tensor in features.items()}, finite.cpu(), None, dtype
-            )
+            features = {name: tensor.cpu() for name, tensor in features.items()}
+            return InFlight(batch, features, finite.cpu(), None, dtype)
         # On a stream of their own, so that the next batch computes meanwhile.
         self._copies.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._copies):
-            features = {name: self._to_host(tensor) for name, tensor in features.items()}
-            return InFlight(batch, features, self._to_host(finite), self._copies.record_event(), dtype)
+            features, finite = {name: _to_host(tensor) for name, tensor in features.items()}, _to_host(finite)
+            copied = torch.cuda.Event(blocking=True)  # waiting sleeps, and leaves the core to the decoders
+            copied.record()
+        return InFlight(batch, features, finite, copied, dtype)
 
-    def _to_host(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_cuda:
-            return tensor
-        tensor.record_stream(torch.cuda.current_stream())  # or its memory is reused under the copy
-        host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-        return host.copy_(tensor, non_blocking=True)
-
-    def _halve(self, batch: Batch, values: int) -> None:
+    def _halve(self, size: BatchSize, batch: Batch, values: int) -> None:
         if len(batch.tasks) == 1:
-            raise RunError(
+            raise _DoesNotFit(
                 f"One item alone ({batch.tasks[0][0].item.name}) does not fit on {self._compute.device}. "
                 "Free that device, or use a smaller size or a narrower --dtype."
             )
-        self.size.most_values = len(batch.tasks) // 2 * values
+        size.most_values = len(batch.tasks) // 2 * values
         log.warning(
-            f"Out of memory with {len(batch.tasks)} items in a batch. Going on with {self.size.of(values)}."
+            f"Out of memory with {len(batch.tasks)} items in a batch. Going on with {size.of(values)}."
         )
         gc.collect()
         torch.cuda.empty_cache()
 
-    def _note_overflow(self, dtype: torch.dtype) -> None:
-        self._overflows += 1
-        if self._overflows == 1:
-            log.warning(
-                f"A batch gave NaN or Inf in {_name(dtype)}. Redoing it in float32, and staying there "
-                "if that recurs."
-            )
-        elif self._compute.dtype != torch.float32:
-            self._compute = replace(self._compute, dtype=torch.float32)
-            del self._models[dtype]
 
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def _to_host(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_cuda:
+        return tensor
+    tensor.record_stream(torch.cuda.current_stream())  # or its memory is reused under the copy
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    return host.copy_(tensor, non_blocking=True)

@@ -69,14 +69,14 @@ class Job:
         return Record.of_run({**self.recipe.settings, "dtype": dtype}, self.recipe.models, stored)
 
     def device(self) -> torch.device:
-        from .. import devices
+        from . import device
 
-        return devices._choose(self.options.device, self.ranks)
+        return device.choose(self.options.device, self.ranks)
 
     def compute(self, dtype: str) -> Compute:
-        from .. import devices
+        from . import device
 
-        return devices._activate(self.device(), dtype, not self.options.no_fast, self.ranks)
+        return device.activate(self.device(), dtype, not self.options.no_fast, self.ranks)
 
     def encoder(self, dtype: str) -> Encoder:
         """The recipe's model, loaded on the first call."""
@@ -96,5 +96,7 @@ class Job:
     def decode_workers(self, device: torch.device) -> int:
         if self.options.num_workers is not None:
             return self.options.num_workers
-        # On a CPU the model needs the cores; beside a GPU, one drives it.
-        return max(1, self.ranks.cores // 8 if device.type == "cpu" else min(self.ranks.cores - 1, 32))
+        cores = self.ranks.cores
+        if device.type == "cpu":  # the model needs them
+            return max(1, cores // 8)
+        return cores if cores <= 4 else min(cores - 1, 32)  # one drives the GPU, where one can be spared

@@ -152,8 +152,8 @@ class RankWork:
         with self._tally.timing("disk_seconds"):
             for tasks, feature in rows:
                 for task in tasks:
-                    if feature is None:
-                        writer.fail(task, "its feature holds NaN or Inf, even when computed in float32")
+                    if isinstance(feature, str):
+                        writer.fail(task, feature)
                     else:
                         writer.write(task, feature)
 

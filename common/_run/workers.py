@@ -5,6 +5,7 @@ The standard pools share one pipe, and hang when a worker is killed in the middl
 DataLoader needs more shared memory than a container has by default.
 """
 
+import gc
 import multiprocessing
 import signal
 import sys
@@ -97,6 +98,7 @@ def _oldest(ahead: deque[tuple[Context, Future[Result]]]) -> tuple[Context, Resu
 def _serve(function: Callable[[Any], Any], pipe: Connection, inherited: list[Connection]) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # the rank decides when to stop
+    gc.freeze()  # a collection would touch, and so copy, every object of the parent
     for other in inherited:
         other.close()
     if torch := sys.modules.get("torch"):

@@ -67,6 +67,15 @@ def test_what_stays_infinite_fails_and_is_not_stored(toy, dtype):
     assert len(toy.stored()) == 3
 
 
+def test_without_room_for_float32_only_the_overflowing_item_fails(toy):
+    put(toy.fill(3).data / "c0/white.png", WHITE)
+    assert "3 done, 0 skipped, 1 failed" in toy.run(overflow="narrow, no room", dtype="fp16", status=1)
+    assert "try --dtype bf16" in toy.run(overflow="narrow", fits=0, status=1)
+    assert "The model does not fit" in toy.run(
+        "--overwrite", overflow="narrow, no room", dtype="fp32", status=1
+    )
+
+
 def test_running_out_of_memory_halves_the_batch(toy):
     output = toy.fill(20).run(batch_size=16, fits=5)
     assert "Going on with 8" in output and "Going on with 4" in output

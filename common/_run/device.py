@@ -1,0 +1,46 @@
+"""Choosing a rank's device, and how much fits on it."""
+
+import os
+
+import torch
+
+from .._ranks.environment import Ranks
+from ..devices import Compute
+from ..errors import UsageError
+
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_LARGE_GPU_BYTES = 24 << 30  # free memory from which a recipe's full batch is used
+
+
+def choose(name: str | None, ranks: Ranks) -> torch.device:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name is None and os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
+        name = "cpu"
+    try:
+        device = torch.device(name or next(kind for kind, there in available.items() if there))
+    except RuntimeError:
+        raise UsageError(f"--device {name} is not a device. Use cuda, cuda:N, mps or cpu.") from None
+    if not available.get(device.type) or (
+        device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count()
+    ):
+        usable = " or ".join(kind for kind, there in available.items() if there)
+        raise UsageError(f"--device {name}: PyTorch finds no such device here. Use {usable}.")
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", ranks.local_rank % torch.cuda.device_count())
+    return device
+
+
+def activate(device: torch.device, dtype: str, fast: bool, ranks: Ranks) -> Compute:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), ranks.cores))
+    return Compute(device, _DTYPES[dtype], fast, _DTYPES[dtype])
+
+
+def capacity(compute: Compute) -> float:
+    """The part of a large GPU's batch that suits this device, with the model already on it."""
+    if compute.device.type != "cuda":
+        return 1 / 8 if compute.device.type == "mps" else 1 / 32
+    free, _total = torch.cuda.mem_get_info(compute.device)
+    return min(1.0, free / _LARGE_GPU_BYTES * 2 / compute.dtype.itemsize)

@@ -14,20 +14,15 @@ from pathlib import Path
 from typing import Any
 
 import h5py
-import numpy as np
 
 from . import atomic
+from ._hdf5_part import DATASET, part_file
 from ._messages import log, remarks
 from ._record.identity import hash_text
 from ._record.journal import Journal
 from .errors import BadItem
 from .items import Item, Tensors
 from .layouts import Files, _Task
-
-_DATASET = "map"
-_CHUNK_BYTES = 1 << 20  # h5py's chunk cache holds one
-_PROBE_BYTES = 1 << 14
-_WORTHWHILE = 0.9  # compress a chunk if a probe of it shrinks below this
 
 
 class LinkedHdf5(Files):
@@ -37,7 +32,7 @@ class LinkedHdf5(Files):
 
     def __init__(self, root: Path, name: str, *, compress: bool) -> None:
         super().__init__(
-            root, name, lambda _, feature: _part(feature[_DATASET].numpy(), compress), self._part_name
+            root, name, lambda _, feature: part_file(feature[DATASET].numpy(), compress), self._part_name
         )
         self._cache_id = ""
         self._lane = 0
@@ -52,7 +47,7 @@ class LinkedHdf5(Files):
         import torch
 
         with h5py.File(io.BytesIO(contents[0]), "r") as part:
-            return {_DATASET: torch.from_numpy(part[_DATASET][()])}
+            return {DATASET: torch.from_numpy(part[DATASET][()])}
 
     def _tasks(self, item: Item) -> Iterator[_Task]:
         try:
@@ -110,7 +105,7 @@ class LinkedHdf5(Files):
             if "cache_id" not in file.attrs:
                 file.attrs["cache_id"] = self._cache_id
             for key in add:
-                file[key] = h5py.ExternalLink(self._part_name(key)[0], _DATASET)
+                file[key] = h5py.ExternalLink(self._part_name(key)[0], DATASET)
             for key in remove:
                 del file[key]
         atomic.write(path, buffer.getvalue())
@@ -144,35 +139,3 @@ def _link_names(file: h5py.File) -> list[str]:
 
     file.id.links.visit(visit, info=True)  # the high-level way takes seconds for COCO
     return names
-
-
-def _part(matrix: np.ndarray, compress: bool) -> bytes:
-    matrix = np.ascontiguousarray(matrix)
-    rows = min(len(matrix), max(1, _CHUNK_BYTES // matrix[0].nbytes))
-    # Compressed before h5py is entered: its own filter would hold the GIL, and one lock for all threads.
-    chunks = [(top, *_lzf(matrix[top : top + rows], rows)) for top in range(0, len(matrix), rows) if compress]
-    buffer = io.BytesIO()
-    with h5py.File(buffer, "w") as file:
-        if compress:
-            shape = (rows, matrix.shape[1])
-            dataset = file.create_dataset(
-                _DATASET, matrix.shape, matrix.dtype, chunks=shape, compression="lzf"
-            )
-            for top, data, is_raw in chunks:
-                dataset.id.write_direct_chunk((top, 0), data, filter_mask=int(is_raw))
-        else:
-            file.create_dataset(_DATASET, data=matrix)
-    return buffer.getvalue()
-
-
-def _lzf(chunk: np.ndarray, rows: int) -> tuple[bytes | memoryview, bool]:
-    """A chunk's bytes, and whether they were left raw."""
-    from imagecodecs import lzf_encode
-
-    if len(chunk) < rows:
-        chunk = np.pad(chunk, ((0, rows - len(chunk)), (0, 0)))
-    raw: Any = chunk.data.cast("B")
-    probe = raw[len(raw) // 2 :][:_PROBE_BYTES]
-    if len(lzf_encode(probe)) < _WORTHWHILE * len(probe) and len(packed := lzf_encode(raw)) < len(raw):
-        return bytes(packed), False
-    return raw, True

@@ -111,7 +111,7 @@ def run_to_end(command):
 
 
 def kill_once(command, draw):
-    """Most kills land while outputs are being written, and the rest during start-up. False if it ended first."""
+    """Most kills land while outputs are written, and the rest in start-up. False if it ended first."""
     processes = start(command, draw.choice([1, 1, 2]))
     if draw.random() < 0.8:
         next((line for line in processes[0].stdout if "plain PyTorch" in line or "fast path" in line), None)

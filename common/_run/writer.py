@@ -14,7 +14,7 @@ from ..items import Tensors
 from ..layouts import Files, _Task
 from .tally import Tally
 
-_THREADS = 8  # they mostly wait in fsync
+_THREADS = 32  # they mostly wait in fsync, which a file system can serve for many at once
 _MOST_BYTES = 1 << 30
 _MOST_TASKS = 4096
 _COMMIT_SECONDS = 2.0

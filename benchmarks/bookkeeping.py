@@ -39,7 +39,7 @@ _LAYOUTS = {  # whether an item has an input file, and the sizes of its outputs
     "a tar shard of 1,000 latents": (False, [1000 * 8 * 64 * 64 * 2]),
 }
 _LEGEND = f"""\
-- Times are an item's: medians of rounds that take turns, through the loop's eight writer threads.
+- Times are an item's: medians of rounds that take turns, through the loop's writer threads.
 - Plain writes end in the page cache. The kernel's later work on them is not in their CPU time, and is
   in their wall time only "once synced".
 - The writers work beside the model. So the record costs a run its CPU time, where no core is idle, and

@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
+from .items import Item, Sample, Source, Tensors
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from .devices import Compute
-    from .items import Item, Sample, Source, Tensors
     from .layouts import Files
     from .models import ModelFiles
 
-Encode: TypeAlias = "Callable[[Tensors], Tensors]"
+Encode: TypeAlias = Callable[[Tensors], Tensors]
 """From stacked samples, on the host, to their features, on the device and in the type to store.
 
 An item fails if a floating-point result holds NaN or Inf, whether the layout stores it or not.

@@ -5,6 +5,7 @@ import json
 import os
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -121,3 +122,22 @@ def test_progress_is_plain_lines_without_a_terminal(toy, monkeypatch):
     monkeypatch.setattr("common._run.progress._FIRST_LINE_SECONDS", 0.5)
     output = toy.fill(6).run(delay=0.4, batch_size=1)
     assert "/6 items, " in output and " left, 0 failed" in output and "\r" not in output
+
+
+def test_a_device_that_works_ahead_gets_its_next_batch_before_it_is_awaited(toy, monkeypatch):
+    """CUDA's order of events, with a mock for the event that ends a copy."""
+    from common._run.encoder import Encoder
+
+    happened, queue = [], Encoder._try
+
+    def queue_with_event(self, batch, dtype):
+        number = happened.count("queued")
+        happened.append("queued")
+        copied = SimpleNamespace(synchronize=lambda: happened.append(number))
+        return queue(self, batch, dtype)._replace(copied=copied)
+
+    monkeypatch.setattr(Encoder, "_try", queue_with_event)
+    monkeypatch.setattr("common._run.feed.Ahead.is_ready", lambda self: True)
+    toy.fill(5).run(batch_size=2)
+    assert happened == ["queued", "queued", 0, "queued", 1, 2]
+    toy.assert_right()

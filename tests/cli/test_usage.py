@@ -48,7 +48,7 @@ def test_help_shows_a_command_and_imports_nothing_heavy(tmp_path, script):
         (1, "--data-path {photos} --code-path flip --image-size 100", "multiple of 16"),
         (2, "--model-path {t5}", "reads --anno-file"),
         (2, "--model-path {t5} --anno-file none.jsonl", "Cannot read the list none.jsonl"),
-        (2, "--model-path {t5} --anno-file junk.jsonl", "tokenizer_2"),
+        (2, "--model-path {t5} --anno-file junk.jsonl", "has no tokenizer in"),
         (2, "--model-path {pyramid} --anno-file junk.jsonl", "No row can be used"),
         (3, "--image-root nowhere", "--image-root"),
         (3, "--image-root {photos} --annotations junk.jsonl --sd-version {sd}", "line 1: not valid JSON"),

@@ -1,6 +1,8 @@
 """Choosing a rank's device, and how much fits on it."""
 
+import ctypes
 import os
+import platform
 
 import torch
 
@@ -33,9 +35,20 @@ def choose(name: str | None, ranks: Ranks) -> torch.device:
 def activate(device: torch.device, dtype: str, fast: bool, ranks: Ranks) -> Compute:
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    elif device.type == "cpu":
+        _reuse_freed_memory()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(torch.get_num_threads(), ranks.cores))
     return Compute(device, _DTYPES[dtype], fast, _DTYPES[dtype])
+
+
+def _reuse_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and the next one pays for every page again."""
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(m_mmap_max, 0)
+        libc.mallopt(m_trim_threshold, 2**31 - 1)
 
 
 def capacity(compute: Compute) -> float:

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from common.models import ModelFiles
     from common.recipe import Cached, Encode
 
+__all__ = ["app", "main"]  # the rest is the recipe: to read and to copy, not to import
+
 Layout = Literal["pyramid", "pixart-alpha", "pixart-sigma", "webdataset"]
 ModelName = Literal["pyramid_flux", "pyramid_mmdit"]
 MAX_LENGTH = {"pyramid": 128, "pixart-alpha": 120, "pixart-sigma": 300, "webdataset": 300}

@@ -27,7 +27,11 @@ if TYPE_CHECKING:
     from common.lists import Row
     from common.recipe import Cached, Encode
 
+__all__ = ["app", "main"]  # the rest is the recipe: to read and to copy, not to import
+
 Layout = Literal["ddt", "pixart-alpha", "pixart-sigma", "webdataset"]
+SD_VAE = "stabilityai/sd-vae-ft-ema"
+SDXL_VAE = "madebyollin/sdxl-vae-fp16-fix"
 
 
 def main(
@@ -76,10 +80,8 @@ def main(
 
     crop = Crop(layout, image_size, flip, common.buckets.table(image_size) if multi_scale else None)
     decoder = common.images.Decoder(images, default_exif="ignore" if layout == "ddt" else "apply")
-    default_vae = "madebyollin/sdxl-vae-fp16-fix" if layout == "pixart-sigma" else "stabilityai/sd-vae-ft-ema"
-    autoencoder = common.autoencoders.describe(
-        vae or default_vae, config=vae_config, revision=options.revision
-    )
+    vae = vae or (SDXL_VAE if layout == "pixart-sigma" else SD_VAE)
+    autoencoder = common.autoencoders.describe(vae, config=vae_config, revision=options.revision)
     for height, width in crop.buckets.values() if crop.buckets else [(image_size, image_size)]:
         autoencoder.check_size(height, width)
 
@@ -146,10 +148,8 @@ def load_encoder(autoencoder: Autoencoder, layout: Layout, compute: Compute) -> 
     def encode(batch: Tensors) -> Tensors:
         mean, logvar = common.autoencoders.posterior(vae, compute.pixels(batch["pixels"]))
         if layout == "ddt":  # a deterministic autoencoder gets the least variance that the clamp allows
-            return {
-                "mean": mean.half(),
-                "logvar": (torch.full_like(mean, -30) if logvar is None else logvar).half(),
-            }
+            logvar = torch.full_like(mean, -30) if logvar is None else logvar
+            return {"mean": mean.half(), "logvar": logvar.half()}
         std = torch.zeros_like(mean) if logvar is None else torch.exp(0.5 * logvar.float())
         latent = torch.cat([mean.float(), std.float()], dim=1)
         return {"latent": latent.half() if layout == "webdataset" else latent}
@@ -188,17 +188,13 @@ def pixart_layout(
     def item(row: Row) -> list[Item]:
         path = row.path("path")
         ratio = common.buckets.nearest(crop.buckets, common.pixart.shape_ratio(row)) if crop.buckets else 0.0
-        return [
-            common.items.Item(
-                f"{folder}/{data.name(path, '.npy')}", os.path.abspath(root / path), ratio=ratio
-            )
-        ]
+        key = f"{folder}/{data.name(path, '.npy')}"
+        return [common.items.Item(key, os.path.abspath(root / path), ratio=ratio)]
 
-    name = folder.replace("/", "-")
-    files = common.layouts.Files(
-        output or data_path, name, lambda _, feature: common.formats.npy(feature["latent"])
-    )
-    return data.source(item), files
+    def save(_item: Item, feature: Tensors) -> bytes:
+        return common.formats.npy(feature["latent"])
+
+    return data.source(item), common.layouts.Files(output or data_path, folder.replace("/", "-"), save)
 
 
 def shard_layout(data_path: str, output: Path, autoencoder: Autoencoder) -> tuple[Source, Files]:
@@ -219,9 +215,8 @@ def draw_preview(
 
     def decode(row: Cached) -> tuple[Any, Any]:
         latent = next(row.stored[name] for name in ("mean", "latent", "array") if name in row.stored)
-        return row.sample.arrays["pixels"], common.autoencoders.decode(
-            vae, latent[None, : autoencoder.channels]
-        )[0]
+        mean = latent[None, : autoencoder.channels]
+        return row.sample.arrays["pixels"], common.autoencoders.decode(vae, mean)[0]
 
     return common.preview.reconstructions(cached, decoder.image, decode)
 

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from common.lists import Row
     from common.recipe import Cached, Encode
 
+__all__ = ["app", "main"]  # the rest is the recipe: to read and to copy, not to import
+
 Dataset = Literal["imagenet", "pexels", "coco", "openimage", "t2i_image"]
 DOWNSCALE = {"VQ-16": 16, "VQ-8": 8}
 VECTORS_AT_ONCE = 8192  # their distances to 16,384 codes take 0.5 GB

@@ -14,7 +14,7 @@ Features = dict[str, torch.Tensor]
 
 
 def landing_times(job: Job, output: Path) -> list[float]:
-    """A file's change time is that of its last write or, for ours, of the rename after its fsync."""
+    """A file's change time is that of its last write or, for ours, of its rename."""
     if job.kind == "sd_attention" and not (output / "parts").exists():
         with h5py.File(output / "rank_0.h5") as file:
             return [each.attrs["landed"] for group in file.values() for each in group.values()]

@@ -12,7 +12,7 @@ from ._tables import figure, print_table, size
 
 _LEGEND = """\
 - Weights are random. A baseline takes the first of the items that ours takes, and at most one worker a core.
-- items/s is from when outputs land, after a warm-up. Ours land after an fsync; a baseline's need not.
+- items/s is from when outputs land, after a warm-up. Ours are flushed to the disk; a baseline's are not.
 - Start-up is the time by which a run is longer than its items at that rate, with empty compiler caches.
 - The ceiling's share counts, for both sides, only the arithmetic that the output needs.
 - Memory is at its peak: PyTorch's tensors on the device, and the PSS of all processes on the host.

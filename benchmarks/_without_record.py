@@ -1,4 +1,4 @@
-"""The loop with plain reads and writes: no hashes, stats, fsync, rename or journal. Only for measuring.
+"""The loop with plain reads and writes: no hashes, stats, flush, rename or journal. Only for measuring.
 
 python -m benchmarks._without_record SCRIPT [FLAGS]
 """

@@ -1,4 +1,4 @@
-"""What the record and its safeguards cost: hashes of input and output, stats, fsync, rename, journal."""
+"""What the record and its safeguards cost: hashes of input and output, stats, flush, rename, journal."""
 
 import os
 import shutil

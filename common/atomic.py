@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from itertools import count
 
+from ._flusher import Flusher
+
 _TOKEN = secrets.token_hex(6)  # marks this process's temporary files, and its claim
 _PREFIX = ".featcache-"
 _serial = count()
@@ -25,9 +27,12 @@ class _PendingFile:
             os.makedirs(folder, exist_ok=True)
             self.file = open(self._temporary, "xb")  # noqa: SIM115
 
-    def seal(self, *, replace: bool = True) -> os.stat_result:
+    def seal(self, *, replace: bool = True, flusher: Flusher | None = None) -> os.stat_result:
         self.file.flush()
-        os.fsync(self.file.fileno())
+        if flusher:
+            flusher.add(self.file.fileno(), self.path)
+        else:
+            os.fsync(self.file.fileno())
         stat = os.fstat(self.file.fileno())
         self.file.close()
         if replace or not self._linked():
@@ -54,11 +59,22 @@ class _PendingFile:
 
 def write(path: str | os.PathLike[str], data: bytes | memoryview, *, replace: bool = True) -> os.stat_result:
     """Write a whole file, making its folder. Without `replace`, an existing one is a FileExistsError."""
+    return _write(path, data, replace=replace)
+
+
+def _write(
+    path: str | os.PathLike[str],
+    data: bytes | memoryview,
+    *,
+    replace: bool = True,
+    flusher: Flusher | None = None,
+) -> os.stat_result:
+    """With a `flusher`, the file is safe from a power cut only after that has flushed."""
     pending = None
     try:
         pending = _PendingFile(path)
         pending.file.write(data)
-        return pending.seal(replace=replace)
+        return pending.seal(replace=replace, flusher=flusher)
     except BaseException as error:
         if pending:
             pending.discard()

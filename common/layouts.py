@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from . import atomic, formats
+from ._flusher import Flusher
 from ._record.identity import Identity, combine, hash_bytes, output_stamp
 from ._record.journal import Entry, Journal
 from .items import Item, Tensors
@@ -48,6 +49,7 @@ class Files:
         self._prefix = str(self.root)
         self._save = save
         self._names = paths
+        self._flusher = Flusher()
 
     # The rest is how the loop talks to a layout.
 
@@ -58,9 +60,10 @@ class Files:
         yield _Task(item)
 
     def _write(self, task: _Task, feature: Tensors) -> tuple[Entry | None, int]:
-        """Store a feature. Returns the item's entry, once it is whole on disk, and the bytes written."""
+        """Store a feature. Returns the item's entry, once its files are whole, and the bytes written."""
         contents = self._contents(task.item, feature)
-        stats = [atomic.write(*pair) for pair in zip(self._paths(task.item.key), contents, strict=True)]
+        files = zip(self._paths(task.item.key), contents, strict=True)
+        stats = [atomic._write(path, content, flusher=self._flusher) for path, content in files]
         digest = combine(*map(hash_bytes, contents))
         return Entry(task.item.key, *task.identity, digest, output_stamp(stats), 1), sum(map(len, contents))
 

@@ -14,7 +14,7 @@ from ..items import Tensors
 from ..layouts import Files, _Task
 from .tally import Tally
 
-_THREADS = 32  # they mostly wait in fsync, which a file system can serve for many at once
+_THREADS = 32  # they may wait in fsync, which a file system can serve for many at once
 _MOST_BYTES = 1 << 30
 _MOST_TASKS = 4096
 _COMMIT_SECONDS = 2.0
@@ -52,6 +52,7 @@ class Writer:
         self._error: Exception | None = None
 
     def __enter__(self) -> Writer:
+        self._layout._flusher.look_at_disk()
         self._recorder.start()
         return self
 
@@ -122,6 +123,7 @@ class Writer:
                 closing = self._closing.wait(_COMMIT_SECONDS)
                 with self._changed:
                     entries, self._finished = self._finished, []
+                self._layout._flusher.flush()  # after taking the entries, so that it covers them all
                 self._commit(entries)
         except Exception as error:
             self._error = self._error or error

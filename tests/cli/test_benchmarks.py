@@ -73,6 +73,7 @@ def test_only_the_recorded_side_of_bookkeeping_syncs_files(tmp_path, monkeypatch
     synced = []
     monkeypatch.setattr("os.fsync", synced.append)
     monkeypatch.setattr("os.sync", lambda: None)
+    monkeypatch.setattr("common._flusher._LOCAL_TYPES", ())
     items = [Item(str(index), text="a cat") for index in range(3)]
     with without_record():
         _read_and_write(items, [b"feature"], tmp_path / "output")

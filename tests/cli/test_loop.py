@@ -95,6 +95,7 @@ def test_a_writers_error_stops_the_run_and_keeps_what_is_finished(toy, monkeypat
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fail)
+        patch.setattr("common._flusher._LOCAL_TYPES", ())
         output = toy.run(status=1)
     assert message in output and str(toy.output) in output and not list(toy.output.rglob("*.tmp"))
     assert "1 skipped" in toy.run()
@@ -103,7 +104,7 @@ def test_a_writers_error_stops_the_run_and_keeps_what_is_finished(toy, monkeypat
 
 def test_a_stalled_disk_holds_decoding_back_and_the_summary_says_so(toy, monkeypatch):
     monkeypatch.setattr("common._run.writer._MOST_TASKS", 4)
-    write, stall, ahead = atomic.write, threading.Lock(), []
+    write, stall, ahead = atomic._write, threading.Lock(), []
 
     def stalled_write(path, *arguments, **options):
         with stall:
@@ -112,7 +113,7 @@ def test_a_stalled_disk_holds_decoding_back_and_the_summary_says_so(toy, monkeyp
                 ahead.append(len(toy.traced("decode")))
         return write(path, *arguments, **options)
 
-    monkeypatch.setattr(atomic, "write", stalled_write)
+    monkeypatch.setattr(atomic, "_write", stalled_write)
     output = toy.fill(200).run(batch_size=2, num_workers=1)
     assert 4 < ahead[0] < 50  # writing overlaps decoding, within bounds
     assert "waiting for the disk" in output and "200 done" in output

@@ -124,20 +124,6 @@ def test_an_output_lost_in_a_power_cut_is_not_counted_as_done(toy, layout, lose)
     toy.assert_right()
 
 
-def test_an_output_reaches_the_disk_before_its_name_and_its_entry(toy, monkeypatch):
-    synced, unsynced = set(), []
-    fsync, replace = os.fsync, os.replace
-    monkeypatch.setattr(os, "fsync", lambda fd: (fsync(fd), synced.add(os.fstat(fd).st_ino)))
-
-    def checked_replace(source, target):
-        unsynced.extend([target] * (os.stat(source).st_ino not in synced))
-        replace(source, target)
-
-    monkeypatch.setattr(os, "replace", checked_replace)
-    toy.fill(4).run()
-    assert not unsynced and {path.stat().st_ino for path in toy.output.rglob("*.npy")} <= synced
-
-
 def test_lost_or_damaged_rank_files_are_rebuilt_without_encoding(toy):
     toy.fill(4, "hdf5").run()
     os.truncate(toy.output / "rank_0.h5", 500)

@@ -130,7 +130,7 @@ def _read_and_write(items: list[Item], contents: list[bytes], output: Path) -> C
     journal, tally = Journal(layout.record_folder, "0"), Tally()
     os.sync()
     cpu_started, started = time.process_time(), time.perf_counter()
-    with Writer(layout, tally, journal.append, lambda *_: None) as writer:
+    with layout._flusher, Writer(layout, tally, journal.append, lambda *_: None) as writer:
         for item in items:
             writer.write(_Task(item, identity=feed.read_input(item)[1]), {})
     cpu, wall = time.process_time() - cpu_started, time.perf_counter() - started

@@ -9,7 +9,10 @@ import os
 import platform
 import re
 import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 _SMALL_BYTES = 256 << 10
 _MOST_DIRTY_BYTES = 512 << 20  # syncfs waits for other programs' data too, and no signal cuts it short
@@ -19,36 +22,84 @@ _PROC = Path("/proc")
 
 
 class Flusher:
-    """A file given to `add` is on the disk once the next `flush` has returned."""
+    """Ask `defers` of each new file, fsync it if not, and else `add` it once it has its name."""
 
     def __init__(self) -> None:
         self._devices = _local_devices()
-        self._is_brief = False
-        self._waiting: dict[int, tuple[int, str]] = {}  # a descriptor and its path, for each device
+        self._is_quiet = False
+        # One for each device, and kept: syncfs reports the errors since its descriptor was opened.
+        self._descriptors: dict[int, int] = {}
+        self._waiting: list[str] = []
+        self._error: OSError | None = None
         self._lock = threading.Lock()
 
-    def add(self, descriptor: int, path: str) -> None:
+    def __enter__(self) -> Self:
+        self._error = None
+        self._look_at_disk()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):  # files are left waiting only by a run that has failed already
+            self.flush()
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
+
+    def defers(self, descriptor: int) -> bool:
         stat = os.fstat(descriptor)
-        if not (self._is_brief and stat.st_size <= _SMALL_BYTES and stat.st_dev in self._devices):
-            os.fsync(descriptor)
-            return
+        if not (self._is_quiet and stat.st_size <= _SMALL_BYTES and stat.st_dev in self._devices):
+            return False
         with self._lock:
-            if stat.st_dev not in self._waiting:
-                self._waiting[stat.st_dev] = os.dup(descriptor), path
+            if stat.st_dev not in self._descriptors:
+                self._descriptors[stat.st_dev] = os.dup(descriptor)
+        return True
+
+    def add(self, path: str) -> None:
+        with self._lock:
+            self._waiting.append(path)
 
     def flush(self) -> None:
+        """Put the added files on the disk or remove them: an error shows once, and they would look whole."""
         with self._lock:
-            waiting, self._waiting = self._waiting, {}
+            paths, self._waiting = self._waiting, []
         try:
-            for descriptor, path in waiting.values():
-                _syncfs(descriptor, path)
-        finally:
-            for descriptor, _ in waiting.values():
-                os.close(descriptor)
-        self.look_at_disk()
+            if self._error:
+                raise self._error
+            self._flush_together(paths)
+        except OSError as error:
+            self._error = error
+            for path in paths:
+                with suppress(OSError):
+                    os.unlink(path)
+            raise
 
-    def look_at_disk(self) -> None:
-        self._is_brief = bool(self._devices) and _dirty_bytes() < _MOST_DIRTY_BYTES
+    def flush_existing(self, paths: Iterable[str]) -> None:
+        """For files that a copy, or a killed run, may have left in the page cache alone."""
+        self._flush_together([path for path in paths if _fsync(path, unless=self.defers)])
+
+    def _flush_together(self, paths: list[str]) -> None:
+        self._look_at_disk()
+        if not self._is_quiet:
+            for path in paths:
+                _fsync(path)
+        elif paths:
+            for descriptor in list(self._descriptors.values()):
+                _syncfs(descriptor, paths[0])
+
+    def _look_at_disk(self) -> None:
+        self._is_quiet = bool(self._devices) and _dirty_bytes() < _MOST_DIRTY_BYTES
+
+
+def _fsync(path: str, unless: Callable[[int], bool] = lambda _: False) -> bool:
+    """Returns whether it was put off. A file that is gone is no error: no run counts it as done."""
+    with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+        if unless(file.fileno()):
+            return True
+        try:
+            os.fsync(file.fileno())
+        except OSError as error:
+            error.filename = path
+            raise
+    return False
 
 
 def _syncfs(descriptor: int, path: str) -> None:

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, even across a kill or a power cut."""
+"""Files that appear whole or not at all."""
 
 import errno
 import os
@@ -29,14 +29,15 @@ class _PendingFile:
 
     def seal(self, *, replace: bool = True, flusher: Flusher | None = None) -> os.stat_result:
         self.file.flush()
-        if flusher:
-            flusher.add(self.file.fileno(), self.path)
-        else:
+        deferred = flusher and flusher.defers(self.file.fileno())
+        if not deferred:
             os.fsync(self.file.fileno())
         stat = os.fstat(self.file.fileno())
         self.file.close()
         if replace or not self._linked():
             os.replace(self._temporary, self.path)
+        if flusher and deferred:
+            flusher.add(self.path)
         return stat
 
     def discard(self) -> None:
@@ -58,7 +59,10 @@ class _PendingFile:
 
 
 def write(path: str | os.PathLike[str], data: bytes | memoryview, *, replace: bool = True) -> os.stat_result:
-    """Write a whole file, making its folder. Without `replace`, an existing one is a FileExistsError."""
+    """Write a whole file to the disk, making its folder.
+
+    Without `replace`, an existing one is a FileExistsError.
+    """
     return _write(path, data, replace=replace)
 
 

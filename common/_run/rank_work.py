@@ -17,7 +17,7 @@ from .._record.audit import Audit, State
 from .._record.claims import Claim
 from .._record.failures import Failures
 from .._record.header import Record
-from .._record.journal import Entry, Journal
+from .._record.journal import Entries, Entry, Journal
 from ..errors import RunError
 from ..items import Item, Sample
 from ..layouts import _Task
@@ -48,6 +48,10 @@ class RankWork:
         self.saw_outdated = False
 
     def run(self) -> None:
+        with self._layout._flusher:
+            self._run()
+
+    def _run(self) -> None:
         to_do = self._plan()
         self._tally.to_do, self._tally.planned = len(to_do), 1
         if not len(to_do):
@@ -90,9 +94,9 @@ class RankWork:
             for sample, cause in finding.left_out:
                 self._failures.add(sample, cause, was_to_do=False)
             if len(refreshed) >= 1000:
-                self._commit(refreshed)
+                self._commit_found(refreshed, audit.entries)
                 refreshed = []
-        self._commit(refreshed)
+        self._commit_found(refreshed, audit.entries)
         self._layout._list(unlisted)
         self._tally.skipped = int(np.count_nonzero(audit.states == State.DONE))
         to_do = indices[~np.isin(audit.states, (State.DONE, State.NO_INPUT))]
@@ -167,6 +171,18 @@ class RankWork:
             for note in result.sample.notes:
                 self._tally.note(note, [task.item.path or task.item.name])
             yield task, result.sample, result.sameness
+
+    def _commit_found(self, found: list[Entry], recorded: Entries) -> None:
+        """An output that reads whole may not be on the disk, unless it is the file that was recorded."""
+        for_new_files = (
+            entry
+            for entry in found
+            if not (old := recorded.get(entry.key)) or old.output_stamp != entry.output_stamp
+        )
+        self._layout._flusher.flush_existing(
+            path for entry in for_new_files for path in self._layout._paths(entry.key)
+        )
+        self._commit(found)
 
     def _commit(self, entries: list[Entry]) -> None:
         self._claim.verify()

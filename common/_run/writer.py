@@ -52,7 +52,6 @@ class Writer:
         self._error: Exception | None = None
 
     def __enter__(self) -> Writer:
-        self._layout._flusher.look_at_disk()
         self._recorder.start()
         return self
 

@@ -2,11 +2,14 @@
 
 import errno
 import os
+import shutil
 import sys
+import time
 
+import psutil
 import pytest
 
-from common import _flusher
+from common import _flusher, atomic
 from common._record.journal import Journal
 from tests.support import put
 
@@ -34,6 +37,10 @@ def flushed(toy, monkeypatch):
     seen = {"fsync": set(), "syncfs": set(), "too early": []}
     append = Journal.append
 
+    def slow_syncfs(*_):
+        seen["syncfs"].update(inodes(toy))
+        time.sleep(0.05)  # files that are finished meanwhile must wait for the next one
+
     def checked_append(journal, entries):
         safe = seen["fsync"] | seen["syncfs"]
         for entry in entries:
@@ -42,7 +49,7 @@ def flushed(toy, monkeypatch):
         append(journal, entries)
 
     monkeypatch.setattr(os, "fsync", lambda descriptor: seen["fsync"].add(os.fstat(descriptor).st_ino))
-    monkeypatch.setattr(_flusher, "_syncfs", lambda *_: seen["syncfs"].update(inodes(toy)))
+    monkeypatch.setattr(_flusher, "_syncfs", slow_syncfs)
     monkeypatch.setattr(Journal, "append", checked_append)
     monkeypatch.setattr("common._run.writer._COMMIT_SECONDS", 0.02)
     return seen
@@ -79,30 +86,52 @@ def test_elsewhere_each_file_is_flushed_before_it_gets_its_name(toy, machine, fl
     assert len(inodes(toy)) == 4 and not flushed["syncfs"] and not flushed["too early"]
 
 
-def test_large_files_and_those_written_once_the_disk_is_busy_are_flushed_at_once(tmp_path, machine, flushed):
-    flusher = _flusher.Flusher()
+def test_large_files_are_flushed_at_once_and_a_disk_that_gets_busy_is_not_waited_for(toy, machine, flushed):
+    def write(name, size):
+        return atomic._write(toy.output / name, bytes(size), flusher=flusher).st_ino
 
-    def is_flushed_at_once(name, size):
-        with put(tmp_path / name, bytes(size)).open("ab") as file:
-            flusher.add(file.fileno(), name)
-        return (tmp_path / name).stat().st_ino in flushed["fsync"]
-
-    flusher.look_at_disk()
-    assert is_flushed_at_once("large", 1 << 20) and not is_flushed_at_once("small", 4000)
-    machine(dirty_kb=9_000_000)
-    flusher.flush()
-    assert is_flushed_at_once("later", 4000)
+    with _flusher.Flusher() as flusher:
+        large, small = write("large.npy", 1 << 20), write("small.npy", 4000)
+        assert flushed["fsync"] == {large}
+        machine(dirty_kb=9_000_000)
+        flusher.flush()
+        assert flushed["fsync"] == {large, small}
+        assert write("later.npy", 4000) in flushed["fsync"]
+    assert not flushed["syncfs"]
 
 
-def test_nothing_is_recorded_if_the_shared_flush_fails(toy, machine, monkeypatch):
-    def fail(_, path):
-        raise OSError(errno.EIO, os.strerror(errno.EIO), path)
+@pytest.mark.parametrize("kind", ["ext4", "nfs4"])
+def test_outputs_that_a_run_finds_are_flushed_before_it_records_them(toy, machine, flushed, kind):
+    machine(kind)
+    toy.fill(4).run()
+    copy = shutil.copytree(toy.output, toy.folder / "copy", copy_function=shutil.copy)
+    for path in copy.rglob("*.npy"):
+        os.utime(path, (1e9, 1e9))
+    toy.output = copy
+    for each in flushed.values():
+        each.clear()
+    assert "0 done, 4 skipped" in toy.run()
+    assert inodes(toy) <= flushed["fsync"] | flushed["syncfs"] and not flushed["too early"]
 
-    with monkeypatch.context() as patch:
-        patch.setattr(_flusher, "_syncfs", fail)
-        output = toy.fill(4).run(status=1)
+
+def test_if_the_shared_flush_fails_its_files_go_and_the_recorded_ones_stay(toy, machine, monkeypatch):
+    toy.fill(30).run(limit=2)
+    recorded, errors = inodes(toy), [OSError(errno.EIO, os.strerror(errno.EIO))]
+
+    def fail_once(_, path):
+        if errors:
+            time.sleep(0.1)
+            errors[0].filename = path
+            raise errors.pop()
+
+    monkeypatch.setattr(_flusher, "_syncfs", fail_once)
+    monkeypatch.setattr("common._run.writer._COMMIT_SECONDS", 0.02)
+    output = toy.run(status=1, batch_size=1, delay=0.02)
     assert "Input/output error" in output and str(toy.output) in output
-    assert "4 done, 0 skipped" in toy.run()
+    assert inodes(toy) == recorded
+    assert not [file for file in psutil.Process().open_files() if str(toy.output) in file.path]
+    assert "28 done, 2 skipped" in toy.run()
+    toy.assert_right()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="syncfs is Linux's")

@@ -107,9 +107,10 @@ def main(
         noise_level(models["scheduler"], time_step)
         _, tokens = choose_layers(empty_unet(unet), teacher, vae)
     decoder = common.images.Decoder(images, default_exif="ignore", min_side=10)
+    resize = partial(common.transforms.resize_longest, size=image_size, fast=images.resizes_fast(options))
 
     def prepare(item: Item, data: bytes) -> Sample:
-        sample = decoder.sample(data, partial(common.transforms.resize_longest, size=image_size))
+        sample = decoder.sample(data, resize)
         digest = hashlib.sha256(f"{seed}:{item.key}".encode()).digest()
         sample.arrays["seed"] = np.array(int.from_bytes(digest[:4], "big"), np.int64)
         return sample
@@ -123,6 +124,8 @@ def main(
         models=models,
         batch_values=8 * 3 * 512 * 512,
         feature_bytes=2 * tokens**2,
+        sample_bytes=3 * image_size**2,
+        input_advice=images.input_advice(options),
         disk_advice="--compression lzf" if compression == "none" else "a lower --image-size",
         preview=lambda cached, _compute: common.preview.heat_maps(cached),
     )

@@ -123,14 +123,16 @@ def main(
         common.folders.require_folder(Path(data_path))
 
     autoencoder = common.autoencoders.describe(vae or row.vae, config=vae_config, revision=options.revision)
+    is_shards = layout == "webdataset"  # which have no original whose exact pixels to keep
+    make_crop = partial(Crop, flip=flip, fast=images.resizes_fast(options, by_default=is_shards))
     if multi_scale:  # a transformer cuts latents into 2×2 patches
         multiple = 2 * autoencoder.downscale if row.any_buckets else None
-        crop = Crop(image_size, flip, buckets=common.buckets.table(image_size, multiple=multiple))
+        crop = make_crop(image_size, buckets=common.buckets.table(image_size, multiple=multiple))
     elif size or frames:
         height, width = common.buckets.parse_size(size or f"{image_size}x{image_size}")
-        crop = Crop(min(height, width), flip, buckets={height / width: (height, width)})
+        crop = make_crop(min(height, width), buckets={height / width: (height, width)})
     else:
-        crop = Crop(image_size, flip, square=row.square)
+        crop = make_crop(image_size, square=row.square)
     for height, width in crop.shapes:
         autoencoder.check_size(height, width)
     size_name = "{}x{}".format(*crop.shapes[0]) if size else image_size
@@ -151,10 +153,11 @@ def main(
         layout=cache.files,
         settings={**settings, **decoder.settings, **autoencoder.settings, **cache.settings},
         models={"vae": autoencoder.files},
-        gpu_dtype=row.gpu_dtype,
+        gpu_dtype=row.gpu_dtype if autoencoder.takes_fp16 else "fp32",
         feature_bytes=row.value_bytes * values + row.pixel_bytes * pixels,
         sample_bytes=3 * pixels,
         disk_advice=row.disk_advice,
+        input_advice=images.input_advice(options, by_default=is_shards),
         order=(lambda item: round(100 * item.ratio)) if multi_scale else None,  # so that batches fill
         preview=partial(draw_preview, job),
     )
@@ -192,6 +195,7 @@ class Crop:
 
     size: int
     flip: bool
+    fast: bool
     buckets: dict[float, tuple[int, int]] | None = None
     square: Literal["adm", "pixart"] = "adm"
 
@@ -207,11 +211,11 @@ class Crop:
 
         if self.buckets:
             shape = self.shape_for(ratio or image.height / image.width)
-            image = common.transforms.bucket_crop(image, shape, self.size)
+            image = common.transforms.bucket_crop(image, shape, self.size, fast=self.fast)
         elif self.square == "pixart":
-            image = common.transforms.pixart_crop(image, self.size)
+            image = common.transforms.pixart_crop(image, self.size, fast=self.fast)
         else:
-            image = common.transforms.adm_crop(image, self.size)
+            image = common.transforms.adm_crop(image, self.size, fast=self.fast)
         return ImageOps.mirror(image) if self.flip else image
 
 

@@ -86,6 +86,7 @@ def main(
     source = replace(source, items=numbered, partial=False)  # a second list would take the same numbers
     decoder = common.images.Decoder(images)
     crop_size = int(image_size * crop_range) if ten_crop else image_size
+    crop = partial(common.transforms.adm_crop, size=crop_size, fast=images.resizes_fast(options))
     augmentations = 10 if ten_crop else 2
 
     checkpoint = common.models.locate_file(
@@ -104,7 +105,7 @@ def main(
 
     recipe = common.recipe.Recipe(
         source=source,
-        prepare=decoder.prepare(partial(common.transforms.adm_crop, size=crop_size)),
+        prepare=decoder.prepare(crop),
         load=lambda compute: make_encoder(load_tokenizer(compute), image_size, ten_crop, compute),
         layout=llamagen_files(code_path, f"{dataset}{image_size}"),
         settings={
@@ -117,6 +118,8 @@ def main(
         models={"vq_ckpt": checkpoint},
         batch_values=128 * 3 * 256 * 256 // augmentations,
         feature_bytes=8 * augmentations * (image_size // downscale) ** 2,
+        sample_bytes=3 * crop_size**2,
+        input_advice=images.input_advice(options),
         gap_warning=GAP_WARNING,
         preview=partial(draw_preview, load_tokenizer, decoder, image_size),
     )

@@ -32,7 +32,7 @@ from .errors import RunError
 Context = TypeVar("Context")
 Self = TypeVar("Self", bound="Workers")
 
-_SLOT_BYTES = 256 << 20  # of addresses: a page takes memory once it is written to
+_ALIGNMENT_ROOM = 1 << 20
 _WORTH_A_SLOT = 4096
 _PR_SET_PDEATHSIG = 1
 
@@ -47,8 +47,8 @@ class Parcel(NamedTuple):
 class Slot:
     """Memory shared with the workers that are forked later. It is anonymous, so /dev/shm may be small."""
 
-    def __init__(self) -> None:
-        self._bytes = np.frombuffer(mmap.mmap(-1, _SLOT_BYTES), np.uint8)
+    def __init__(self, size: int) -> None:
+        self._bytes = np.frombuffer(mmap.mmap(-1, size + _ALIGNMENT_ROOM), np.uint8)
 
     def pack(self, value: Any) -> Parcel:
         """Replace the slot's content. Arrays that are small, or do not fit, stay in the pickle."""
@@ -57,7 +57,7 @@ class Slot:
         def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
             raw = buffer.raw()
             start = -(-spans[-1][1] // 64) * 64 if spans else 0
-            if not _WORTH_A_SLOT <= len(raw) <= _SLOT_BYTES - start:
+            if not _WORTH_A_SLOT <= len(raw) <= len(self._bytes) - start:
                 return True
             spans.append((start, start + len(raw)))
             self._bytes[start : start + len(raw)] = np.frombuffer(raw, np.uint8)  # copies without the GIL

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _libraries, models
+from ._messages import log
 from ._weights import checkpoints, single_file
 from .errors import UsageError
 from .models import ModelFiles
@@ -37,6 +38,11 @@ class Autoencoder:
     def frame_step(self) -> int:
         """Frames in one latent frame, after the first, which stands alone. 0 if it is for images only."""
         return self._family.grid(self._config).frame_step
+
+    @property
+    def takes_fp16(self) -> bool:
+        """False if the model's authors allow only bf16 and fp32."""
+        return self._family.takes_fp16
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -86,6 +92,11 @@ class Autoencoder:
         name, family = self._config["_class_name"], self._family
         needed = next((new for key, new in family.newer.items() if self._config.get(key)), family.since)
         _libraries.require("diffusers", needed, f"{self.files.name} ({name})")
+        if str(dtype) == "torch.float16" and not family.takes_fp16:
+            log.warning(
+                f"{self.files.name} is not made for fp16, so its latents may be wrong. "
+                "Use --dtype fp32 or bf16, with --overwrite if the cache was begun in fp16."
+            )
         if self.files.path.is_dir():
             model = models.load(getattr(diffusers, name), self.files, device, dtype)
         else:
@@ -263,6 +274,7 @@ class _Family(NamedTuple):
     scaling: Callable[[Autoencoder, _Config], _Factors] = _config_factors
     encode: Callable[[Any, torch.Tensor], torch.Tensor] = _in_one_pass  # to mean and logvar, joined
     deterministic: bool = False  # `encode` gives the mean alone
+    takes_fp16: bool = True
     takes_clips: bool = False  # and an image only as a clip of one frame
     patch: int = 1  # the side of the patches over which the latents are scaled
     newer: Mapping[str, str] = {}  # keys of the config that need a later release
@@ -276,6 +288,7 @@ _FAMILIES = {
         "0.32",
         lambda config: _Grid(config["latent_channels"], _halvings(config["encoder_block_out_channels"])),
         deterministic=True,
+        takes_fp16=False,
     ),
     "AutoencoderKLQwenImage": _Family(
         "0.35",

@@ -1,12 +1,13 @@
 """What a recipe is told of its device."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 import psutil
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ._messages import log
 
@@ -53,6 +54,11 @@ class Compute:
     def pixels(self, images: torch.Tensor) -> torch.Tensor:
         """uint8 (B, H, W, 3), anywhere, to (B, 3, H, W) in [-1, 1], on the device and in its type."""
         return (self.upload(images).permute(0, 3, 1, 2).float() / 127.5 - 1).to(self.dtype).contiguous()
+
+
+def attention_for_any_shape() -> AbstractContextManager[object]:
+    """Turns off cuDNN's attention, which plans each new shape. Most batches of captions have a new one."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 @contextmanager

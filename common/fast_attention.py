@@ -33,7 +33,8 @@ def accelerate_maps(plain: _Maps) -> _Maps:
     if reason := why_no_triton(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
         log_path(_NAME, reason, _HOW)
         return plain
-    check = SelfCheck(_NAME, triton=True)
+    # `plain` multiplies in float32, and an entry at the threshold may fall on either side of it.
+    check = SelfCheck(_NAME, triton=True, tolerance=2e-2)
     reasons: dict[torch.device, str | None] = {}
 
     @wraps(plain)

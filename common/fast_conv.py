@@ -21,6 +21,7 @@ from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.unets.unet_2d_blocks import AttnDownEncoderBlock2D, DownEncoderBlock2D, UNetMidBlock2D
 from torch import Tensor, nn
 
+from . import _libraries
 from ._kernels.self_check import (
     SelfCheck,
     log_path,
@@ -30,13 +31,13 @@ from ._kernels.self_check import (
     why_not_ordinary,
 )
 
+fused: Any = None
 with suppress(ImportError):  # Triton is optional.
     from ._kernels import conv as kernels
     from ._kernels.wide_head import attend
 
-fused: Any = None
-with suppress(ImportError):  # Tensor descriptors came with Triton 3.4.
-    from ._kernels import fused_conv as fused
+    if not _libraries.is_older("triton", "3.6"):  # Before it, the kernels' matrix products do not overlap.
+        from ._kernels import fused_conv as fused
 
 __all__ = ["accelerate_encoder"]
 

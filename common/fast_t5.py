@@ -12,18 +12,15 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ._kernels.self_check import SelfCheck, log_path, why_not_ordinary
+from .devices import attention_for_any_shape
 
 __all__ = ["FastT5"]
 
 _NAME = "T5"
 _MAX_BIAS = 2**27  # entries of the (captions, heads, queries, keys) attention bias held at once
 _ALIGNMENT = 16  # The memory-efficient attention kernel copies a bias whose rows are not aligned.
-
-# Not cuDNN's attention, which builds a plan for each new shape: here most batches have one.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 _BASIC = (nn.Embedding, nn.Dropout, nn.ModuleList)
 _COVERED = re.compile(
@@ -51,18 +48,17 @@ class FastT5:
         Pass the tokens on the CPU: their lengths are needed there, and fetching them waits for the device.
         """
         ids, mask = input_ids.cpu(), attention_mask.cpu().bool()
-        weight = self._model.get_input_embeddings().weight
-        with torch.cuda.device_of(weight), torch.autocast(weight.device.type, enabled=False):
+        device = self._model.device
+        gpu = device.index if device.type == "cuda" else -1
+        with torch.cuda.device(gpu), torch.autocast(device.type, enabled=False):
             if self._check is None or not _is_right_padded(mask):
                 return self._stock(ids, mask, encode_padding)
             return self._check.run(
                 fast=lambda: self._lean(ids, mask, encode_padding),
                 stock=lambda items: self._stock(ids[items], mask[items], encode_padding),
                 items=len(ids),
-                mode=(
-                    encode_padding,
-                    bool(mask.all()),
-                ),  # the longest captions come first, and have no padding
+                # The longest captions come first, and have no padding.
+                mode=(encode_padding, bool(mask.all())),
             )
 
     def _stock(self, ids: Tensor, mask: Tensor, encode_padding: bool) -> Tensor:
@@ -181,7 +177,7 @@ def _encode(encoder: Any, packing: _Packing) -> Tensor:
     # Under fp16 the `wo` layers are float32, and so is the residual stream that they write to.
     hidden = encoder.embed_tokens(packing.ids).to(encoder.block[0].layer[-1].DenseReluDense.wo.weight.dtype)
     tanh_gelu = encoder.config.dense_act_fn == "gelu_new"
-    with sdpa_kernel(_BACKENDS):
+    with attention_for_any_shape():
         for block in encoder.block:
             first, second = block.layer
             attention, dense = first.SelfAttention, second.DenseReluDense

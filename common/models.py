@@ -40,6 +40,8 @@ def load(cls: Any, files: ModelFiles, device: torch.device | str, dtype: torch.d
     )
     if library == "transformers":
         options["device_map"] = {"": device}
+        if not _libraries.is_older(library, "4.53"):  # or a GPU would fetch and run binaries from the hub
+            options.setdefault("use_kernels", False)
     try:
         with _libraries.quiet(library):
             model, report = cls.from_pretrained(

@@ -95,9 +95,25 @@ class ImageOptions:
     raw_pixels: Annotated[
         bool, _flag("Images", "The original script's pixels: no EXIF, alpha or 16-bit care.", "--raw-pixels")
     ] = False
+    fast_resize: Annotated[
+        bool,
+        _flag(
+            "Images",
+            "torch's resize: faster, and within rounding of Pillow's. On for shards.",
+            "--fast-resize",
+        ),
+    ] = False
 
     def __post_init__(self) -> None:
         if self.raw_pixels and self.exif == "apply":
             raise UsageError("--raw-pixels ignores EXIF orientation. Drop it, or drop --exif apply.")
         if self.raw_pixels and self.icc == "apply":
             raise UsageError("--raw-pixels ignores colour profiles. Drop it, or drop --icc apply.")
+
+    def resizes_fast(self, options: Options, *, by_default: bool = False) -> bool:
+        """Whether to pass `fast=True` to the functions of `transforms`."""
+        return (self.fast_resize or by_default) and not (self.raw_pixels or options.no_fast)
+
+    def input_advice(self, options: Options, *, by_default: bool = False) -> str:
+        """For a recipe: the flag that would make this run decode faster, if there is one."""
+        return "" if self.fast_resize or by_default or self.raw_pixels or options.no_fast else "--fast-resize"

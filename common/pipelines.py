@@ -1,6 +1,6 @@
 """Text features of a diffusers pipeline, from its own `encode_prompt`: `pipe(**stored)` is `pipe(prompt)`.
 
-A worker rehearses each caption to learn its length. Captions of about one length then share a batch.
+A worker rehearses each caption, which gives its tokens. Captions of about one length then share a batch.
 """
 
 from __future__ import annotations
@@ -23,7 +23,9 @@ from ._messages import log
 from ._pipelines import short_cuts
 from ._pipelines.call import LENGTH, Uncertain, read_call
 from ._pipelines.parts import TextSide
-from ._pipelines.rehearsal import Rehearsal
+from ._pipelines.rehearsal import Rehearsal, Trace
+from ._pipelines.replay import STEP, Replay
+from .devices import attention_for_any_shape
 from .errors import UsageError, cause_of
 from .items import Item, Sample, Tensors
 from .models import pipeline_index
@@ -44,7 +46,7 @@ _UNKNOWN_TOKENS = "Captions with characters that the tokenizer does not know"
 #   "zeros"    they are zeros, or masked, up to the maximum length
 #   "longest"  the same, up to the batch's longest caption
 #   "list"     there are none: a batch is a list
-# For the last three, a shorter maximum length gives the same real rows, which is where the speed is.
+# For the last three, the padding need not be computed, which is where the speed is.
 _PADDING: dict[str, Literal["zeros", "longest", "list"] | None] = {
     "CogVideoXPipeline": None,
     "Flux2KleinPipeline": None,
@@ -70,7 +72,6 @@ _REFUSED = {
 }
 _TESTED_WITH = "0.43"
 _PROBE = "A Photo of <b>two</b> cats &amp; a dog,  at 3 o'clock."
-_STEP = 16  # lengths are rounded up to this, so that batches fill
 
 
 class TextPipeline:
@@ -114,7 +115,11 @@ class TextPipeline:
             traces = [self._rehearse([caption]) for caption in (_PROBE, "")]
             if self.name not in _PADDING:
                 self._require_round_trip()
-            features = [self._split(trace.results)[0] for trace in traces]
+            features = [self._stored(trace.results) for trace in traces]
+            self._layers = self._rehearse.layers_read(_PROBE)
+            labelled = self._rehearse([_PROBE], Trace(labelled=True)) if self.name in _PADDING else None
+            # Outside the table a result may be more than a choice of rows, or depend on its batch.
+            self._replay = labelled and Replay(labelled, self._stored(labelled.results), self._is_trimmed)
         except (Uncertain, UsageError):
             raise
         except Exception as error:  # a pipeline that reaches for a part that it was not given
@@ -127,7 +132,7 @@ class TextPipeline:
         )
         # Templates, cleaning and the choice of layers lie in the library's code, but show in a rehearsal.
         means = [{name: round(float(t.double().mean()), 3) for name, t in f.items()} for f in features]
-        seen = json.dumps([[trace.encoded for trace in traces], means])
+        seen = json.dumps([[[call.ids.tolist() for call in trace.calls] for trace in traces], means])
         self.settings: dict[str, Any] = {
             "pipeline": self.name,
             **json.loads(json.dumps(self._call.choices, default=repr)),
@@ -151,50 +156,51 @@ class TextPipeline:
                 raise Uncertain("given its own results, its encode_prompt does not give them back") from error
 
     def prepare(self, item: Item, _data: bytes) -> Sample:
-        trace = self._rehearse([item.text], narrow=True)
-        truncated, width = trace.tokens > trace.limit > 0, max(map(len, trace.encoded))
+        trace = self._rehearse([item.text], Trace(narrow=True, labelled=True))
+        arrays = self._replay.arrays(trace, self._stored(trace.results)) if self._replay else {}
+        truncated, width = trace.tokens > trace.limit > 0, max(len(call.ids) for call in trace.calls)
         tokens = min(trace.tokens, trace.limit) - (trace.limit - self.max_length)
         if self._padding:
-            tokens = width = self._rows(trace.results)[0]
+            tokens, width = int(arrays["prompt_embeds rows"]), len(arrays["prompt_embeds"])
             if tokens == self.max_length and not truncated:  # Qwen-Image cuts after encoding
-                longer = self._rehearse([item.text], narrow=True, **{LENGTH: tokens + 1})
-                truncated = self._rows(longer.results)[0] > tokens
-        width = -(-width // _STEP) * _STEP
+                longer = self._rehearse([item.text], Trace(narrow=True), **{LENGTH: tokens + 1})
+                truncated = self._rows(longer.results) > tokens
+        width = -(-width // STEP) * STEP
         text = item.text.encode()
         room = max(16 * width, 1 << len(text).bit_length())  # equal for nearly all captions of one width
         arrays = {
             "mask": np.arange(width) < max(tokens, 1),  # its length sets the batch and the batch's size
             "text": np.frombuffer(text.ljust(room, b"\xff"), np.uint8),  # a byte that UTF-8 never uses
+            **arrays,
         }
         return Sample(arrays, [_TRUNCATED] * truncated + [_UNKNOWN_TOKENS] * trace.unknown)
 
     def load(self, compute: Compute) -> Encode:
-        encoders, tokenizers = self._side.load_encoders(compute), self._side.load_tokenizers()
-        stock = self._side.build(tokenizers | encoders)
-        quick = self._side.build(tokenizers | short_cuts.with_lean_t5(encoders)) if compute.fast else stock
-        # Outside the table a caption's result may depend on its batch, in ways that no first batch shows.
-        batched = compute.fast and self.name in _PADDING
+        encoders = self._side.load_encoders(compute, self._layers if compute.fast else {})
+        tokenizers = self._side.load_tokenizers()
+        alone = partial(self._one_at_a_time, self._side.build(tokenizers | encoders), compute)
         how = "trimmed batches" if self._padding else "batches"
-        log.info(f"{self.name}: its own encode_prompt, on {how if batched else 'one caption at a time'}.")
-
-        def run(pipe: Any, captions: list[str], **changes: Any) -> list[Tensors]:
-            return self._split(self._call(pipe, captions, compute.device, compute.dtype, **changes))
-
-        checked = short_cuts.Checked(
-            self.name, lambda caption: run(stock, [caption])[0], enabled=compute.fast
-        )
+        how = how if compute.fast and self._replay else "one caption at a time"
+        log.info(f"{self.name}: its own encode_prompt, on {how}.")
+        if not compute.fast:
+            return alone
+        encoders = short_cuts.with_lean_t5(encoders)
+        if self._replay:
+            quick = partial(self._replay.run, encoders, compute)
+        else:
+            quick = partial(self._one_at_a_time, self._side.build(tokenizers | encoders), compute)
+        checked = short_cuts.Checked(self.name, quick, alone, self._unjoined)
 
         def encode(batch: Tensors) -> Tensors:
-            captions = [row.tobytes().rstrip(b"\xff").decode() for row in batch["text"].numpy()]
-            width = batch["mask"].shape[1]
-            changes: dict[str, Any] = {LENGTH: width} if self._padding and width < self.max_length else {}
-            features = []
-            for group in [captions] if batched else [[caption] for caption in captions]:
-                mode = (len(group) > 1, bool(changes))
-                features += checked.run(group, partial(run, quick, **changes), mode)
-            return _joined(features, compute.run_dtype)
+            with attention_for_any_shape():
+                return checked.run(batch, mode=(len(batch["mask"]) > 1, bool(batch["mask"].all())))
 
         return encode
+
+    def _one_at_a_time(self, pipe: Any, compute: Compute, batch: Tensors) -> Tensors:
+        captions = (row.tobytes().rstrip(b"\xff").decode() for row in batch["text"].numpy())
+        results = (self._call(pipe, [caption], compute.device, compute.dtype) for caption in captions)
+        return _joined(list(map(self._stored, results)), compute.run_dtype)
 
     def members(self, feature: Tensors) -> dict[str, bytes]:
         """What a sample gains. datasets/_prompts.py reads it."""
@@ -229,28 +235,27 @@ class TextPipeline:
     def _is_trimmed(self, name: str) -> bool:
         return bool(self._padding) and "pooled" not in name
 
-    def _rows(self, results: dict[str, Any]) -> list[int]:
-        """For each caption, the rows up to its last real one."""
-        embeds = results["prompt_embeds"]
+    def _rows(self, results: dict[str, Any]) -> int:
+        """Of the first caption, up to its last real one."""
+        embeds = results["prompt_embeds"][0]
         masks = [mask for name, mask in results.items() if name.endswith("mask")]
         if self._padding == "list" or (masks and masks[0] is None):
-            return [len(rows) for rows in embeds]
-        real = masks[0] != 0 if masks else (embeds != 0).any(-1)
-        return (real * torch.arange(1, real.shape[1] + 1, device=real.device)).amax(1).clamp(min=1).tolist()
+            return len(embeds)
+        real = masks[0][0] != 0 if masks else (embeds != 0).any(-1)
+        return max(1, int((real * torch.arange(1, len(real) + 1, device=real.device)).max()))
 
-    def _split(self, results: dict[str, Any]) -> list[Tensors]:
-        """Each caption's tensors as they are stored."""
-        stored = {name: results[name] for name in self._call.stored}
-        if self._padding:
-            embeds, rows = stored["prompt_embeds"], self._rows(stored)
-            for name in filter(self._is_trimmed, stored):
-                if stored[name] is None:  # Qwen-Image's mask, when nothing is padded
-                    stored[name] = torch.ones(embeds.shape[:2], dtype=torch.long, device=embeds.device)
-                stored[name] = [tensor[:count] for tensor, count in zip(stored[name], rows, strict=True)]
-        return [dict(zip(stored, tensors, strict=True)) for tensors in zip(*stored.values(), strict=True)]
+    def _stored(self, results: dict[str, Any]) -> Tensors:
+        """The first caption's tensors as they are stored."""
+        rows, stored = self._rows(results) if self._padding else 0, {}
+        for name in self._call.stored:
+            # Qwen-Image's mask is None when nothing is padded.
+            is_full = results[name] is None and self._is_trimmed(name)
+            tensor = torch.ones(rows, dtype=torch.long) if is_full else results[name][0]
+            stored[name] = tensor[:rows] if self._is_trimmed(name) else tensor
+        return stored
 
     def _unjoined(self, feature: Tensors) -> Tensors:
-        return {name: feature[name][: int(feature[f"{name} rows"])] for name in self._call.stored}
+        return {name: feature[name][: feature.get(f"{name} rows")] for name in self._call.stored}
 
 
 def _joined(features: list[Tensors], dtype: torch.dtype) -> Tensors:

@@ -42,9 +42,10 @@ class Recipe:
 
     gpu_dtype: Literal["fp32", "fp16", "bf16"] = "fp16"
     batch_values: int = 32 * 3 * 512 * 512  # input values in a batch on a large GPU; less elsewhere
-    feature_bytes: int = 0  # about one item's on disk, to warn of a full one
-    sample_bytes: int = 0  # the largest sample's, if that is tens of megabytes: it bounds the decoders
+    feature_bytes: int = 0  # about one item's on disk: it sizes the writers' memory, and warns of a full disk
+    sample_bytes: int = 0  # the largest sample's, if that is megabytes: it sizes the decoders' memory
     disk_advice: str = ""  # this script's flags that store less, for when the disk is the limit
+    input_advice: str = ""  # and those that decode faster, for when input is the limit
     tolerance: float = 0.02  # relative error within which an original script's output is adopted
     order: Callable[[Item], int] | None = None  # work in this order, to bring similar items together
     extras: Sequence[Item] = ()  # outside the list: --limit spares them, share 0 makes them

@@ -1,40 +1,48 @@
-"""Resizing and cropping, pixel for pixel as the originals do it. Each returns an RGB image."""
+"""Resizing and cropping, pixel for pixel as the originals do it. Each returns an RGB image.
 
+With `fast`, torch resizes in Pillow's place. That is several times faster, and a few values round otherwise.
+"""
+
+import numpy as np
 from PIL import Image
 
+from . import _libraries
 from .errors import BadItem
 from .images import MAX_PIXELS
 
 _LANCZOS_FROM = 2048  # PixArt changes its filter at this size
 
 
-def adm_crop(image: Image.Image, size: int) -> Image.Image:
+def adm_crop(image: Image.Image, size: int, *, fast: bool = False) -> Image.Image:
     """The centre crop of ADM (guided-diffusion), which DDT and LlamaGen use."""
     image = _rgb(image)
     while min(image.size) >= 2 * size:
-        image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+        image = _resize(image, image.width // 2, image.height // 2, Image.Resampling.BOX, fast)
     scale = size / min(image.size)
-    image = _resize(image, round(image.width * scale), round(image.height * scale), Image.Resampling.BICUBIC)
+    width, height = (round(side * scale) for side in image.size)
+    image = _resize(image, width, height, Image.Resampling.BICUBIC, fast)
     left, top = (image.width - size) // 2, (image.height - size) // 2
     return image.crop((left, top, left + size, top + size))
 
 
-def resize_longest(image: Image.Image, size: int) -> Image.Image:
+def resize_longest(image: Image.Image, size: int, *, fast: bool = False) -> Image.Image:
     """Fit the long side to `size`, and pad right and bottom with black."""
     scale = size / max(image.size)
     width, height = (max(1, round(side * scale)) for side in image.size)
-    resized = _resize(image, width, height, Image.Resampling.BICUBIC)
+    resized = _resize(image, width, height, Image.Resampling.BICUBIC, fast)
     return _rgb(resized.crop((0, 0, size, size)))  # a crop past the edge is filled with zeros
 
 
-def pixart_crop(image: Image.Image, size: int) -> Image.Image:
+def pixart_crop(image: Image.Image, size: int, *, fast: bool = False) -> Image.Image:
     """torchvision's Resize(size), then CenterCrop(size)."""
     width, height = (int(size * side / min(image.size)) for side in image.size)
     resample = Image.Resampling.LANCZOS if size >= _LANCZOS_FROM else Image.Resampling.BILINEAR
-    return _centre(_resize(_rgb(image), width, height, resample), size, size)
+    return _centre(_resize(_rgb(image), width, height, resample, fast), size, size)
 
 
-def bucket_crop(image: Image.Image, bucket: tuple[int, int], base_size: int) -> Image.Image:
+def bucket_crop(
+    image: Image.Image, bucket: tuple[int, int], base_size: int, *, fast: bool = False
+) -> Image.Image:
     """Resize to cover a (height, width) bucket, and crop the centre."""
     height, width = bucket
     if height / image.height > width / image.width:
@@ -42,17 +50,40 @@ def bucket_crop(image: Image.Image, bucket: tuple[int, int], base_size: int) -> 
     else:
         cover = width, max(height, int(image.height * width / image.width))
     resample = Image.Resampling.LANCZOS if base_size >= _LANCZOS_FROM else Image.Resampling.BICUBIC
-    return _centre(_resize(_rgb(image), *cover, resample), width, height)
+    return _centre(_resize(_rgb(image), *cover, resample, fast), width, height)
 
 
 def _rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _resize(image: Image.Image, width: int, height: int, resample: Image.Resampling) -> Image.Image:
+def _resize(
+    image: Image.Image, width: int, height: int, resample: Image.Resampling, fast: bool
+) -> Image.Image:
     if width * height > MAX_PIXELS:
         raise BadItem(f"resized to {width} x {height} it would pass {MAX_PIXELS // 10**6} megapixels")
-    return image.resize((width, height), resample)
+    if not (fast and image.size != (width, height) and _torch_has(resample, image)):
+        return image.resize((width, height), resample)
+    import torch
+
+    # Halving with a box filter is the same as sampling between each two pixels.
+    halves = resample == Image.Resampling.BOX
+    pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(
+        pixels, (height, width), mode="bilinear" if halves else resample.name.lower(), antialias=not halves
+    )
+    return Image.fromarray(resized[0].permute(1, 2, 0).numpy())
+
+
+def _torch_has(resample: Image.Resampling, image: Image.Image) -> bool:
+    """Whether torch has vectorised code that gives Pillow's result."""
+    import torch
+
+    if image.mode != "RGB" or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return False
+    if resample == Image.Resampling.BOX:
+        return image.width % 2 == image.height % 2 == 0
+    return resample != Image.Resampling.LANCZOS or not _libraries.is_older("torch", "2.14")
 
 
 def _centre(image: Image.Image, width: int, height: int) -> Image.Image:

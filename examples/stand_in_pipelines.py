@@ -169,7 +169,7 @@ def pipeline(
 ) -> Path:
     """The pipeline of class `kind` + "Pipeline", for a kind in KINDS.
 
-    `size` is that of Flux's and ZImage's text encoders: tiny, small (512 wide, 8 layers) or real.
+    `size` is that of the text encoders: tiny, small (512 wide) or real (T5-XXL's or Qwen3-4B's widths).
     """
     folder, parts = Path(folder), KINDS[kind]
     index: dict[str, Any] = {"_class_name": f"{kind}Pipeline"}
@@ -182,7 +182,7 @@ def pipeline(
         elif encoder.endswith("t5"):
             _t5(model, tokenizer, encoder, seed, size, device, wide=kind == "StableDiffusion3")
         else:
-            layers = 31 if kind.startswith("Flux2") else None  # they read hidden states as deep as the 30th
+            layers = {"Flux2": 40, "Flux2Klein": 36}.get(kind)  # as published, since they read middle ones
             language_model(model, tokenizer, encoder, seed, size=size, device=device, layers=layers)
         config = transformers.AutoConfig.from_pretrained(model)
         widths[encoder] = config.get_text_config().hidden_size

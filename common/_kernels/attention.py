@@ -9,6 +9,7 @@ logits anew, which moves far less memory than keeping them would. Logarithms are
 # mypy: allow-untyped-defs
 
 import math
+import os
 from collections.abc import Iterator
 
 import torch
@@ -118,7 +119,7 @@ def normalised_maps(
     query: Tensor, key: Tensor, scale: float, thr: float, gain: float, dtype: torch.dtype
 ) -> Iterator[Tensor]:
     """Yield each head's (N, N) map times `gain`, in `dtype`. `query` and `key` are (heads, N, d)."""
-    if query.dtype == torch.bfloat16 and query.is_cpu:  # The interpreter cannot multiply in bf16.
+    if query.dtype == torch.bfloat16 and os.environ.get("TRITON_INTERPRET") == "1":  # It has no bf16 product.
         query, key = query.float(), key.float()
     query, key = query.contiguous(), key.contiguous()
     heads, tokens, dim = query.shape

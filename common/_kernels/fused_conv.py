@@ -225,10 +225,8 @@ def runs_on(device: torch.device) -> bool:
     """On sm_90, which the tiles are made for, and on a CPU, where Triton can only be its interpreter."""
     if device.type != "cuda":
         return True
-    return torch.version.hip is None and torch.cuda.get_device_capability(device) == (
-        9,
-        0,
-    )  # AMD has a 9.0 too.
+    is_nvidia = torch.version.hip is None  # AMD has a 9.0 too.
+    return is_nvidia and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def stem(images: Tensor, conv: nn.Conv2d) -> Measured:

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from .._memory import is_out_of_memory
 from ..errors import cause_of
+from .float32 import InFloat32
 
 _log = logging.getLogger("featcache")
 
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_TIMES_STOCK_ERROR = 5  # Two correct passes round differently, and one image or caption can be unlucky.
 _Result = TypeVar("_Result")
 
 
@@ -38,7 +40,9 @@ def why_no_triton(device: torch.device) -> str | None:
 def why_not_ordinary(model: nn.Module) -> str | None:
     """A fast path reads weights and calls few modules. Say what it would miss in this model, if anything."""
     for module in model.modules():
-        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        # A kernel from the hub takes the place of `forward` too, but computes the same.
+        is_patched = "forward" in vars(module) and "_kernel_repo" not in vars(module)
+        if module._forward_hooks or module._forward_pre_hooks or is_patched:
             return f"its {type(module).__name__} has a hook"
     weights = list(model.parameters())
     if any(type(weight) is not nn.Parameter or weight.dtype not in _FLOAT_TYPES for weight in weights):
@@ -62,12 +66,21 @@ def number_types(model: nn.Module, x: Tensor) -> tuple[torch.dtype, torch.dtype,
 
 
 class SelfCheck:
-    """Runs a fast path for as long as it works, having compared its first result with the stock path's."""
+    """Runs a fast path for as long as it works, having found it about as close to float32 as the stock path.
+
+    A difference from the stock path of up to `tolerance` always passes.
+    """
 
     def __init__(
-        self, name: str, *, triton: bool = False, path: str = "the fast path", instead: str = "plain PyTorch"
+        self,
+        name: str,
+        *,
+        triton: bool = False,
+        path: str = "the fast path",
+        instead: str = "plain PyTorch",
+        tolerance: float = 2e-4,
     ) -> None:
-        self.name, self.path, self.instead = name, path, instead
+        self.name, self.path, self.instead, self.tolerance = name, path, instead, tolerance
         self.uncompiled = triton
         self.failed = False
         self.passed: set[Hashable] = set()
@@ -108,15 +121,31 @@ class SelfCheck:
             expected = compared(stock(ends))
             if not expected.isfinite().all():
                 return stock(slice(None))  # The model overflows in this type, which decides nothing.
-            difference, allowed = _difference(compared(result)[ends], expected), _rounding(expected)
-            if difference <= allowed:
+            problem = self._why_wrong(compared(result)[ends], expected, lambda: compared(stock(ends)))
+            if not problem:
                 self.passed.add(mode)
                 return result
-            problem = f"differs from the stock one by {difference:.1e}, where rounding explains {allowed:.0e}"
         result = fallback()  # If this raises too, the input is at fault and the fast path stays.
         self.failed = True
         _log.warning("%s: %s %s. Using %s from here on.", self.name, self.path, problem, self.instead)
         return result
+
+    def _why_wrong(self, result: Tensor, stock_result: Tensor, stock: Callable[[], Tensor]) -> str:
+        """Empty if rounding explains the result. How much that is depends on the weights and the input."""
+        # On CUDA even float32 may mean TF32, which has float16's mantissa.
+        if _difference(result, stock_result) <= max(self.tolerance, 1e-2 if result.is_cuda else 0):
+            return ""
+        try:
+            with InFloat32(), torch.autocast(result.device.type, enabled=False):
+                exact = stock()
+        except (RuntimeError, MemoryError) as error:
+            if len(result) > 1 or not is_out_of_memory(error):
+                raise
+            return "could not be checked, as one item in float32 does not fit"
+        ours, stocks = _difference(result, exact), _difference(stock_result, exact)
+        if ours <= _TIMES_STOCK_ERROR * stocks:
+            return ""
+        return f"differs from float32 by {ours:.1e}, and the stock one by {stocks:.1e}"
 
 
 def _difference(result: Tensor, expected: Tensor) -> float:
@@ -125,11 +154,3 @@ def _difference(result: Tensor, expected: Tensor) -> float:
         return float("inf")
     result, expected = result.flatten(1).float(), expected.flatten(1).float()
     return float(((result - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)).max())
-
-
-def _rounding(result: Tensor) -> float:
-    """How far apart two correct passes through a deep network may end, in this result's type."""
-    if result.dtype != torch.float32:
-        return 20 * torch.finfo(result.dtype).eps
-    # On CUDA float32 may mean TF32, which has float16's mantissa.
-    return 20 * torch.finfo(torch.float16).eps if result.is_cuda else 2e-4

@@ -9,10 +9,13 @@ from functools import cached_property
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from .. import _libraries, models
 from .._weights import checkpoints, finding
 from ..errors import RunError, UsageError, cause_of
 from ..models import ModelFiles
+from .language_models import shortened
 
 if TYPE_CHECKING:
     from ..devices import Compute
@@ -90,29 +93,33 @@ class TextSide:
             for part, files in self._configs.items()
         }
 
-    def load_encoders(self, compute: Compute) -> dict[str, Any]:
-        import torch
-
-        self._require_room(compute)
+    def load_encoders(self, compute: Compute, layers: Mapping[str, int]) -> dict[str, Any]:
+        """`layers` says how many to load of each language model that is to be shortened."""
+        classes = self._classes | {part: shortened(self._classes[part], layers[part]) for part in layers}
+        self._require_room(compute, sum(self._weights(part, classes[part]) for part in self.encoders))
         encoders = {}
         for part, files in self.encoders.items():
-            if self._classes[part].__name__.endswith("T5EncoderModel"):
+            if classes[part].__name__.endswith("T5EncoderModel"):
                 encoders[part] = models.load_t5(files, compute.device, compute.dtype)
                 continue
-            model = encoders[part] = models.load(self._classes[part], files, compute.device, compute.dtype)
+            model = encoders[part] = models.load(classes[part], files, compute.device, compute.dtype)
             # Only hidden states are used. A batch's logits and its key-value cache would take gigabytes.
             model.config.get_text_config().use_cache = False
             if hasattr(model, "lm_head"):
                 model.lm_head = torch.nn.Identity()
         return encoders
 
-    def _require_room(self, compute: Compute) -> None:
+    def _weights(self, part: str, cls: Any) -> int:
+        """How many values of this part go to the device."""
+        if cls is not self._classes[part]:
+            with torch.device("meta"):
+                return cls(self.configs()[part][1]).num_parameters()
+        paths = (path for path in self.encoders[part].files if path.suffix in (".safetensors", ".bin"))
+        return sum(math.prod(shape) for path in paths for shape in checkpoints.read_shapes(path).values())
+
+    def _require_room(self, compute: Compute, weights: int) -> None:
         """A CPU that runs out of memory kills the process without a word."""
-        paths = [path for files in self.encoders.values() for path in files.files]
-        tables = (checkpoints.read_shapes(path) for path in paths if path.suffix in (".safetensors", ".bin"))
-        needed = compute.dtype.itemsize * sum(
-            math.prod(shape) for table in tables for shape in table.values()
-        )
+        needed = compute.dtype.itemsize * weights
         if needed <= compute.memory:
             return
         if compute.dtype != compute.run_dtype:  # the float32 retry, which the loop can do without

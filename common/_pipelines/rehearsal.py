@@ -1,26 +1,58 @@
 """Run `encode_prompt` with the real tokenizers and hollow encoders, which needs no weights.
 
 That shows what the pipeline makes of a caption, after its cleaning and templates: the tokens, whether they
-were cut, and the shapes of the results.
+were cut, and the shapes of the results. Where the hollow outputs are labelled, each value of a result also
+says which output and row it came from.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from .call import Call
+from .language_models import is_language_model
 from .parts import TextSide
+
+# A label is ((call * _OUTPUTS + output) * _ROWS + row), counting outputs from 1. float32 holds it exactly.
+_OUTPUTS, _ROWS = 256, 8192
+_NAMED = ("last_hidden_state", "pooler_output", "text_embeds")  # The hidden states follow.
+
+
+def row_of(labels: torch.Tensor) -> torch.Tensor:
+    return labels.long() % _ROWS
+
+
+def origin_of(labels: torch.Tensor) -> torch.Tensor:
+    """A number for each value's call and output, or 0 for none."""
+    return labels.int() // _ROWS
+
+
+def output_of(origin: int) -> tuple[int, str | int]:
+    """The number of the encoder call, and its output's name or its hidden state's number."""
+    call, output = divmod(origin - 1, _OUTPUTS)
+    return call, _NAMED[output] if output < len(_NAMED) else output - len(_NAMED)
+
+
+class EncoderCall(NamedTuple):
+    """What an encoder was given for the first caption."""
+
+    part: str
+    ids: torch.Tensor
+    mask: torch.Tensor | None
 
 
 @dataclass
 class Trace:
+    narrow: bool = False  # the encoders' rows are two values wide, which is quicker
+    labelled: bool = False
+    layers: Mapping[str, int] = field(default_factory=dict)  # of the encoders that are shortened
     results: dict[str, Any] = field(default_factory=dict)
-    encoded: list[list[int]] = field(default_factory=list)  # the tokens that each encoder got
+    calls: list[EncoderCall] = field(default_factory=list)
     limit: int = 0  # of the main tokenizer
     tokens: int = 0  # what that one would have made without its limit
     unknown: bool = False
@@ -33,21 +65,37 @@ class Rehearsal:
         others = [part for part in tokenizers.values() if not type(part).__name__.startswith("CLIP")]
         for part in others or tokenizers.values():  # beside another, CLIP cuts most captions by design
             self._listen_to(getattr(part, "tokenizer", part))  # a processor holds one
-        self._encoders = {part: _Hollow(*entry, self._note_tokens) for part, entry in side.configs().items()}
+        self._encoders = {
+            part: _Hollow(part, *entry, lambda: self._trace) for part, entry in side.configs().items()
+        }
         self._pipe = side.build(tokenizers | self._encoders)
 
-    def __call__(self, captions: list[str], *, narrow: bool = False, **changes: Any) -> Trace:
-        """Trace the first caption. `narrow` makes the encoders' rows a few values wide, which is quicker."""
+    def __call__(self, captions: list[str], trace: Trace | None = None, **changes: Any) -> Trace:
+        """Trace the first caption. An empty `trace` says how the encoders are to answer."""
         if os.getpid() != self._process:
             torch.set_num_threads(1)  # a forked worker would wait for ever on its parent's threads
-        for encoder in self._encoders.values():
-            encoder.narrow = narrow
-        self._trace = Trace()
+        self._trace = trace or Trace()
         self._trace.results = self._call(self._pipe, captions, torch.device("cpu"), torch.float32, **changes)
         return self._trace
 
-    def _note_tokens(self, ids: torch.Tensor) -> None:
-        self._trace.encoded.append(ids[0].tolist())
+    def layers_read(self, caption: str) -> dict[str, int]:
+        """For each language model, the fewest layers that leave the results as they are."""
+
+        def results(**layers: int) -> dict[str, Any]:
+            return self([caption], Trace(narrow=True, labelled=True, layers=layers)).results
+
+        def suffice(part: str, layers: int) -> bool:
+            try:
+                torch.testing.assert_close(results(**{part: layers}), results(), rtol=0, atol=0)
+            except Exception:  # whatever the pipeline makes of a state that is None
+                return False
+            return True
+
+        read = {part: each.layers for part, each in self._encoders.items() if is_language_model(each.config)}
+        for part in read:
+            while read[part] > 1 and suffice(part, read[part] - 1):
+                read[part] -= 1
+        return read
 
     def _listen_to(self, tokenizer: Any) -> None:
         tokenize = type(tokenizer).__call__
@@ -70,28 +118,38 @@ class Rehearsal:
 
 
 class _Hollow(torch.nn.Module):
-    """Answers as an encoder does. Each hidden state holds its layer's number, to show which is taken."""
+    """Answers as an encoder does. Without labels, each hidden state holds its layer's number."""
 
     device, dtype = torch.device("cpu"), torch.float32
 
-    def __init__(self, cls: Any, config: Any, note_tokens: Callable[[torch.Tensor], None]) -> None:
+    def __init__(self, part: str, cls: Any, config: Any, current_trace: Callable[[], Trace]) -> None:
         super().__init__()
-        self.config, self.narrow, self._note_tokens = config, False, note_tokens
+        self.config, self._part, self._current_trace = config, part, current_trace
         self._projects = cls.__name__.endswith("WithProjection")
         self._text = config.get_text_config()
+        self.layers = self._text.num_hidden_layers
 
-    def forward(self, input_ids: torch.Tensor, *_: Any, **__: Any) -> _Output:
-        self._note_tokens(input_ids)
-        width = 2 if self.narrow else self._text.hidden_size
-        numbers = torch.arange(1.0, self._text.num_hidden_layers + 2).view(-1, 1, 1, 1)
-        states = numbers.expand(-1, *input_ids.shape, width).unbind()
-        pooled = torch.ones(len(input_ids), self._text.projection_dim if self._projects else width)
-        return _Output(pooled if self._projects else states[-1], states[-1], states, pooled, pooled)
+    def forward(self, input_ids: torch.Tensor, attention_mask: Any = None, *_: Any, **__: Any) -> _Output:
+        trace = self._current_trace()
+        if trace.labelled:
+            origins = len(trace.calls) * _OUTPUTS + torch.arange(1.0, len(_NAMED) + self.layers + 2)
+            values = origins[:, None] * _ROWS + torch.arange(input_ids.shape[1])
+        else:
+            values = torch.tensor([self.layers + 1.0, 1, 1, *range(1, self.layers + 2)])[:, None]
+        mask = None if attention_mask is None else attention_mask[0]
+        trace.calls.append(EncoderCall(self._part, input_ids[0], mask))
+        width = 2 if trace.narrow else self._text.hidden_size
+        last, pooled, projected, *states = values[:, None, :, None].expand(-1, *input_ids.shape, width)
+        if (kept := trace.layers.get(self._part, self.layers)) < self.layers:
+            return _Output(hidden_states=(*states[: kept + 1], *[None] * (self.layers - kept)))
+        pooled_width = self._text.projection_dim if self._projects else width
+        pooled, projected = (each[:, 0, :1].repeat(1, pooled_width) for each in (pooled, projected))
+        return _Output(projected if self._projects else last, last, tuple(states), pooled, projected)
 
 
 class _Output(NamedTuple):
-    first: torch.Tensor
-    last_hidden_state: torch.Tensor
-    hidden_states: tuple[torch.Tensor, ...]
-    pooler_output: torch.Tensor
-    text_embeds: torch.Tensor
+    first: Any = None
+    last_hidden_state: Any = None
+    hidden_states: Any = None
+    pooler_output: Any = None
+    text_embeds: Any = None

@@ -6,9 +6,8 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch.overrides import TorchFunctionMode
 
+from .._kernels.float32 import InFloat32
 from .._memory import is_out_of_memory
 from .._messages import log
 from ..devices import matmul_precision
@@ -16,19 +15,18 @@ from ..errors import cause_of
 from ..fast_t5 import FastT5
 from ..items import Tensors
 
-_Quick = Callable[[list[str]], list[Tensors]]
-_NARROW = (torch.float16, torch.bfloat16)
+_Step = Callable[[Tensors], Tensors]
 _ROUNDING = 2e-3  # of float32, through a deep network
 
 
 def with_lean_t5(encoders: dict[str, Any]) -> dict[str, Any]:
     return {
-        part: _LeanT5(model) if type(model).__name__.endswith("T5EncoderModel") else model
+        part: LeanT5(model) if type(model).__name__.endswith("T5EncoderModel") else model
         for part, model in encoders.items()
     }
 
 
-class _LeanT5(torch.nn.Module):
+class LeanT5(torch.nn.Module):
     """FastT5, where a pipeline expects the model."""
 
     def __init__(self, model: Any) -> None:
@@ -46,53 +44,46 @@ class _LeanT5(torch.nn.Module):
 
 
 class Checked:
-    """Takes the short cuts for as long as they agree with `alone`, the pipeline's result for one caption."""
+    """Encodes batches with `quick` for as long as it agrees with `alone`, the pipeline on single captions.
 
-    def __init__(self, name: str, alone: Callable[[str], Tensors], *, enabled: bool) -> None:
-        self._name, self._alone, self._enabled = name, alone, enabled
+    `unjoin` gives one caption's tensors, as they are stored, from its row of either's result.
+    """
+
+    def __init__(self, name: str, quick: _Step, alone: _Step, unjoin: _Step) -> None:
+        self._name, self._quick, self._alone, self._unjoin = name, quick, alone, unjoin
         self._passed: set[Hashable] = set()
+        self._failed = False
 
-    def run(self, captions: list[str], quick: _Quick, mode: Hashable) -> list[Tensors]:
+    def run(self, batch: Tensors, mode: Hashable) -> Tensors:
         """The first batch of each `mode` is compared."""
-        if not self._enabled:
-            return list(map(self._alone, captions))
+        if self._failed:
+            return self._alone(batch)
         try:
-            if mode in self._passed or self._agrees(captions, quick):
+            if mode in self._passed or self._agrees(batch):
                 self._passed.add(mode)
-                return quick(captions)
+                return self._quick(batch)
             problem = "differ from its own result"
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             problem = f"could not run ({cause_of(error)})"
-        features = list(map(self._alone, captions))  # if this raises too, the short cuts were not at fault
-        self._enabled = False
+        features = self._alone(batch)  # if this raises too, the short cuts were not at fault
+        self._failed = True
         log.warning(f"{self._name}: the short cuts {problem}. Encoding one caption at a time from here on.")
         return features
 
-    def _agrees(self, captions: list[str], quick: _Quick) -> bool:
+    def _agrees(self, batch: Tensors) -> bool:
         """For the shortest and the longest. In bf16, two right passes of an unmasked T5 can differ by 25%."""
-        by_length = sorted(captions, key=len)
-        ends = by_length[:: max(1, len(captions) - 1)]
-        with _InFloat32(), matmul_precision("highest"):
-            pairs = zip(quick(ends), map(self._alone, ends), strict=True)
-            return all(_is_close(ours[name], own[name]) for ours, own in pairs for name in own)
-
-
-class _InFloat32(TorchFunctionMode):
-    """Runs a 16-bit model in float32. Each weight is widened as it is used, so that it still fits."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is F.embedding or func.__name__ == "__get__":  # nothing rounds, and a table is gigabytes
-            return func(*args, **kwargs)
-        return func(*map(_widened, args), **{name: _widened(value) for name, value in kwargs.items()})
-
-
-def _widened(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.float() if value.dtype in _NARROW else value
-    return torch.float32 if isinstance(value, torch.dtype) and value in _NARROW else value
+        by_length = batch["mask"].sum(1).argsort()
+        ends = by_length[:: max(1, len(by_length) - 1)]
+        few = {name: tensor[ends] for name, tensor in batch.items()}
+        with InFloat32(), matmul_precision("highest"):
+            results = self._quick(few), self._alone(few)
+        for row in range(len(ends)):
+            ours, own = (self._unjoin({name: each[name][row].cpu() for name in each}) for each in results)
+            if not all(_is_close(ours[name], own[name]) for name in own):
+                return False
+        return True
 
 
 def _is_close(result: torch.Tensor, expected: torch.Tensor) -> bool:

@@ -221,12 +221,15 @@ class _View:
         cover = max(width, int(height / ratio)), max(height, int(width * ratio))
         _check_size(*cover)
         across, down = cover[::-1] if "transpose" in self._turns else cover
+        # Scaling to an odd width, FFmpeg packs RGB without vector code. Planes give the same values sooner.
+        in_planes = across % 2 and across != frame.width
         graph = av.filter.Graph()
         source = f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1000"
         graph.link_nodes(
             graph.add("buffer", f"{source}:colorspace={frame.colorspace}:range={frame.color_range}"),
             graph.add("setparams", "color_trc=unknown"),  # no curve is converted, but some would be refused
             graph.add("scale", f"w={across}:h={down}:flags=bicubic:threads=1"),
+            *([graph.add("format", "gbrp"), graph.add("scale", "threads=1")] if in_planes else []),
             graph.add("format", "rgb24"),
             *map(graph.add, self._turns),
             graph.add("crop", f"{width}:{height}:{(cover[0] - width) // 2}:{(cover[1] - height) // 2}"),

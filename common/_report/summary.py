@@ -35,7 +35,7 @@ def summarise(
             what, per = f"{what} of {counted(tally.samples, 'sample')}", "samples"
         speed = rate(tally.samples / tally.longest_seconds)
         lines.append(f"Wrote {what}, {size(tally.bytes)}, to {place} at {speed} {per}/s.")
-        lines += _limit(tally, recipe.disk_advice)
+        lines += _limit(tally, recipe)
     else:
         lines.append(f"The cache is in {place}.")
     lines += [f"{text}: {count:,} ({some(names, count)})" for text, (count, names) in tally.notes.items()]
@@ -62,7 +62,7 @@ def _place(cache: Cache) -> str:
     return os.path.commonpath(folders or [str(cache.store.root)])
 
 
-def _limit(tally: Tally, disk_advice: str) -> list[str]:
+def _limit(tally: Tally, recipe: Recipe) -> list[str]:
     busy, input_wait, disk_wait = (
         min(1, seconds / tally.working_seconds)
         for seconds in (tally.device_seconds, tally.input_seconds, tally.disk_seconds)
@@ -78,11 +78,13 @@ def _limit(tally: Tally, disk_advice: str) -> list[str]:
     elif max(input_wait, disk_wait) < (1 - busy) / 2:
         advice = "The launching process is the limit: raise --batch-size, or leave it a core (--num-workers)."
     elif input_wait > disk_wait:
+        flag = f"pass {recipe.input_advice}, " if recipe.input_advice else ""
         advice = (
-            "Input is the limit: raise --num-workers if there are idle cores, or read from a faster disk."
+            f"Input is the limit: {flag}raise --num-workers if there are idle cores, "
+            "or read from a faster disk."
         )
     else:
-        less = f", or store less ({disk_advice})" if disk_advice else ""
+        less = f", or store less ({recipe.disk_advice})" if recipe.disk_advice else ""
         advice = (
             f"Writing is the limit: use a faster disk, raise --num-workers if there are idle cores{less}."
         )

@@ -34,6 +34,13 @@ def choose(name: str | None, ranks: Ranks) -> torch.device:
     return device
 
 
+def default_dtype(device: torch.device, gpu_dtype: str) -> str:
+    """The recipe's type for a GPU, but fp16 where bf16 is only emulated, as on a T4."""
+    if device.type == "cuda" and gpu_dtype == "bf16" and torch.cuda.get_device_capability(device) < (8, 0):
+        return "fp16"
+    return "fp32" if device.type == "cpu" else gpu_dtype
+
+
 def warn_of_unusable_gpu() -> None:
     """For a run that has fallen back on the CPU."""
     if glob.glob("/dev/nvidia[0-9]*") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):

@@ -67,4 +67,6 @@ class Model:
             )
 
     def _default_dtype(self) -> str:
-        return "fp32" if self.device.type == "cpu" else self._recipe.gpu_dtype
+        from . import device
+
+        return device.default_dtype(self.device, self._recipe.gpu_dtype)

@@ -48,9 +48,10 @@ def prepare_one(prepare: Prepare, item: Item, data: bytes | None) -> Prepared:
     return Prepared(sample, identity, combine(*map(hash_bytes, contents)))
 
 
-def make_slots(workers: int, sample_bytes: int) -> list[Slot]:
-    """One for each call that may be under way."""
-    return [Slot() for _ in range(max(2, min(3 * workers, _BYTES_AHEAD // max(sample_bytes, _CHUNK_BYTES))))]
+def make_slots(workers: int, sample_bytes: int, input_bytes: int) -> list[Slot]:
+    """One for each call that may be under way, with room for its samples, or for a shard's inputs."""
+    size = max(sample_bytes, _CHUNK_BYTES)
+    return [Slot(max(size, input_bytes)) for _ in range(max(2, min(3 * workers, _BYTES_AHEAD // size)))]
 
 
 class Decoders(Workers):

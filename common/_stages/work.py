@@ -26,8 +26,8 @@ from .encode import Encoder, InFlight
 from .model import Model
 from .prepare import Decoders, Prepared, make_slots
 from .task import Task
-from .write import Writers
-from .writer_process import NO_SAMPLE_LEFT, Outcome, WriterProcess
+from .write import CHUNK_BYTES, Writers
+from .writer_process import NO_SAMPLE_LEFT, READ_BYTES, Outcome, WriterProcess
 
 
 def work_through(
@@ -56,13 +56,15 @@ def work_through(
             f"Encoding on {device} in {dtype}: {counted(ranks.count, 'rank')}, each with "
             f"{counted(count, 'decode worker')} and {counted(writer_count, 'writer')}."
         )
-    slots = make_slots(count, recipe.sample_bytes)
+    # A call to a writer ends with the input or the feature that passes its limit, so a slot needs more.
+    slots = make_slots(count, recipe.sample_bytes, 2 * READ_BYTES if store.unit == "shard" else 0)
+    written_bytes = CHUNK_BYTES + 2 * recipe.feature_bytes
     adopt = (
         partial(adoption.adopt, store, cache.journal.load(), recipe.tolerance)
         if cache.header.adoption
         else None
     )
-    writer = partial(WriterProcess, store, data, slots, adopt)
+    writer = partial(WriterProcess, store, data, slots, written_bytes, adopt)
     uncounted = {item.key for item in recipe.extras if store.unit == "shard"}
 
     def count_finished(outcome: Outcome) -> None:

@@ -27,7 +27,7 @@ Row = tuple[Task, "Feature | str"]  # a task with its feature, or with the cause
 
 _MOST_BYTES = 1 << 30  # waiting for a writer
 _MOST_TASKS = 4096
-_CHUNK_BYTES, _CHUNK_TASKS = 32 << 20, 64  # in one call to a writer
+CHUNK_BYTES, _CHUNK_TASKS = 32 << 20, 64  # in one call to a writer
 _COMMIT_SECONDS = 2.0
 _SEAL_SECONDS = 4.0  # after a signal
 _ADVICE = {
@@ -139,7 +139,7 @@ class Writers:
                     continue
             chunks[task.shard].append((task, feature))
             sizes[task.shard] += 0 if isinstance(feature, str) else feature.size
-            if len(chunks[task.shard]) >= _CHUNK_TASKS or sizes[task.shard] >= _CHUNK_BYTES:
+            if len(chunks[task.shard]) >= _CHUNK_TASKS or sizes[task.shard] >= CHUNK_BYTES:
                 self._submit(chunks.pop(task.shard), sizes.pop(task.shard))
         for shard, chunk in chunks.items():
             self._submit(chunk, sizes[shard])

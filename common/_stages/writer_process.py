@@ -28,7 +28,7 @@ from .task import Feature, Task
 Adopt = Callable[[Task, "list[bytes]"], "Written | None"]
 NO_SAMPLE_LEFT = "all of its samples have failed"
 _THREADS = 8  # they wait in fsync, which a file system can serve for many at once
-_READ_BYTES = 16 << 20  # of a shard's inputs in one call
+READ_BYTES = 16 << 20  # of a shard's inputs in one call
 
 
 class Outcome(NamedTuple):
@@ -54,9 +54,11 @@ class _OpenShard:
 class WriterProcess:
     """Its methods run in the worker. `adopt` may give an existing output in place of a new one."""
 
-    def __init__(self, store: FileStore, data: DataSet, slots: list[Slot], adopt: Adopt | None) -> None:
+    def __init__(
+        self, store: FileStore, data: DataSet, slots: list[Slot], written_bytes: int, adopt: Adopt | None
+    ) -> None:
         self._store, self._data, self._sample_slots, self._adopt = store, data, slots, adopt
-        self.slot = Slot()
+        self.slot = Slot(written_bytes)
         self._shards: dict[str, _OpenShard] = {}
 
     def __call__(self, call: tuple) -> object:
@@ -80,7 +82,7 @@ class WriterProcess:
             return [], None, False
         tasks: list[Task] = []
         inputs, size = [], 0
-        while shard.following and len(tasks) < count and size < _READ_BYTES:
+        while shard.following and len(tasks) < count and size < READ_BYTES:
             name, sample, data, kept = shard.following
             held = sum(map(len, kept.values()))
             tasks.append(Task(sample, key, shard.tar.reserve(name, kept), held))

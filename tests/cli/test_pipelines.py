@@ -106,14 +106,70 @@ def test_short_cuts_change_no_tensor_and_padding_is_not_stored(tmp_path, monkeyp
 
 
 def test_a_short_cut_that_is_wrong_is_dropped(tmp_path, monkeypatch, stand_in, extract):
-    from common import pipelines
-
-    monkeypatch.setitem(pipelines._PADDING, "LTXPipeline", "zeros")  # its T5 attends to the padding
-    assert "the short cuts differ from its own result" in extract(stand_in("LTX"))
-    pipe = whole(stand_in("LTX"))
+    monkeypatch.setattr("common._pipelines.replay.row_of", lambda labels: torch.arange(len(labels)))
+    assert "the short cuts differ from its own result" in extract(stand_in("Sana"))  # it skips an instruction
+    pipe = whole(stand_in("Sana"))
+    instruction = inspect.signature(pipe.__call__).parameters["complex_human_instruction"].default
     for caption, tensors in zip(CAPTIONS, stored(tmp_path / "out"), strict=True):
-        embeds, mask, _, _ = pipe.encode_prompt(caption)
-        torch.testing.assert_close(tensors["prompt_embeds"], embeds[mask].detach())
+        embeds, *_ = pipe.encode_prompt(caption, False, complex_human_instruction=instruction)
+        torch.testing.assert_close(tensors["prompt_embeds"], embeds[0].detach())
+
+
+def test_the_launching_process_tokenises_only_for_the_check(tmp_path, monkeypatch, stand_in, extract):
+    from common._pipelines.call import Call
+
+    calls, call = [], Call.__call__
+    monkeypatch.setattr(
+        Call, "__call__", lambda *given, **more: calls.extend(given[2]) or call(*given, **more)
+    )
+    captions = [f"a cat {number:02d}" for number in range(40)]
+    extract(stand_in("ZImage"), data_path=put(tmp_path / "prompts.txt", "\n".join(captions)), num_workers=1)
+    assert len([caption for caption in calls if caption in captions]) == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "loaded", "of"),
+    [
+        ("Flux2", 30, 40),
+        ("Flux2Klein", 27, 36),
+        ("ZImage", 2, 3),
+        ("HunyuanVideo", 1, 3),
+        ("QwenImage", 3, 3),
+    ],
+)
+def test_only_the_layers_that_are_read_are_loaded(tmp_path, monkeypatch, stand_in, extract, kind, loaded, of):
+    from common import models
+
+    weights, load_model = [], models.load
+
+    def noting_weights(*arguments):
+        model = load_model(*arguments)
+        weights.append(" ".join(model.state_dict()))
+        return model
+
+    def layers(names):
+        return len(set(re.findall(r"layers\.(\d+)\.self_attn", names)))
+
+    monkeypatch.setattr(models, "load", noting_weights)
+    extract(stand_in(kind))
+    short = weights[0]
+    weights.clear()
+    extract(stand_in(kind), "--no-fast", output=tmp_path / "stock")
+    assert (layers(short), layers(weights[0])) == (loaded, of)
+    assert not re.search("visual|vision", short)
+    torch.testing.assert_close(stored(tmp_path / "out"), stored(tmp_path / "stock"), atol=2e-4, rtol=2e-4)
+
+
+def test_outside_the_table_unread_layers_stay_behind_too(tmp_path, monkeypatch, stand_in, extract):
+    """Lumina's first model reads the last hidden state but one."""
+    model = renamed(stand_in("Lumina2"), tmp_path / "model", "LuminaPipeline")
+    weights = transformers.AutoModel.from_pretrained(model / "text_encoder").num_parameters()
+    monkeypatch.setattr("common.devices.Compute.memory", 4 * weights - 1)
+    assert "text encoders of LuminaPipeline need" in extract(model, "--no-fast", status=1)
+    extract(model)
+    pipe = diffusers.LuminaPipeline.from_pretrained(model, transformer=None, vae=None)
+    embeds, *_ = pipe.encode_prompt([CAPTIONS[1]], False, clean_caption=True)
+    torch.testing.assert_close(stored(tmp_path / "out")[1]["prompt_embeds"], embeds[0].detach())
 
 
 def test_bf16_keeps_the_short_cuts_of_a_real_unmasked_t5(tmp_path, stand_in, extract):
@@ -131,15 +187,10 @@ def test_bf16_keeps_the_short_cuts_of_a_real_unmasked_t5(tmp_path, stand_in, ext
 @pytest.mark.parametrize("kind", ["Flux", "QwenImage", "Lumina2"])
 @pytest.mark.parametrize("error", [0, 0.03])
 def test_bf16_hides_no_small_error_in_a_short_cut(tmp_path, monkeypatch, stand_in, extract, kind, error):
-    pipeline = getattr(diffusers, f"{kind}Pipeline")
-    encode_prompt = pipeline.encode_prompt
+    from common._pipelines.replay import Replay
 
-    @functools.wraps(encode_prompt)
-    def off_in_batches(pipe, **arguments):
-        embeds, *rest = encode_prompt(pipe, **arguments)
-        return embeds * (1 + error * (len(embeds) > 1)), *rest
-
-    monkeypatch.setattr(pipeline, "encode_prompt", off_in_batches)
+    assemble = Replay._assemble
+    monkeypatch.setattr(Replay, "_assemble", lambda *arguments: assemble(*arguments) * (1 + error))
     prompts = put(tmp_path / "prompts.txt", "a cat\na red dog\n")
     output = extract(stand_in(kind), data_path=prompts, dtype="bf16", max_length=64)
     assert ("from here on" in output) == ("differ from its own result" in output) == bool(error)

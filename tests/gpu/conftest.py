@@ -7,6 +7,12 @@ MEMORY = 12 * 2**30
 
 
 @pytest.fixture(autouse=True)
+def needs_cuda():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
 def bounded_gpu_memory():
     """Left alone, cuDNN may take a workspace as large as the card, and PyTorch keeps what it has taken."""
     devices = range(torch.cuda.device_count())

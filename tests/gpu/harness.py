@@ -1,24 +1,24 @@
-"""What the kernels' tests share. They run on CUDA, and under the interpreter unless named `on_cuda`."""
+"""What the GPU's tests share. Those not marked `real_gpu` also run on the simulated device."""
 
-import dataclasses
 import logging
 import os
+from functools import partial
 from importlib.util import find_spec
+from unittest.mock import patch
 
 import pytest
 import torch
 
-DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+from common._stages.encode import Encoder
+from tests.support import run
+
+DEVICE = f"cuda:{max(torch.cuda.device_count() - 1, 0)}"  # the last, as the first would be right by default
 DOWN, ATTN_DOWN = "DownEncoderBlock2D", "AttnDownEncoderBlock2D"
 
 
 def skip_without_kernels():
-    if find_spec("triton") is None or (DEVICE == "cuda" and not torch.cuda.is_available()):
+    if find_spec("triton") is None or not torch.cuda.is_available():
         pytest.skip("needs CUDA and Triton", allow_module_level=True)
-    if DEVICE == "cpu":  # The interpreter spends half of its time on overflow checks that it then ignores.
-        from triton.runtime.interpreter import interpreter_builder as builder
-
-        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +57,27 @@ def without_waiting(call):
         return call()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def run_on_last_gpu(script, *arguments, **flags):
+    """Run a script as the last GPU's rank, and give what it printed.
+
+    A batch of a shape that has come before has passed all self-checks, so it must not make the host wait.
+    """
+    shapes, start = [], Encoder.start
+
+    def start_without_waiting(encoder, batch, **options):
+        shapes.append([tensor.shape for tensor in batch.tensors.values()])
+        call = partial(start, encoder, batch, **options)
+        return without_waiting(call) if shapes[-1] in shapes[:-1] else call()
+
+    rank = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": DEVICE.removeprefix("cuda:")}
+    with patch.dict(os.environ, rank), patch.object(Encoder, "start", start_without_waiting):
+        output = run(script, *arguments, **flags)
+    assert any(shapes.count(each) > 1 for each in shapes), "no batch was free of self-checks"
+    assert f"Encoding on {DEVICE}" in output and "Peak device memory" in output, output
+    assert "from here on" not in output, output
+    return output
 
 
 class Sabotaged:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.gpu.harness import (
+    DEVICE,
     Sabotaged,
     error,
     exact_float32,  # noqa: F401
@@ -99,8 +100,9 @@ def test_the_stock_pass_takes_over_in_the_middle_of_a_clip(monkeypatch, caplog, 
     ],
     ids=["Qwen-Image", "Wan 2.1", "Wan 2.2"],
 )
-def test_full_width_error_and_last_gpu_never_awaited_on_cuda(caplog, dtype, kind, options, shape):
-    device = torch.device("cuda", torch.cuda.device_count() - 1)
+@pytest.mark.real_gpu
+def test_full_width_error_and_last_gpu_never_awaited(caplog, dtype, kind, options, shape):
+    device = torch.device(DEVICE)
     vae, clips = unsettled(kind(**options), device), torch.randn(shape, device=device)
     expected = posterior(vae, clips)
     clips = clips.to(dtype)

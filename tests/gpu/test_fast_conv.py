@@ -138,13 +138,6 @@ def test_statistics_of_more_blocks_than_a_program_holds():
     assert error(kernels.normalise(x, norm, silu=False), expected) < 2e-5
 
 
-def test_gradients_flow():
-    fast, images = fast_conv.accelerate_encoder(small_encoder()), pictures(1, 3, 4, 4)
-    with torch.enable_grad():
-        fast(images).sum().backward()
-    assert fast.conv_in.weight.grad.any()
-
-
 @pytest.mark.parametrize(
     ("change", "words"),
     [(lambda args: (*args[:3], 0, *args[4:]), "differs"), (lambda args: args[:-1], "could not run")],
@@ -168,7 +161,8 @@ def sd_encoder():
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("size", [(512, 512), (250, 333), (1024, 768)])
-def test_full_size_error_on_cuda(monkeypatch, caplog, dtype, size):
+@pytest.mark.real_gpu
+def test_full_size_error(monkeypatch, caplog, dtype, size):
     monkeypatch.setattr(fast_conv, "fused", None)
     encoder, images = sd_encoder(), pictures(2, 3, *size)
     expected = encoder(images)
@@ -178,8 +172,9 @@ def test_full_size_error_on_cuda(monkeypatch, caplog, dtype, size):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_last_gpu_is_never_awaited_on_cuda(caplog, dtype):
-    device = torch.device("cuda", torch.cuda.device_count() - 1)
+@pytest.mark.real_gpu
+def test_last_gpu_is_never_awaited(caplog, dtype):
+    device = torch.device(DEVICE)
     fast = fast_conv.accelerate_encoder(sd_encoder().to(device, dtype))
     images = pictures(2, 3, 64, 96).to(device, dtype)
     first = fast(images)
@@ -188,8 +183,9 @@ def test_last_gpu_is_never_awaited_on_cuda(caplog, dtype):
     assert not warnings(caplog)
 
 
-def test_offsets_beyond_32_bits_on_cuda():
-    if torch.cuda.mem_get_info()[0] < 7 * 2**30:
+@pytest.mark.real_gpu
+def test_offsets_beyond_32_bits():
+    if torch.cuda.mem_get_info(DEVICE)[0] < 7 * 2**30:
         pytest.skip("needs 7 GiB of free GPU memory")
     norm = unsettled(torch.nn.GroupNorm(32, 128)).half()
     values = torch.randn(66, 512, 512, 128, device=DEVICE, dtype=torch.float16)

@@ -117,7 +117,8 @@ def test_a_sabotaged_convolution_gives_way_to_the_other_fast_path(monkeypatch, c
     ids=["SD", "VQ-16"],
 )
 @pytest.mark.parametrize("size", [(256, 256), (512, 512), (208, 336), (832, 1216)])
-def test_full_size_error_on_cuda(monkeypatch, caplog, blocks, widths, size):
+@pytest.mark.real_gpu
+def test_full_size_error(monkeypatch, caplog, blocks, widths, size):
     counted = Sabotaged(monkeypatch, fused, "_winograd_kernel", lambda args: args)
     encoder, images = unsettled(Encoder(3, 4, blocks, widths)), pictures(2, 3, *size)
     expected = torch.cat([encoder(image) for image in images.split(1)])
@@ -127,7 +128,8 @@ def test_full_size_error_on_cuda(monkeypatch, caplog, blocks, widths, size):
 
 
 @pytest.mark.parametrize("shape", [(66, 512, 512, 128), (33, 256, 256, 512)], ids=["direct", "Winograd"])
-def test_offsets_beyond_32_bits_on_cuda(shape):
+@pytest.mark.real_gpu
+def test_offsets_beyond_32_bits(shape):
     norm, conv = unsettled(torch.nn.GroupNorm(32, shape[-1])).half(), layer(shape[-1], 128)
     x = torch.randn(shape, device=DEVICE, dtype=torch.float16)
     expected = exactly(conv, F.silu(exactly(norm, x[-1:])))

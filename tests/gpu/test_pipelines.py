@@ -1,27 +1,34 @@
-"""--pipeline on a GPU in bf16, against float32 on the CPU."""
+"""--pipeline on a GPU, against the pipeline's own code on single captions, in float32 on the CPU."""
 
 import pytest
 import torch
 
 from datasets import ShardReader
 from examples import stand_in_pipelines
+from tests.gpu.harness import error, run_on_last_gpu
 from tests.support import put, run
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+# Batches of two: the first four share their shapes.
+CAPTIONS = "a cat\na red bird\nthe old dog\na boat\n" + "a dog runs " * 200
 
 
 @pytest.mark.parametrize("kind", stand_in_pipelines.KINDS)
-def test_the_short_cuts_hold(tmp_path, kind):
+def test_every_pipeline_of_the_table(tmp_path, kind):
     flags = {
         "layout": "webdataset",
         "model_path": stand_in_pipelines.pipeline(tmp_path / "model", kind),
-        "data_path": put(tmp_path / "prompts.txt", "a cat\na red bird\n" + "a dog runs " * 200),
+        "data_path": put(tmp_path / "prompts.txt", CAPTIONS),
+        "batch_size": 2,
     }
-    for device in ("cpu", "cuda"):
-        output = run("extract_text_features", "--pipeline", device=device, output=tmp_path / device, **flags)
-        assert "from here on" not in output
-    for ours, exact in zip(
-        *(ShardReader(tmp_path / d, 1, shuffle=False) for d in ("cuda", "cpu")), strict=True
-    ):
-        ours, exact = ours["prompt_embeds"][0], exact["prompt_embeds"][0]
-        assert ours.dtype == torch.bfloat16 and (ours - exact).norm() < 0.2 * exact.norm()
+    if kind.startswith(("Flux", "CogVideoX")):  # They store their padding, which takes the simulation long.
+        flags["max_length"] = 160
+    run("extract_text_features", "--pipeline", "--no-fast", device="cpu", output=tmp_path / "cpu", **flags)
+    output = run_on_last_gpu("extract_text_features", "--pipeline", output=tmp_path / "gpu", **flags)
+    assert " in bf16" in output and "batches." in output and "plain PyTorch" not in output
+    pairs = zip(*(ShardReader(tmp_path / side, 1, shuffle=False) for side in ("gpu", "cpu")), strict=True)
+    for ours, exact in pairs:
+        for name in (name for name in exact if "prompt" in name):
+            if exact[name][0].is_floating_point():
+                assert ours[name][0].dtype == torch.bfloat16 and error(ours[name][0], exact[name][0]) < 0.2
+            else:
+                assert torch.equal(ours[name], exact[name])

@@ -1,74 +1,140 @@
-"""Whole runs on a GPU, with default flags, against float32 on the CPU."""
+"""Whole runs on a GPU, in its default types, against float32 on the CPU."""
 
 import io
+import json
 
 import numpy as np
 import pytest
 import torch
 
-from tests.support import PHOTO_NAMES, PHOTOS, ROOT, put_lines, read_maps, run, tar_members
+from benchmarks import _inputs
+from tests.gpu import harness
+from tests.support import PHOTO_NAMES, PHOTOS, ROOT, put, put_lines, read_maps, run, tar_members
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+real_gpu = pytest.mark.real_gpu
 
 
 def error(ours, exact):
-    ours, exact = torch.as_tensor(ours).double(), torch.as_tensor(exact).double()
-    return float((ours - exact).norm() / exact.norm())
+    return harness.error(torch.as_tensor(ours), torch.as_tensor(exact))
 
 
-def on_both(script, tmp_path, output_flag, **flags):
-    run(script, device="cpu", **{output_flag: tmp_path / "cpu"}, **flags)
-    output = run(script, device="cuda", batch_size=3, **{output_flag: tmp_path / "cuda"}, **flags)
-    assert "fast path" in output and "plain PyTorch" not in output and "Peak device memory" in output
+def on_both(script, tmp_path, output_flag, *arguments, fast=True, **flags):
+    run(script, *arguments, device="cpu", **{output_flag: tmp_path / "cpu"}, **flags)
+    flags = {"batch_size": 2, output_flag: tmp_path / "gpu"} | flags
+    output = harness.run_on_last_gpu(script, *arguments, **flags)
+    assert not fast or ("fast path (" in output and "plain PyTorch" not in output), output
+    return output
 
 
-def shard_latents(cache):
+def shard_arrays(cache, suffix=".latent.npy"):
     members = sorted(pair for tar in cache.glob("*.tar") for pair in tar_members(tar).items())
-    return np.stack([np.load(io.BytesIO(data)) for name, data in members if name.endswith(".latent.npy")])
+    return np.concatenate([np.load(io.BytesIO(data)) for name, data in members if name.endswith(suffix)])
 
 
-def test_latents(tmp_path, models):
-    vae = models.make("vae", "real-vae", size="real")
-    on_both("extract_vae_latents", tmp_path, "output", data_path=PHOTOS, vae=vae, image_size=128)
+@pytest.mark.parametrize(("size", "side"), [("tiny", 16), pytest.param("real", 128, marks=real_gpu)])
+def test_latents(tmp_path, models, size, side):
+    flags = {"data_path": PHOTOS, "vae": models.make("vae", f"{size}-sd", size=size), "image_size": side}
+    assert " in fp16" in on_both("extract_vae_latents", tmp_path, "output", **flags)
     for name in PHOTO_NAMES:
-        assert error(*(torch.load(tmp_path / side / f"{name}.pt")["mean"] for side in ("cuda", "cpu"))) < 1e-2
+        assert error(*(torch.load(tmp_path / side / f"{name}.pt")["mean"] for side in ("gpu", "cpu"))) < 1e-2
 
 
-def test_qwen_image_latents(tmp_path, models):
-    flags = {"vae": models.make("vae", "real-qwen", "qwen", size="real"), "layout": "webdataset"}
-    on_both("extract_vae_latents", tmp_path, "output", data_path=PHOTOS, image_size=64, **flags)
-    assert error(shard_latents(tmp_path / "cuda"), shard_latents(tmp_path / "cpu")) < 4e-2
+def test_repa_stores_a_feature_from_the_host_beside_one_from_the_gpu(tmp_path, models):
+    flags = {"data_path": PHOTOS, "vae": models.make("vae", "dc", "dc"), "image_size": 16, "layout": "repa"}
+    on_both("extract_vae_latents", tmp_path, "output", fast=False, **flags)
+    ours, exact = ([*sorted((tmp_path / side).glob("[iv]*/*/*"))] for side in ("gpu", "cpu"))
+    assert len(ours) == 8
+    assert [path.read_bytes() for path in ours[:4]] == [path.read_bytes() for path in exact[:4]]
+    assert error(*(np.stack(list(map(np.load, paths[4:]))) for paths in (ours, exact))) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "side", "dtype", "fast"),
+    [
+        ("flux", "tiny", 8, "fp16", True),
+        ("flux2", "tiny", 16, "fp16", True),
+        ("dc", "tiny", 16, "fp32", False),
+        ("qwen", "tiny", 16, "fp16", True),
+        pytest.param("qwen", "real", 64, "fp16", True, marks=real_gpu),
+    ],
+)
+def test_every_family_for_images(tmp_path, models, kind, size, side, dtype, fast):
+    flags = {"vae": models.make("vae", f"{size}-{kind}", kind, size=size), "layout": "webdataset"}
+    output = on_both(
+        "extract_vae_latents", tmp_path, "output", fast=fast, data_path=PHOTOS, image_size=side, **flags
+    )
+    assert f" in {dtype}" in output
+    assert error(shard_arrays(tmp_path / "gpu"), shard_arrays(tmp_path / "cpu")) < 2e-2
+
+
+@pytest.mark.parametrize(
+    ("kind", "side", "fast"),
+    [
+        ("wan", 16, True),
+        ("wan2.2", 16, True),
+        ("hunyuan", 16, False),
+        ("cogvideox", 16, False),
+        ("ltx", 32, False),
+    ],
+)
+def test_every_family_for_clips(tmp_path, models, kind, side, fast):
+    pytest.importorskip("av")
+    for number in range(2):
+        put(tmp_path / f"clips/{number}.mp4", _inputs.clip(number, (9, 32, 32)))
+    flags = {"vae": models.make("vae", f"tiny-{kind}", kind), "layout": "webdataset", "batch_size": 1}
+    flags |= {"data_path": tmp_path / "clips", "frames": 9, "image_size": side}
+    on_both("extract_vae_latents", tmp_path, "output", fast=fast, **flags)
+    assert error(shard_arrays(tmp_path / "gpu"), shard_arrays(tmp_path / "cpu")) < 2e-2
+
+
+def codes(folder):
+    return np.stack([np.load(path) for path in sorted(folder.glob("*_codes/*.npy"))])
 
 
 def test_codes(tmp_path, models):
-    output = run("extract_vq_codes", data_path=PHOTOS, code_path=tmp_path, vq_ckpt=models.vq16)
-    assert "fast path" in output and "plain PyTorch" not in output
-    stored = np.stack([np.load(tmp_path / f"imagenet256_codes/{index}.npy") for index in range(4)])
-    assert (stored == np.load(ROOT / "tests/data/llamagen_codes.npz")["vq16_flip"]).mean() > 0.98
-
-
-@pytest.mark.parametrize("padding", ["encode", "zero"])
-def test_text(tmp_path, models, padding):
-    rows = [{"text": "a cat sat " * (1 + 6 * n), "text_fea": f"{n}.pt"} for n in range(8)]
-    anno_file = put_lines(tmp_path / "a.jsonl", rows)
-    on_both(
-        "extract_text_features",
-        tmp_path,
-        "output",
-        anno_file=anno_file,
-        model_path=models.pyramid,
-        padding=padding,
+    flags = {"data_path": PHOTOS, "vq_ckpt": models.vq16, "image_size": 16, "limit": 2, "batch_size": 1}
+    assert "fused convolutions" in on_both("extract_vq_codes", tmp_path, "code_path", **flags) or (
+        torch.cuda.get_device_capability() != (9, 0)
     )
-    for n in range(8):
-        assert (
-            error(*(torch.load(tmp_path / side / f"{n}.pt")["prompt_embed"] for side in ("cuda", "cpu")))
-            < 0.08
-        )
+    assert (codes(tmp_path / "gpu") == codes(tmp_path / "cpu")).mean() >= 0.75  # of four
 
 
-def test_attention(tmp_path, models):
+@real_gpu
+def test_codes_equal_llamagens(tmp_path, models):
+    flags = {"data_path": PHOTOS, "code_path": tmp_path, "vq_ckpt": models.vq16, "batch_size": 2}
+    assert "plain PyTorch" not in harness.run_on_last_gpu("extract_vq_codes", **flags)
+    assert (codes(tmp_path) == np.load(ROOT / "tests/data/llamagen_codes.npz")["vq16_flip"]).mean() > 0.98
+
+
+CAPTIONS = [*(f"a cat sat {number}" for number in range(4)), *("a dog runs " * n for n in (9, 20, 60, 70))]
+
+
+@pytest.mark.parametrize(("name", "padding"), [("pyramid_flux", "encode"), ("pyramid_mmdit", "zero")])
+def test_pyramid_text(tmp_path, models, name, padding):
+    rows = [{"text": text, "text_fea": f"{n}.pt"} for n, text in enumerate(CAPTIONS)]
+    flags = {"model_path": models.make("pyramid", name, name), "model_name": name, "padding": padding}
     on_both(
-        "extract_sd_attention", tmp_path, "cache_dir", image_root=PHOTOS, sd_version=models.sd, image_size=256
+        "extract_text_features", tmp_path, "output", anno_file=put_lines(tmp_path / "a.jsonl", rows), **flags
     )
-    ours, exact = read_maps(tmp_path / "cuda"), read_maps(tmp_path / "cpu")
-    assert max(error(ours[name], exact[name]) for name in PHOTO_NAMES) < 0.05
+    for n in range(len(rows)):
+        ours, exact = (torch.load(tmp_path / side / f"{n}.pt") for side in ("gpu", "cpu"))
+        assert ours["prompt_embed"].dtype == torch.bfloat16
+        assert all(error(ours[key], exact[key]) < 0.08 for key in exact)
+
+
+def test_sigma_text_in_fp16(tmp_path, models):
+    rows = [{"path": f"{n}.png", "prompt": text, "ratio": 1} for n, text in enumerate(CAPTIONS)]
+    data = put(tmp_path / "InternData/data_info.json", json.dumps(rows)).parent
+    flags = {"layout": "pixart-sigma", "data_path": data, "model_path": models.t5}
+    assert " in fp16" in on_both("extract_text_features", tmp_path, "output", **flags)
+    for n in range(len(rows)):
+        ours, exact = (np.load(tmp_path / side / f"caption_features_new/{n}.npz") for side in ("gpu", "cpu"))
+        assert error(ours["caption_feature"], exact["caption_feature"]) < 1e-2
+
+
+@pytest.mark.parametrize("side", [64, pytest.param(256, marks=real_gpu)])
+def test_attention(tmp_path, models, side):
+    flags = {"image_root": PHOTOS, "sd_version": models.sd, "image_size": side, "limit": 2, "batch_size": 1}
+    assert "Attention maps: fast path" in on_both("extract_sd_attention", tmp_path, "cache_dir", **flags)
+    ours, exact = read_maps(tmp_path / "gpu"), read_maps(tmp_path / "cpu")
+    assert len(exact) == 2 and max(error(ours[name], exact[name]) for name in exact) < 0.05

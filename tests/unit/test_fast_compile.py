@@ -101,13 +101,16 @@ def test_the_causal_kernel_compiles_once_for_stills_and_clips(compile_for):
     assert_fit(compiled, 90, 64 * KIB)
 
 
-def test_the_fused_path_compiles_ahead_and_once_for_all_sizes(compile_for, tmp_path):
+def test_the_fused_path_compiles_ahead_and_once_for_all_sizes(compile_for, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TRITON_DUMP_PTXAS_LOG", "1")
     compiled = compile_for(90)
     with torch.device("meta"):
         encoder = Encoder(3, 4, ("DownEncoderBlock2D",) * 4, (128, 256, 512, 512)).half()
 
     launching.compile_ahead(lambda: fast_conv._encode_fused(encoder, blank(2, 3, 512, 512)))
     assert not compiled and len(list(tmp_path.rglob("*.cubin"))) == 13
+    assembler = capsys.readouterr().out
+    assert "_winograd_kernel" in assembler and "instructions are serialized" not in assembler
 
     for shape in ((2, 3, 512, 512), (1, 3, 832, 1216), (3, 3, 200, 384)):
         fast_conv._encode_fused(encoder, blank(*shape))

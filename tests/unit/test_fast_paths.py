@@ -1,6 +1,7 @@
-"""Which models and machines get the Triton paths. No kernel runs here: see test_fast_interpreted.py."""
+"""Which models and machines get the Triton paths. No kernel runs here: see tests/gpu."""
 
 import logging
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -132,10 +133,14 @@ def test_only_float16_with_even_sides_and_the_usual_widths_is_fused(taken, dtype
     assert taken == [path, "stock"]
 
 
-def test_a_triton_without_tensor_descriptors_is_not_fused(monkeypatch, taken):
-    monkeypatch.setattr(fast_conv, "fused", None)
-    two_levels()(torch.ones(1, 3, 2, 2).half())
-    assert taken == ["unfused", "stock"]
+@pytest.mark.parametrize(("version", "how"), [("3.5.1", "channels-last"), ("3.6.0", "fused")])
+def test_the_fused_path_needs_triton_3_6(monkeypatch, caplog, version, how):
+    monkeypatch.setattr(pytest.importorskip("triton"), "__version__", version)
+    monkeypatch.setattr("common._kernels.self_check.why_no_triton", lambda device: None)
+    accelerate = runpy.run_path(fast_conv.__file__, run_name="common.imported_again")["accelerate_encoder"]
+    with caplog.at_level(logging.INFO, "featcache"):
+        accelerate(Encoder(3, 4, (DOWN,), (128,), 1).half())
+    assert f"fast path ({how}" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -154,6 +159,13 @@ def test_each_path_and_kind_of_size_is_compared_before_it_is_trusted(taken):
     for width in (2, 6, 4, 3, 5):
         encoder(torch.ones(1, 3, 2, width).half())
     assert taken == ["fused", "stock", "fused", "fused", "stock", "unfused", "stock", "unfused"]
+
+
+def test_a_call_that_needs_gradients_takes_the_stock_path(taken):
+    encoder = two_levels(torch.float32, 32)
+    with torch.enable_grad():
+        encoder(torch.ones(1, 3, 4, 4)).sum().backward()
+    assert taken == ["stock"] and encoder.conv_in.weight.grad.any()
 
 
 def test_autocast_is_compared_before_it_is_trusted(taken):

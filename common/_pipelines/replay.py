@@ -1,0 +1,112 @@
+"""Compute a batch's stored tensors from what its rehearsals noted, so that only the encoders are left to run.
+
+For the pipelines whose `encode_prompt` only picks rows of its encoders' outputs and joins them. That method
+itself would keep a GPU idle: it tokenises, and waits for the device several times a batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..items import Tensors
+from .language_models import causal_mask, is_language_model
+from .rehearsal import Trace, origin_of, output_of, row_of
+from .short_cuts import LeanT5
+
+if TYPE_CHECKING:
+    from ..devices import Compute
+
+STEP = 16  # lengths are rounded up to this, so that batches fill
+
+
+class _Piece(NamedTuple):
+    """A block of a stored tensor that comes from one output of an encoder."""
+
+    call: int
+    output: str | int  # its name, or a hidden state's number
+    rows: slice
+    columns: slice
+
+    def read(self, outputs: list[Any]) -> Tensor:
+        output = outputs[self.call]
+        return output.hidden_states[self.output] if isinstance(self.output, int) else output[self.output]
+
+
+class Replay:
+    """`trace` is a labelled rehearsal at full width, and `stored` its tensors as they would be stored."""
+
+    def __init__(self, trace: Trace, stored: Tensors, is_trimmed: Callable[[str], bool]) -> None:
+        self._parts, self._is_trimmed = [call.part for call in trace.calls], is_trimmed
+        features = {name: tensor for name, tensor in stored.items() if tensor.is_floating_point()}
+        self._widths = {name: tensor.shape[-1] for name, tensor in features.items()}
+        self._pieces = {name: _pieces(tensor, is_trimmed(name)) for name, tensor in features.items()}
+        self._names = list(stored)
+
+    def arrays(self, trace: Trace, stored: Tensors) -> dict[str, np.ndarray]:
+        """A caption's tokens, and for each stored tensor the rows that it takes. Masks are here whole."""
+        tensors = {}
+        for number, call in enumerate(trace.calls):
+            tensors[f"ids {number}"] = call.ids
+            if call.mask is not None:
+                tensors[f"mask {number}"] = call.mask
+        for name, tensor in stored.items():
+            if tensor.ndim == 2 or name not in self._pieces:
+                tensors[name] = row_of(tensor[:, 0]) if name in self._pieces else tensor
+        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+        trimmed = list(filter(self._is_trimmed, stored))
+        if trimmed and "mask 0" in arrays:  # no real row depends on the masked tokens after the last
+            last = max(arrays["mask 0"].nonzero()[0].max(initial=0), arrays["prompt_embeds"].max())
+            width = (last // STEP + 1) * STEP
+            for name in ("ids 0", "mask 0", *trimmed):
+                arrays[name] = np.pad(arrays[name][:width], (0, max(0, width - len(arrays[name]))))
+        return arrays | {f"{name} rows": np.array(len(stored[name])) for name in stored if name in arrays}
+
+    def run(self, encoders: dict[str, Any], compute: Compute, batch: Tensors) -> Tensors:
+        """From stacked `arrays` to the stored tensors, padded, with each one's true number of rows."""
+        outputs = [
+            _encode(encoders[part], compute, batch[f"ids {number}"], batch.get(f"mask {number}"))
+            for number, part in enumerate(self._parts)
+        ]
+        features = {name: batch[name] for name in batch if name.removesuffix(" rows") in self._names}
+        return features | {name: self._assemble(name, outputs, compute, batch) for name in self._pieces}
+
+    def _assemble(self, name: str, outputs: list[Any], compute: Compute, batch: Tensors) -> Tensor:
+        pieces = self._pieces[name]
+        values = [piece.read(outputs) for piece in pieces]
+        if name not in batch:  # pooled, so it has no rows to pick
+            return torch.cat(values, dim=-1).to(compute.run_dtype)
+        taken = compute.upload(batch[name])[:, : int(batch[f"{name} rows"].max()), None]
+        out = taken.new_zeros((*taken.shape[:2], self._widths[name]), dtype=compute.run_dtype)
+        for piece, value in zip(pieces, values, strict=True):
+            out[:, piece.rows, piece.columns] = value.gather(
+                1, taken[:, piece.rows].expand(-1, -1, value.shape[2])
+            )
+        return out
+
+
+def _pieces(tensor: Tensor, is_trimmed: bool) -> list[_Piece]:
+    """From left to right. Zeros come from no output."""
+
+    def span(flags: Tensor) -> slice:
+        return slice(int(flags.nonzero().min()), int(flags.nonzero().max()) + 1)
+
+    origins, pieces = origin_of(torch.atleast_2d(tensor)), []
+    for origin in dict.fromkeys(origins[origins > 0].unique_consecutive().tolist()):
+        block = origins == origin
+        rows = slice(None) if is_trimmed else span(block.any(1))
+        pieces.append(_Piece(*output_of(origin), rows, span(block.any(0))))
+    return pieces
+
+
+def _encode(encoder: Any, compute: Compute, ids: Tensor, mask: Tensor | None) -> Any:
+    if isinstance(encoder, LeanT5):  # which plans on the host
+        return encoder(ids, mask)
+    if mask is not None:
+        mask = compute.upload(mask)
+        mask = causal_mask(encoder, mask) if is_language_model(encoder.config) else mask
+    return encoder(input_ids=compute.upload(ids), attention_mask=mask, output_hidden_states=True)

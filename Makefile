@@ -1,6 +1,7 @@
 PYTHON ?= python3
 OLD_ENVS ?= /tmp/old-envs
 BIN := .venv/bin
+PARALLEL := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 CREATE := micromamba create --yes --quiet --override-channels --channel conda-forge --prefix
 
 .PHONY: demo test lint test-old old-envs
@@ -8,9 +9,11 @@ CREATE := micromamba create --yes --quiet --override-channels --channel conda-fo
 demo: .venv/.installed
 	$(BIN)/python -m examples.demo
 
-# The GPU's tests come last and one at a time, as they would take each other's memory.
+# The GPU's tests run on a simulated device, and then on a real one if there is any: there one at a time,
+# as they would take each other's memory.
 test: .venv/.installed-for-tests
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal --ignore tests/gpu --ignore tests/old
+	$(PARALLEL) --ignore tests/gpu --ignore tests/old
+	$(PARALLEL) -p tests.simulated_cuda.plugin tests/gpu
 	$(BIN)/python -m pytest -q tests/gpu
 
 lint: .venv/.installed-for-tests

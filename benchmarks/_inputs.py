@@ -79,9 +79,12 @@ def caption(index: int, warm_up: int = 0) -> str:
 def photo(index: int) -> bytes:
     """A JPEG of a random part of a photo. The grain and the quality bring it near ImageNet's size."""
     draw = random.Random(index)
-    size = draw.choice(_SIZES)
-    grain = Image.frombytes("L", size, draw.randbytes(size[0] * size[1])).convert("RGB")
-    return _jpeg(Image.blend(next(_pan(draw, size, 1)), grain, 0.04), quality=94, subsampling=0)
+    return _jpeg(_grainy(draw, draw.choice(_SIZES)), quality=94, subsampling=0)
+
+
+def camera_photo(size: tuple[int, int]) -> bytes:
+    """A JPEG of this width and height, with half as many colour samples each way, as cameras save it."""
+    return _jpeg(_grainy(random.Random(0), size), quality=92)
 
 
 def plain_image(index: int, side: int = 8, file_bytes: int = 0) -> bytes:
@@ -106,6 +109,11 @@ def clip(index: int, shape: tuple[int, ...]) -> bytes:
             file.mux(stream.encode(av.VideoFrame.from_image(image)))
         file.mux(stream.encode())
     return buffer.getvalue()
+
+
+def _grainy(draw: random.Random, size: tuple[int, int]) -> Image.Image:
+    grain = Image.frombytes("L", size, draw.randbytes(size[0] * size[1])).convert("RGB")
+    return Image.blend(next(_pan(draw, size, 1)), grain, 0.04)
 
 
 def _pan(draw: random.Random, size: tuple[int, int], steps: int) -> Iterator[Image.Image]:

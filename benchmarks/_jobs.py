@@ -10,6 +10,7 @@ from examples import stand_in_pipelines, stand_ins
 from ._scripts import ATTENTION, CODES, LATENTS, TEXT
 
 Setting = Literal["gpu", "cpu", "tiny"]  # tiny shows that the benchmark runs; its rates mean nothing
+Device = Literal["cuda", "cpu"]
 
 
 class Size(NamedTuple):
@@ -37,6 +38,7 @@ MODELS: dict[str, Callable[..., Path]] = {  # each takes a folder, `size` and `d
     "sd-2.1": stand_ins.stable_diffusion,
     "z-image": partial(stand_in_pipelines.pipeline, kind="ZImage"),
     "flux": partial(stand_in_pipelines.pipeline, kind="Flux"),
+    "flux2-klein": partial(stand_in_pipelines.pipeline, kind="Flux2Klein"),
     "qwen-vae": partial(stand_ins.vae, kind="qwen"),
     "wan-vae": partial(stand_ins.vae, kind="wan"),
 }
@@ -46,7 +48,8 @@ _TINY_BATCHES = Size("tiny", (32,), (8, 8), (8, 8), 8)  # for baselines that tak
 _TINY_TEXT = Size("tiny", (), (4, 12), (4, 8), 2)
 _SHARDS = "--layout=webdataset"
 
-# On an H100 each side is timed for five to eight seconds.
+# On an H100 each side is timed for five to eight seconds. Ours takes longer for clips: the loop decodes two
+# dozen ahead, and most that are timed must come after those.
 # fmt: off
 JOBS = {
     "vae": Job(LATENTS, "", "vae_latents", "sd-vae",
@@ -76,13 +79,16 @@ JOBS = {
     "flux": Job(TEXT, f"{_SHARDS} --pipeline", "pipeline_text", "flux",
         gpu=Size("real", (), (64, 768), (64, 384)),
         cpu=Size("small", (), (4, 20), (4, 16)), tiny=_TINY_TEXT),
+    "flux2-klein": Job(TEXT, f"{_SHARDS} --pipeline", "pipeline_text", "flux2-klein",
+        gpu=Size("real", (), (64, 640), (32, 320)),
+        cpu=Size("small", (), (4, 12), (4, 12), 2), tiny=Size("tiny", (), (4, 4), (4, 4), 2)),
     "qwen-image": Job(LATENTS, "", "causal_latents", "qwen-vae",
         gpu=Size("real", (1024,), (32, 640), (8, 104)),
         cpu=Size("real", (128,), (4, 24), (4, 12), 4), tiny=_TINY_BATCHES),
     "wan": Job(LATENTS, _SHARDS, "causal_latents", "wan-vae",
-        gpu=Size("real", (81, 480, 832), (2, 12), (1, 5)),
-        cpu=Size("real", (9, 64, 96), (1, 4), (1, 4), 1), tiny=Size("tiny", (5, 32, 48), (2, 4), (1, 5), 2)),
+        gpu=Size("real", (81, 480, 832), (4, 80), (1, 5)),
+        cpu=Size("real", (9, 64, 96), (1, 20), (1, 4), 1), tiny=Size("tiny", (5, 32, 48), (2, 4), (1, 5), 2)),
 }
 # fmt: on
 
-ORIGINALS = list(JOBS)[:7]  # the default: with start-up, all eleven would take a GPU over ten minutes
+ORIGINALS = list(JOBS)[:7]  # the default: with start-up, all would take a GPU over ten minutes

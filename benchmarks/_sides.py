@@ -15,13 +15,13 @@ import psutil
 import torch
 
 from . import _inputs, _machine, _outputs
-from ._jobs import MODELS, Job, Setting, Size
+from ._jobs import MODELS, Device, Job, Setting, Size
 from ._processes import Failed, run_python, tree_memory
 from ._scripts import TEXT, path_flags
 from .baselines.plan import Plan
 
 _COMPARED = 4  # the baseline's last items, which are held against ours
-_CAPTIONS_PER_TAR = 64
+_CAPTIONS_PER_TAR = 1000  # as the scripts write them. A tar has one writer, so this limits large features.
 
 
 class Side(NamedTuple):
@@ -37,9 +37,8 @@ class Side(NamedTuple):
 
 
 class Bench:
-    def __init__(self, folder: Path, setting: Setting) -> None:
-        self._folder, self._setting = folder, setting
-        self._device = "cuda" if setting == "gpu" else "cpu"
+    def __init__(self, folder: Path, setting: Setting, device: Device) -> None:
+        self._folder, self._setting, self._device = folder, setting, device
         self._output = folder / "output_flip"  # extract_vq_codes.py warns without that word
         self._models: dict[str, Path] = {}
         self._baselines: dict[Plan, Side] = {}  # both kinds of padding have one baseline
@@ -90,7 +89,7 @@ class Bench:
     def _data(self, job: Job, count: int, in_tars: bool = False) -> Path:
         """At least `count` items, of which the first are always the same."""
         size = self._size(job)
-        warm_up = size.ours[0]
+        warm_up = 0 if "--pipeline" in job.flags else size.ours[0]  # shards are not sorted by length
         if in_tars:
             return _inputs.write_tars(
                 self._folder / f"captions-{warm_up}-{count}",

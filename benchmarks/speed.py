@@ -7,7 +7,7 @@ from typing import Annotated
 import torch
 import typer
 
-from ._jobs import JOBS, ORIGINALS, Setting
+from ._jobs import JOBS, ORIGINALS, Device, Setting
 from ._machine import Folder, disk_rate, workspace
 from ._outputs import Features, difference
 from ._sides import Bench, Side
@@ -35,6 +35,9 @@ def main(
         bool | None, typer.Option(help="Also time our model without input or output. Default: on a GPU.")
     ] = None,
     folder: Folder = None,
+    device: Annotated[
+        Device | None, typer.Option(help="Default: cuda for the gpu setting, else cpu.")
+    ] = None,
 ) -> None:
     """Time each script beside a baseline, on real architectures with random weights. Needs no network.
 
@@ -42,14 +45,15 @@ def main(
     """
     names = list(JOBS) if jobs == ["all"] else choose(jobs or ORIGINALS, JOBS)
     setting = setting or ("gpu" if torch.cuda.is_available() else "cpu")
-    on_gpu = setting == "gpu"
+    device = device or ("cuda" if setting == "gpu" else "cpu")
+    on_gpu = device == "cuda"
     if on_gpu and not torch.cuda.is_available():
         raise typer.BadParameter("PyTorch finds no GPU here. Use --setting cpu.")
     table, remarks, failed = Table(), [], []
-    with workspace(folder, "cuda" if on_gpu else "cpu") as work:
+    with workspace(folder, device) as work:
         disk = disk_rate(work, _DISK_TEST_BYTES[setting])
         print(f"The disk takes {size(disk)}/s.", flush=True)
-        bench = Bench(work, setting)
+        bench = Bench(work, setting, device)
         for name in names:
             job = JOBS[name]
             try:

@@ -18,7 +18,7 @@ def extract(plan: Plan) -> None:
         plan.model, transformer=None, vae=None, scheduler=None, torch_dtype=plan.compute_type(torch.bfloat16)
     )
     pipeline.to(plan.device)
-    encode = {"FluxPipeline": _flux, "ZImagePipeline": _z_image}[name]
+    encode = {"FluxPipeline": _flux, "Flux2KleinPipeline": _flux2, "ZImagePipeline": _z_image}[name]
 
     rows = [json.loads(line) for line in Path(plan.data).read_text().splitlines()]
     for batch in plan.loader(rows, batch_size=4, workers=1):
@@ -32,6 +32,10 @@ def extract(plan: Plan) -> None:
 def _flux(pipeline: Any, captions: list[str], device: torch.device) -> dict[str, Any]:
     embeds, pooled, _ = pipeline.encode_prompt(captions, device=device)
     return {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
+
+
+def _flux2(pipeline: Any, captions: list[str], device: torch.device) -> dict[str, Any]:
+    return {"prompt_embeds": pipeline.encode_prompt(captions, device=device)[0]}
 
 
 def _z_image(pipeline: Any, captions: list[str], device: torch.device) -> dict[str, Any]:

@@ -7,9 +7,11 @@ MEMORY = 12 * 2**30
 
 
 @pytest.fixture(autouse=True)
-def needs_cuda():
+def needs_cuda(request):
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if request.node.get_closest_marker("simulated") and "simulated_machine" not in request.fixturenames:
+        pytest.skip("needs the simulated device")
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,10 @@ from examples import stand_in_pipelines
 from tests.gpu.harness import error, run_on_last_gpu
 from tests.support import put, run
 
-# Batches of two: the first four share their shapes.
-CAPTIONS = "a cat\na red bird\nthe old dog\na boat\n" + "a dog runs " * 200
+# Batches of two come out alike, and the last caption is cut.
+CAPTIONS = (
+    "".join(f"a {noun}\na red {noun}\n" for noun in ("cat", "dog", "boat", "car")) + "a dog runs " * 200
+)
 
 
 @pytest.mark.parametrize("kind", stand_in_pipelines.KINDS)
@@ -20,8 +22,8 @@ def test_every_pipeline_of_the_table(tmp_path, kind):
         "data_path": put(tmp_path / "prompts.txt", CAPTIONS),
         "batch_size": 2,
     }
-    if kind.startswith(("Flux", "CogVideoX")):  # They store their padding, which takes the simulation long.
-        flags["max_length"] = 160
+    if kind.startswith("Flux2"):  # Their dozens of layers would take the simulation long.
+        flags["max_length"] = 320 if kind == "Flux2" else 64
     run("extract_text_features", "--pipeline", "--no-fast", device="cpu", output=tmp_path / "cpu", **flags)
     output = run_on_last_gpu("extract_text_features", "--pipeline", output=tmp_path / "gpu", **flags)
     assert " in bf16" in output and "batches." in output and "plain PyTorch" not in output

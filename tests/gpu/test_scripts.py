@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmarks import _inputs
+from common import llamagen
 from tests.gpu import harness
 from tests.support import PHOTO_NAMES, PHOTOS, ROOT, put, put_lines, read_maps, run, tar_members
 
@@ -59,10 +60,11 @@ def test_repa_stores_a_feature_from_the_host_beside_one_from_the_gpu(tmp_path, m
     ],
 )
 def test_every_family_for_images(tmp_path, models, kind, size, side, dtype, fast):
+    for name in ("chelsea", "coffee"):
+        put(tmp_path / f"photos/{name}.png", next(PHOTOS.glob(f"*/{name}.png")).read_bytes())
     flags = {"vae": models.make("vae", f"{size}-{kind}", kind, size=size), "layout": "webdataset"}
-    output = on_both(
-        "extract_vae_latents", tmp_path, "output", fast=fast, data_path=PHOTOS, image_size=side, **flags
-    )
+    flags |= {"data_path": tmp_path / "photos", "image_size": side, "batch_size": 1}
+    output = on_both("extract_vae_latents", tmp_path, "output", fast=fast, **flags)
     assert f" in {dtype}" in output
     assert error(shard_arrays(tmp_path / "gpu"), shard_arrays(tmp_path / "cpu")) < 2e-2
 
@@ -91,12 +93,24 @@ def codes(folder):
     return np.stack([np.load(path) for path in sorted(folder.glob("*_codes/*.npy"))])
 
 
-def test_codes(tmp_path, models):
-    flags = {"data_path": PHOTOS, "vq_ckpt": models.vq16, "image_size": 16, "limit": 2, "batch_size": 1}
-    assert "fused convolutions" in on_both("extract_vq_codes", tmp_path, "code_path", **flags) or (
-        torch.cuda.get_device_capability() != (9, 0)
-    )
-    assert (codes(tmp_path / "gpu") == codes(tmp_path / "cpu")).mean() >= 0.75  # of four
+def test_codes_of_a_shallow_tokenizer(tmp_path, monkeypatch):
+    """LlamaGen's own would take Triton's interpreter minutes."""
+    monkeypatch.setitem(llamagen._WIDTHS, "VQ-16", (128, 128))
+    torch.manual_seed(0)
+    weights = llamagen._build((128, 128), 64, 8).state_dict()
+    renamed = {name.replace("down_blocks", "conv_blocks"): weight for name, weight in weights.items()}
+    torch.save({"model": renamed}, tmp_path / "vq.pt")
+    flags = {
+        "vq_ckpt": tmp_path / "vq.pt",
+        "codebook_size": 64,
+        "image_size": 16,
+        "limit": 2,
+        "batch_size": 1,
+    }
+    output = on_both("extract_vq_codes", tmp_path, "code_path", data_path=PHOTOS, **flags)
+    assert ("fused convolutions" in output) == (torch.cuda.get_device_capability(harness.DEVICE) == (9, 0))
+    assert len(np.unique(codes(tmp_path / "cpu"))) > 8
+    assert (codes(tmp_path / "gpu") == codes(tmp_path / "cpu")).mean() > 0.95
 
 
 @real_gpu

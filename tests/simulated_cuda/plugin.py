@@ -4,10 +4,12 @@ A test fails if it breaks a rule of streams or forks, or touches another GPU tha
 """
 
 import dataclasses
+import functools
 import gc
 import os
 import threading
 from types import SimpleNamespace
+from unittest.mock import patch
 
 os.environ |= {"TRITON_INTERPRET": "1", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -103,5 +105,7 @@ def _launch(kernel, *arguments, warmup=False, interpret=interpreter.GridExecutor
 
     if not warmup:
         arguments = list(map(on_host, arguments))
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        # The interpreter would prepare the language again at each call of a function in a kernel.
+        once = patch.object(interpreter, "_patch_lang", functools.cache(interpreter._patch_lang))
+        with once, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             interpret(kernel, *arguments, **options)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks import _inputs, _outputs, speed
+from benchmarks import _inputs, _outputs, decoding, speed
 from benchmarks._clock import Clock
 from benchmarks._costs import costs
 from benchmarks._jobs import JOBS
@@ -32,6 +32,15 @@ def test_speed_runs_both_sides_finds_them_equal_and_cleans_up(tmp_path, capsys):
     assert float(row["of the model's rate"][:-1]) == pytest.approx(100 * ours / alone, rel=0.02, abs=1)
     assert float(row["difference"]) < 1e-5
     assert not list(tmp_path.iterdir())
+
+
+def test_decoding_times_both_resizes(capsys, monkeypatch):
+    monkeypatch.setattr(decoding, "_CASES", [((200, 150), 64)])
+    decoding.main(rounds=1)
+    rows = [line[2:-2].split(" | ") for line in capsys.readouterr().out.splitlines() if "200 × 150" in line]
+    assert [row[1] for row in rows] == ["square, 64", "bucket, 64"]
+    for _, _, pillow, fast, ratio, *_ in rows:
+        assert float(ratio[:-1]) == pytest.approx(float(pillow) / float(fast), rel=0.03)
 
 
 def test_a_model_that_costs_nothing_runs_through_the_other_checkout_s_script_and_layout(tmp_path):

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import mmap
 import os
 import time
 from types import SimpleNamespace
@@ -10,8 +11,10 @@ import numpy as np
 import pytest
 
 from common._report import summary
+from common._stages.prepare import make_slots
 from common._stores.files import FileStore
 from common._tally import Tally
+from common._workers import Slot
 from tests.support import image_bytes, noise, put, run
 
 WHITE = image_bytes(np.full((8, 8, 3), 255, np.uint8))
@@ -128,7 +131,8 @@ def test_a_stalled_disk_holds_decoding_back_and_the_summary_says_so(toy, monkeyp
     ],
 )
 def test_the_summary_names_the_limit_by_the_devices_own_time(seconds, limit):
-    times, advice = summary._limit(Tally(working_seconds=10, **seconds), "")
+    recipe = SimpleNamespace(input_advice="", disk_advice="")
+    times, advice = summary._limit(Tally(working_seconds=10, **seconds), recipe)
     assert f"computed for {seconds['device_seconds']}0%" in times and advice.startswith(
         f"{limit} is the limit"
     )
@@ -145,9 +149,27 @@ def test_failures_are_not_to_be_accepted_if_all_have_one_cause(toy):
 def test_arrays_too_large_for_a_slot_still_arrive(toy, monkeypatch):
     toy.fill(9).run(size=64)
     expected = toy.stored()
-    monkeypatch.setattr("common._workers._SLOT_BYTES", 30_000)  # two samples, and no feature
+    make = Slot.__init__
+    monkeypatch.setattr("common._workers._ALIGNMENT_ROOM", 0)
+    monkeypatch.setattr(
+        Slot, "__init__", lambda slot, size: make(slot, 30_000)
+    )  # two samples, and no feature
     assert "9 done" in toy.run("--overwrite", size=64)
     np.testing.assert_equal(toy.stored(), expected)
+
+
+def test_a_large_clip_crosses_in_its_slot():
+    clip = np.ones((121, 704, 1280, 3), np.uint8)  # Wan 2.2's, of 312 MiB
+    slot = make_slots(8, clip.nbytes, 0)[0]
+    parcel = slot.pack([clip])
+    assert len(parcel.pickled) < 1000 and np.array_equal(slot.unpack(parcel)[0], clip)
+
+
+def test_many_workers_take_few_addresses(toy, monkeypatch):
+    sizes, allocate = [], mmap.mmap
+    monkeypatch.setattr(mmap, "mmap", lambda file, size: sizes.append(size) or allocate(file, size))
+    toy.fill(64).run(num_workers=32)
+    assert len(sizes) > 32 and sum(sizes) < 2 << 30
 
 
 @pytest.mark.parametrize("layout", ["files", "shards"])

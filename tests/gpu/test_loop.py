@@ -51,6 +51,7 @@ def test_a_download_that_is_not_awaited_is_wrong(toy, monkeypatch):
 def test_a_broken_rule_of_streams_is_noticed(toy, monkeypatch, missing):
     owner = driver.Stream if missing == "wait_stream" else type(torch.empty(0, device=DEVICE))
     monkeypatch.setattr(owner, missing, lambda *_: None)
+    monkeypatch.setattr(driver.Event, "elapsed_time", lambda start, end: 0)
     run_toy(toy.fill(4))
     assert driver.take_faults() == {f"a side stream reads without {missing}"}
 

@@ -44,7 +44,8 @@ def fault(rule):
 def take_faults():
     _faults.seek(0)
     found = set(_faults.read().splitlines())
-    _faults.truncate(0)
+    _faults.seek(0)
+    _faults.truncate()
     return found
 
 

@@ -31,6 +31,8 @@ def pytest_configure():
     torch._C._ensureCUDADeviceGuardSet()
     torch.backends.cudnn.enabled = False
     vars(torch.cuda).update(_CUDA)
+    torch.accelerator.current_device_index = driver.current_device
+    torch.accelerator.set_device_index = torch.cuda.set_device
     # A parameter that wraps another tensor would count as a quantised one.
     self_check.type = lambda value: torch.nn.Parameter if isinstance(value, OnGpu) else type(value)
     interpreter.GridExecutor.__call__ = _launch

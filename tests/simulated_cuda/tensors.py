@@ -46,6 +46,12 @@ class OnGpu(torch.Tensor):
     def tolist(self):
         return self.cpu().tolist()
 
+    def untyped_storage(self):
+        return self.host.untyped_storage()
+
+    def data_ptr(self):
+        return self.host.data_ptr()
+
     def numpy(self, **_):
         raise TypeError("can't convert cuda tensor to numpy")
 

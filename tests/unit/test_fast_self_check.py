@@ -1,7 +1,14 @@
+import contextlib
+import copy
+
 import pytest
 import torch
+from diffusers import AutoencoderKL
+from PIL import Image
 
 from common._kernels.self_check import SelfCheck
+from tests import reference
+from tests.support import PHOTO_NAMES, PHOTOS
 
 BATCH = torch.arange(1.0, 13.0).view(4, 3)
 
@@ -59,11 +66,54 @@ def test_a_later_failure_also_falls_back(caplog):
     assert "no compiler" in caplog.text
 
 
-@pytest.mark.parametrize(("dtype", "rounding"), [(torch.float16, 5e-3), (torch.bfloat16, 4e-2)])
-def test_narrow_types_are_allowed_their_rounding(dtype, rounding):
-    for change, kept in ((rounding, True), (10 * rounding, False)):
-        paths = Paths((BATCH * (1 + change)).to(dtype), BATCH.to(dtype))
-        assert (paths.run() is paths.answer) == kept
+@pytest.mark.parametrize(("times", "kept"), [(4, True), (-4, True), (6, False), (-6, False)])
+def test_a_path_may_be_a_few_times_as_far_from_float32_as_the_stock_one(times, kept):
+    ones = torch.ones(2, 3, dtype=torch.bfloat16)
+    answer = ones * (1 + times / 128)
+
+    def stock(items):
+        result = ones[items] * 1
+        return result if result.dtype == torch.float32 else result + 1 / 128
+
+    assert (SelfCheck("Encoder").run(lambda: answer, stock, 2, 0) is answer) == kept
+
+
+@pytest.mark.parametrize("items", [1, 2])
+def test_no_room_for_float32_halves_a_batch_and_at_last_ends_the_fast_path(caplog, items):
+    ones, check = torch.ones(items, 3, dtype=torch.bfloat16), SelfCheck("Encoder")
+
+    def stock(items):
+        if (result := ones[items] * 1).dtype == torch.float32:
+            raise torch.OutOfMemoryError
+        return result
+
+    with contextlib.suppress(torch.OutOfMemoryError):
+        assert torch.equal(check.run(lambda: 2 * ones, stock, items, 0), ones)
+    assert check.failed == ("does not fit" in caplog.text) == (items == 1)
+
+
+def with_other_rounding(encoder):
+    encoder.to(memory_format=torch.channels_last)
+
+
+def without_attention(encoder):
+    encoder.mid_block.attentions[0] = None
+
+
+def with_wrong_padding(encoder):
+    layer = encoder.down_blocks[2].downsamplers[0]
+    layer.padding, layer.conv.padding = 1, (1, 1)
+
+
+@pytest.mark.parametrize("change", [with_other_rounding, without_attention, with_wrong_padding])
+@torch.no_grad()
+def test_bf16_hides_no_error_in_the_published_sd_encoder(change):
+    stock = AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-ema").encoder.bfloat16()
+    change(changed := copy.deepcopy(stock))
+    photos = [reference.adm(Image.open(PHOTOS / name), 64) for name in PHOTO_NAMES[:2]]
+    pixels, check = torch.cat(list(map(reference.tensor, photos))).bfloat16(), SelfCheck("Encoder")
+    check.run(lambda: changed(pixels), lambda items: stock(pixels[items]), 2, 0)
+    assert check.failed == (change is not with_other_rounding)
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,14 @@ def test_flan_t5_in_half_precision_is_as_accurate_as_stock(flan, dtype):
     assert (result - expected).norm() < 1.3 * (stock(model, ids, mask) - expected).norm()
 
 
+def test_flan_t5_without_a_mask_keeps_the_fast_path_in_bf16():
+    """As FLUX calls it. Its rounding then grows large, in the stock pass too."""
+    ids, _ = tokenised(["a </s> b", "Two cats sleep"], 226)
+    model, mask = T5EncoderModel.from_pretrained(FLAN, dtype=torch.bfloat16), torch.ones_like(ids)
+    gaps = (FastT5(model)(ids, mask) - (expected := stock(model, ids, mask))).float().flatten(1)
+    assert (gaps.norm(dim=1) / expected.flatten(1).norm(dim=1)).max() > 0.02
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -13,7 +13,7 @@ from common.images import Decoder
 from common.options import ImageOptions
 from datasets._images import load_image
 from tests import reference
-from tests.support import image_bytes, noise, put
+from tests.support import PHOTO_NAMES, PHOTOS, image_bytes, noise, put
 
 PIXELS = noise(0, 12, 16)
 GREY = PIXELS[..., 0]
@@ -32,6 +32,26 @@ def test_transforms_equal_torchvisions_bit_for_bit(shape, monkeypatch):
     assert transforms.bucket_crop(image, (24, 40), 32) == reference.bucket(image, 24, 40)
     monkeypatch.setattr(transforms, "_LANCZOS_FROM", 32)
     assert transforms.pixart_crop(image, 32) == reference.pixart(image, 32, InterpolationMode.LANCZOS)
+
+
+CROPS = {
+    "adm": lambda image, **fast: transforms.adm_crop(image, 96, **fast),
+    "adm, larger": lambda image, **fast: transforms.adm_crop(image, 512, **fast),
+    "pixart": lambda image, **fast: transforms.pixart_crop(image, 96, **fast),
+    "longest": lambda image, **fast: transforms.resize_longest(image, 96, **fast),
+    "bucket": lambda image, **fast: transforms.bucket_crop(image, (80, 112), 96, **fast),
+    "lanczos": lambda image, **fast: transforms.bucket_crop(image, (80, 112), 2048, **fast),
+}
+
+
+@pytest.mark.parametrize("crop", CROPS)
+@pytest.mark.parametrize("mode", ["RGB", "L", "P"])
+@pytest.mark.parametrize("name", PHOTO_NAMES)
+def test_the_fast_resize_is_within_rounding_of_pillows(name, mode, crop):
+    image = Image.open(PHOTOS / name).convert(mode)
+    exact, fast = (np.asarray(CROPS[crop](image, fast=fast), int) for fast in (False, True))
+    assert fast.shape == exact.shape
+    assert np.abs(fast - exact).max() <= 2 and (fast != exact).mean() < 0.04
 
 
 def palette_image():

@@ -13,6 +13,8 @@ from tests.clips import H264
 from tests.support import put
 
 pytest.importorskip("av")
+import av
+
 from common._pixels import video_frames as video
 
 SCALE = "-vf scale=out_color_matrix={}:out_range={}"
@@ -122,6 +124,17 @@ def test_resampling_goes_by_time_stamps(tmp_path, name, options):
         expected = clips.shown(path, 48, 64, f"setpts=PTS-STARTPTS,fps={fps}")
         assert_shown(decode(path, frames=17, fps=fps), expected[:17])
     assert_shown(decode(path, frames=9), clips.shown(path, 48, 64)[:9])
+
+
+@pytest.mark.parametrize("pixels", ["yuv420p", "yuv444p", "yuvj420p", "yuv420p10le", "gray"])
+def test_an_odd_width_gets_the_values_of_ffmpegs_direct_route(tmp_path, pixels):
+    path = clips.make(tmp_path / "clip.mp4", f"-c:v libx264 -pix_fmt {pixels}", size="128x72")
+    with av.open(path) as container:
+        frame, graph = next(container.decode()), av.filter.Graph()
+    source = f"video_size=128x72:pix_fmt={frame.format.name}:time_base=1/10:range={frame.color_range}"
+    steps = [("buffer", source), ("scale", "85:48:flags=bicubic"), ("format", "rgb24"), ("buffersink",)]
+    graph.link_nodes(*(graph.add(*step) for step in steps)).push(frame)
+    np.testing.assert_array_equal(decode(path).arrays["pixels"][0], graph.pull().to_ndarray()[:, 10:74])
 
 
 def test_a_short_clip_is_cut_and_never_padded(plain):

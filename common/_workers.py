@@ -26,12 +26,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ._memory import reuse_freed_memory
 from ._ranks.signals import STOP_SIGNALS
 from .errors import RunError
 
 Context = TypeVar("Context")
 Self = TypeVar("Self", bound="Workers")
 
+_KEPT_BYTES = 256 << 20  # of freed memory, by a worker
 _ALIGNMENT_ROOM = 1 << 20
 _WORTH_A_SLOT = 4096
 _PR_SET_PDEATHSIG = 1
@@ -139,6 +141,7 @@ def _serve(function: Callable[[Any], Any], pipe: Connection, parent: int) -> Non
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))  # no writer outlives a killed rank
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # the rank decides when to stop
+    reuse_freed_memory(_KEPT_BYTES)
     gc.freeze()  # a collection would touch, and so copy, every object of the parent
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # its thread pool did not survive the fork

@@ -17,7 +17,7 @@ def adm_crop(image: Image.Image, size: int, *, fast: bool = False) -> Image.Imag
     """The centre crop of ADM (guided-diffusion), which DDT and LlamaGen use."""
     image = _rgb(image)
     while min(image.size) >= 2 * size:
-        image = _resize(image, image.width // 2, image.height // 2, Image.Resampling.BOX, fast)
+        image = _halve(image, fast)
     scale = size / min(image.size)
     width, height = (round(side * scale) for side in image.size)
     image = _resize(image, width, height, Image.Resampling.BICUBIC, fast)
@@ -57,6 +57,12 @@ def _rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
+def _halve(image: Image.Image, fast: bool) -> Image.Image:
+    if fast and image.width % 2 == image.height % 2 == 0:
+        return image.reduce((2, 1)).reduce((1, 2))  # one axis at a time, it rounds as the box filter does
+    return image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+
+
 def _resize(
     image: Image.Image, width: int, height: int, resample: Image.Resampling, fast: bool
 ) -> Image.Image:
@@ -66,11 +72,9 @@ def _resize(
         return image.resize((width, height), resample)
     import torch
 
-    # Halving with a box filter is the same as sampling between each two pixels.
-    halves = resample == Image.Resampling.BOX
     pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
     resized = torch.nn.functional.interpolate(
-        pixels, (height, width), mode="bilinear" if halves else resample.name.lower(), antialias=not halves
+        pixels, (height, width), mode=resample.name.lower(), antialias=True
     )
     return Image.fromarray(resized[0].permute(1, 2, 0).numpy())
 
@@ -81,8 +85,6 @@ def _torch_has(resample: Image.Resampling, image: Image.Image) -> bool:
 
     if image.mode != "RGB" or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return False
-    if resample == Image.Resampling.BOX:
-        return image.width % 2 == image.height % 2 == 0
     return resample != Image.Resampling.LANCZOS or not _libraries.is_older("torch", "2.14")
 
 

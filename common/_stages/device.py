@@ -1,12 +1,11 @@
 """Choosing a rank's device, and how much fits on it."""
 
-import ctypes
 import glob
 import os
-import platform
 
 import torch
 
+from .._memory import reuse_freed_memory
 from .._messages import log
 from .._ranks.environment import Ranks
 from ..devices import Compute
@@ -56,19 +55,10 @@ def activate(device: torch.device, dtype: str, fast: bool, ranks: Ranks) -> Comp
     if device.type == "cuda":
         torch.cuda.set_device(device)
     elif device.type == "cpu":
-        _reuse_freed_memory()
+        reuse_freed_memory(2**31 - 1)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(torch.get_num_threads(), ranks.cores))
     return Compute(device, _DTYPES[dtype], fast, _DTYPES[dtype])
-
-
-def _reuse_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, and the next one pays for every page again."""
-    if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(m_mmap_max, 0)
-        libc.mallopt(m_trim_threshold, 2**31 - 1)
 
 
 def capacity(compute: Compute) -> float:

@@ -39,8 +39,8 @@ def test_decoding_times_both_resizes(capsys, monkeypatch):
     decoding.main(rounds=1)
     rows = [line[2:-2].split(" | ") for line in capsys.readouterr().out.splitlines() if "200 × 150" in line]
     assert [row[1] for row in rows] == ["square, 64", "bucket, 64"]
-    for _, _, pillow, fast, ratio, *_ in rows:
-        assert float(ratio[:-1]) == pytest.approx(float(pillow) / float(fast), rel=0.03)
+    for _, _, plain, _, fast, ratio, _ in rows:
+        assert float(ratio[:-1]) == pytest.approx(float(plain) / float(fast), rel=0.03)
 
 
 def test_a_model_that_costs_nothing_runs_through_the_other_checkout_s_script_and_layout(tmp_path):

@@ -3,6 +3,8 @@
 With `fast`, torch resizes in Pillow's place. That is several times faster, and a few values round otherwise.
 """
 
+import warnings
+
 import numpy as np
 from PIL import Image
 
@@ -15,12 +17,12 @@ _LANCZOS_FROM = 2048  # PixArt changes its filter at this size
 
 def adm_crop(image: Image.Image, size: int, *, fast: bool = False) -> Image.Image:
     """The centre crop of ADM (guided-diffusion), which DDT and LlamaGen use."""
-    image = _rgb(image)
-    while min(image.size) >= 2 * size:
-        image = _halve(image, fast)
-    scale = size / min(image.size)
-    width, height = (round(side * scale) for side in image.size)
-    image = _resize(image, width, height, Image.Resampling.BICUBIC, fast)
+    halvings = 0
+    while min(image.size) >> halvings >= 2 * size:
+        halvings += 1
+    scale = size / (min(image.size) >> halvings)
+    width, height = (round((side >> halvings) * scale) for side in image.size)
+    image = _resize(_rgb(image), width, height, Image.Resampling.BICUBIC, fast, halvings)
     left, top = (image.width - size) // 2, (image.height - size) // 2
     return image.crop((left, top, left + size, top + size))
 
@@ -57,35 +59,37 @@ def _rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _halve(image: Image.Image, fast: bool) -> Image.Image:
-    if fast and image.width % 2 == image.height % 2 == 0:
-        return image.reduce((2, 1)).reduce((1, 2))  # one axis at a time, it rounds as the box filter does
-    return image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
-
-
 def _resize(
-    image: Image.Image, width: int, height: int, resample: Image.Resampling, fast: bool
+    image: Image.Image, width: int, height: int, resample: Image.Resampling, fast: bool, halvings: int = 0
 ) -> Image.Image:
+    """First halve the image so many times with a box filter."""
     if width * height > MAX_PIXELS:
         raise BadItem(f"resized to {width} x {height} it would pass {MAX_PIXELS // 10**6} megapixels")
-    if not (fast and image.size != (width, height) and _torch_has(resample, image)):
+    fast = fast and image.size != (width, height) and _torch_has(resample, image)
+    # torch halves as Pillow does only while the sides are even.
+    while halvings and not (fast and image.width % 2**halvings == image.height % 2**halvings == 0):
+        image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+        halvings -= 1
+    if not fast:
         return image.resize((width, height), resample)
     import torch
+    from torch.nn.functional import interpolate
 
-    pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(
-        pixels, (height, width), mode=resample.name.lower(), antialias=True
-    )
-    return Image.fromarray(resized[0].permute(1, 2, 0).numpy())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the array is read-only: it is only read, and a copy is slow
+        pixels = torch.from_numpy(np.asarray(image))[None].permute(0, 3, 1, 2)
+    for _ in range(halvings):
+        pixels = interpolate(pixels, scale_factor=0.5, mode="bilinear")
+    pixels = interpolate(pixels, (height, width), mode=resample.name.lower(), antialias=True)
+    return Image.fromarray(pixels[0].permute(1, 2, 0).numpy())
 
 
 def _torch_has(resample: Image.Resampling, image: Image.Image) -> bool:
     """Whether torch has vectorised code that gives Pillow's result."""
     import torch
 
-    if image.mode != "RGB" or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        return False
-    return resample != Image.Resampling.LANCZOS or not _libraries.is_older("torch", "2.14")
+    has_filter = resample != Image.Resampling.LANCZOS or not _libraries.is_older("torch", "2.14")
+    return has_filter and image.mode == "RGB" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 def _centre(image: Image.Image, width: int, height: int) -> Image.Image:

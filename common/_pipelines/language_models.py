@@ -36,7 +36,11 @@ def shortened(model_class: Any, layers: int) -> Any:
             if name != "lm_head" or not config.tie_word_embeddings:  # a tied head has no weights of its own
                 setattr(parent, name, nn.Identity())
                 unread.append(name)
-        self._keys_to_ignore_on_load_unexpected = {rf"(^|\.){name}\." for name in unread}
+        # Older releases of transformers read a list from the class, and newer ones a set from the model.
+        patterns = [rf"(^|\.){name}\." for name in unread]
+        patterns += model_class._keys_to_ignore_on_load_unexpected or []
+        type(self)._keys_to_ignore_on_load_unexpected = patterns
+        vars(self).get("_keys_to_ignore_on_load_unexpected", set()).update(patterns)
 
     def forward(self: Any, *inputs: Any, **options: Any) -> Any:
         output = model_class.forward(self, *inputs, **options)

@@ -9,6 +9,8 @@ from PIL import Image
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms import functional as vision
 
+RESIZE_ROUNDING = 5e-3  # the most by which torch's resize, which shards take, moves a stand-in's latent
+
 
 def adm(image, size):
     image = image.convert("RGB")

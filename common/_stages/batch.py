@@ -97,13 +97,15 @@ class Ahead:
     def __init__(self, source: Iterator[Batch], on_start: Callable[[], None]) -> None:
         self._queue: queue.Queue[Batch | Exception | None] = queue.Queue(_BATCHES_AHEAD)
         self._closed = threading.Event()
-        threading.Thread(target=self._fill, args=(source, on_start), daemon=True).start()
+        self._thread = threading.Thread(target=self._fill, args=(source, on_start), daemon=True)
+        self._thread.start()
 
     def __enter__(self) -> Ahead:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closed.set()
+        self._thread.join(0.5)  # a thread that frees tensors while Python exits aborts the process
 
     def is_ready(self) -> bool:
         return not self._queue.empty()

@@ -58,7 +58,7 @@ def work_through(
         )
     # A call to a writer ends with the input or the feature that passes its limit, so a slot needs more.
     slots = make_slots(count, recipe.sample_bytes, 2 * READ_BYTES if store.unit == "shard" else 0)
-    written_bytes = CHUNK_BYTES + 2 * recipe.feature_bytes
+    written_bytes = CHUNK_BYTES + min(2 * recipe.feature_bytes, 2 << 30)  # the estimate may be far too high
     adopt = (
         partial(adoption.adopt, store, cache.journal.load(), recipe.tolerance)
         if cache.header.adoption

@@ -161,14 +161,13 @@ def test_only_the_layers_that_are_read_are_loaded(tmp_path, monkeypatch, stand_i
 
 
 def test_outside_the_table_unread_layers_stay_behind_too(tmp_path, monkeypatch, stand_in, extract):
-    """Lumina's first model reads the last hidden state but one."""
-    model = renamed(stand_in("Lumina2"), tmp_path / "model", "LuminaPipeline")
-    weights = transformers.AutoModel.from_pretrained(model / "text_encoder").num_parameters()
+    model = renamed(stand_in("HunyuanVideo"), tmp_path / "model", "HunyuanVideoFramepackPipeline")
+    pipe = whole(stand_in("HunyuanVideo"))  # which has the same encode_prompt
+    weights = pipe.text_encoder.num_parameters() + pipe.text_encoder_2.num_parameters()
     monkeypatch.setattr("common.devices.Compute.memory", 4 * weights - 1)
-    assert "text encoders of LuminaPipeline need" in extract(model, "--no-fast", status=1)
-    extract(model)
-    pipe = diffusers.LuminaPipeline.from_pretrained(model, transformer=None, vae=None)
-    embeds, *_ = pipe.encode_prompt([CAPTIONS[1]], False, clean_caption=True)
+    assert "text encoders of HunyuanVideoFramepackPipeline need" in extract(model, "--no-fast", status=1)
+    assert "from here on" not in extract(model)
+    embeds, *_ = pipe.encode_prompt([CAPTIONS[1]])
     torch.testing.assert_close(stored(tmp_path / "out")[1]["prompt_embeds"], embeds[0].detach())
 
 

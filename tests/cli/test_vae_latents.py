@@ -84,7 +84,7 @@ def test_current_autoencoders_from_shards_to_scaled_batches(tmp_path, models, ki
     import diffusers
 
     vae = models.make("vae", kind, kind)
-    latents(data_path=PHOTOS, output=tmp_path, vae=vae, layout="webdataset", limit=1)
+    latents("--raw-pixels", data_path=PHOTOS, output=tmp_path, vae=vae, layout="webdataset", limit=1)
     model = getattr(diffusers, name).from_pretrained(vae)
     pixels = reference.tensor(reference.adm(Image.open(PHOTOS / PHOTO_NAMES[0]), 32))
     with torch.no_grad():
@@ -198,7 +198,7 @@ def test_shards_take_buckets_of_any_size_and_any_one_shape(tmp_path, models):
     for name, shape in {"data_96_latent": (64, 144), "data_24x40_latent": (24, 40)}.items():
         stored = np.load(io.BytesIO(tar_members(tmp_path / name / "00000.tar")["wide.latent.npy"]))
         expected = reference.mean_and_std(models.vae, reference.bucket(image, *shape))
-        np.testing.assert_allclose(stored, expected, atol=1e-4, rtol=2e-3)
+        np.testing.assert_allclose(stored, expected, atol=reference.RESIZE_ROUNDING)
 
 
 def test_ddt_follows_a_class_that_is_renamed_and_one_that_is_empty(tmp_path, models):

@@ -192,7 +192,7 @@ def test_a_preview_pairs_each_frame_with_its_own_reconstruction(frames):
 
 def test_with_a_size_the_image_size_changes_nothing(tmp_path, wan):
     put(tmp_path / "in/still.png", image_bytes(noise(0, 50, 100)))
-    latents(data_path=tmp_path / "in", output=tmp_path / "out", vae=wan, image_size=2048)
+    latents("--raw-pixels", data_path=tmp_path / "in", output=tmp_path / "out", vae=wan, image_size=2048)
     resized = np.asarray(Image.fromarray(noise(0, 50, 100)).resize((64, 32), Image.Resampling.BICUBIC))
     assert_encodes(stored(tmp_path / "out")["still"][:, None], stock(wan), resized[None])
 

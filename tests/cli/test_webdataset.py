@@ -76,7 +76,7 @@ def test_one_script_on_the_others_output_gives_training_shards(tmp_path, tars, m
         latent = reference.mean_and_std(
             models.vae, reference.adm(Image.fromarray(noise(int(key), 40, 48)), 32)
         )
-        np.testing.assert_allclose(sample["latent.npy"], latent, atol=1e-4, rtol=1e-3)
+        np.testing.assert_allclose(sample["latent.npy"], latent, atol=reference.RESIZE_ROUNDING)
         np.testing.assert_allclose(sample["t5.npy"], embed[0, : mask.sum()], atol=1e-4, rtol=1e-3)
     index = json.loads((tmp_path / "out/index.json").read_text())
     assert index["shards"] == [{"name": "00.tar", "samples": 2}, {"name": "01.tar", "samples": 1}]
@@ -118,7 +118,7 @@ def test_a_captioned_folder_in_buckets(tmp_path, models, monkeypatch):
         models.vae, reference.bucket(Image.open(data / "things/rocket.jpg"), 208, 304)
     )
     stored = next(iter(webdataset.WebDataset(str(tmp_path / "out/00001.tar"), shardshuffle=False).decode()))
-    np.testing.assert_allclose(stored["latent.npy"], expected, atol=1e-4, rtol=1e-3)
+    np.testing.assert_allclose(stored["latent.npy"], expected, atol=reference.RESIZE_ROUNDING)
     put(data / "things/coffee.v2.txt", "another cup")
     assert "1 done, 1 skipped" in latents(models, "--multi-scale", **flags)
     assert "0 missing, 0 stale, 0 damaged" in latents(models, "--multi-scale", "--check", **flags)
@@ -215,7 +215,7 @@ def test_parquet_goes_through_both_scripts_to_the_reader(tmp_path, models, monke
     text(models.t5, data_path=tmp_path / "latents", output=tmp_path / "out")
     for sample, image in zip(read(tmp_path / "out").values(), pixels, strict=True):
         expected = reference.mean_and_std(models.vae, reference.adm(Image.fromarray(image), 32))
-        np.testing.assert_allclose(sample["latent.npy"], expected, atol=1e-4, rtol=1e-3)
+        np.testing.assert_allclose(sample["latent.npy"], expected, atol=reference.RESIZE_ROUNDING)
     (batch,) = datasets.ShardReader(tmp_path / "out", 3, shuffle=False)
     assert (batch["txt"], batch["label"].tolist()) == (list(CAPTIONS.values()), [5, 0, 2])
     frame.assign(label=[5, 0, 7]).to_parquet(table, row_group_size=2)

@@ -109,11 +109,11 @@ def test_the_fused_path_compiles_ahead_and_once_for_all_sizes(compile_for, tmp_p
 
     launching.compile_ahead(lambda: fast_conv._encode_fused(encoder, blank(2, 3, 512, 512)))
     assert not compiled and len(list(tmp_path.rglob("*.cubin"))) == 13
-    assembler = capsys.readouterr().out
-    assert "_winograd_kernel" in assembler and "instructions are serialized" not in assembler
 
     for shape in ((2, 3, 512, 512), (1, 3, 832, 1216), (3, 3, 200, 384)):
         fast_conv._encode_fused(encoder, blank(*shape))
+    assembler = capsys.readouterr().out
+    assert "_winograd_kernel" in assembler and "instructions are serialized" not in assembler
     assert len(compiled) == 13
     assert names(compiled) == kernels_of(conv, fused_conv, wide_head)
     assert_fit(compiled, 90, 227 * KIB)

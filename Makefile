@@ -13,7 +13,9 @@ demo: .venv/.installed
 # as they would take each other's memory.
 test: .venv/.installed-for-tests
 	$(PARALLEL) --ignore tests/gpu --ignore tests/old
+ifeq ($(shell uname),Linux) # Triton exists for no other system
 	$(PARALLEL) -p tests.simulated_cuda.plugin tests/gpu
+endif
 	$(BIN)/python -m pytest -q tests/gpu
 
 lint: .venv/.installed-for-tests

@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _NARROW = (torch.float16, torch.bfloat16)
+# These round nothing, and meet an embedding table, which is gigabytes.
+_EXACT = ("embedding", "is_floating_point", "__get__")
 
 
 class InFloat32(TorchFunctionMode):
@@ -15,7 +16,7 @@ class InFloat32(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.embedding or func.__name__ == "__get__":  # nothing rounds, and a table is gigabytes
+        if func.__name__ in _EXACT:
             return func(*args, **kwargs)
         func = Tensor.float if func in (Tensor.half, Tensor.bfloat16) else func
         return func(*map(_widened, args), **{name: _widened(value) for name, value in kwargs.items()})

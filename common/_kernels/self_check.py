@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ _log = logging.getLogger("featcache")
 
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _TIMES_STOCK_ERROR = 5  # Two correct passes round differently, and one image or caption can be unlucky.
+_MOST_ERROR = 0.5  # However the stock pass rounds: zeros are only 1 away from any result.
 _Result = TypeVar("_Result")
 
 
@@ -115,13 +116,15 @@ class SelfCheck:
                 raise
             problem = f"could not run ({cause_of(error)})"
         else:
+            mode = mode, compared(result).dtype  # A pass under `InFloat32` vouches for no other.
             if mode in self.passed:
                 return result
             ends = slice(None, None, max(1, items - 1))  # The last item has the largest offsets.
             expected = compared(stock(ends))
             if not expected.isfinite().all():
                 return stock(slice(None))  # The model overflows in this type, which decides nothing.
-            problem = self._why_wrong(compared(result)[ends], expected, lambda: compared(stock(ends)))
+            singly = (compared(stock(slice(item, item + 1))) for item in range(items)[ends])
+            problem = self._why_wrong(compared(result)[ends], expected, singly)
             if not problem:
                 self.passed.add(mode)
                 return result
@@ -130,20 +133,20 @@ class SelfCheck:
         _log.warning("%s: %s %s. Using %s from here on.", self.name, self.path, problem, self.instead)
         return result
 
-    def _why_wrong(self, result: Tensor, stock_result: Tensor, stock: Callable[[], Tensor]) -> str:
-        """Empty if rounding explains the result. How much that is depends on the weights and the input."""
+    def _why_wrong(self, result: Tensor, stock_result: Tensor, singly: Iterator[Tensor]) -> str:
+        """Empty if rounding explains the result. `singly` runs the stock path again, an item at a time."""
         # On CUDA even float32 may mean TF32, which has float16's mantissa.
         if _difference(result, stock_result) <= max(self.tolerance, 1e-2 if result.is_cuda else 0):
             return ""
         try:
             with InFloat32(), torch.autocast(result.device.type, enabled=False):
-                exact = stock()
+                exact = torch.cat(list(singly))
         except (RuntimeError, MemoryError) as error:
             if len(result) > 1 or not is_out_of_memory(error):
                 raise
             return "could not be checked, as one item in float32 does not fit"
         ours, stocks = _difference(result, exact), _difference(stock_result, exact)
-        if ours <= _TIMES_STOCK_ERROR * stocks:
+        if ours <= min(_TIMES_STOCK_ERROR * stocks, _MOST_ERROR):
             return ""
         return f"differs from float32 by {ours:.1e}, and the stock one by {stocks:.1e}"
 

@@ -57,7 +57,8 @@ def work_through(
             f"{counted(count, 'decode worker')} and {counted(writer_count, 'writer')}."
         )
     # A call to a writer ends with the input or the feature that passes its limit, so a slot needs more.
-    slots = make_slots(count, recipe.sample_bytes, 2 * READ_BYTES if store.unit == "shard" else 0)
+    input_bytes = 2 * (READ_BYTES + recipe.sample_bytes) if store.unit == "shard" else 0
+    slots = make_slots(count, recipe.sample_bytes, input_bytes)
     written_bytes = CHUNK_BYTES + min(2 * recipe.feature_bytes, 2 << 30)  # the estimate may be far too high
     adopt = (
         partial(adoption.adopt, store, cache.journal.load(), recipe.tolerance)

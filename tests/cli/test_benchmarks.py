@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks import _inputs, _outputs, decoding, speed
+from benchmarks import _inputs, _outputs, decoding, speed, unread_layers
 from benchmarks._clock import Clock
 from benchmarks._costs import costs
 from benchmarks._jobs import JOBS
@@ -41,6 +41,15 @@ def test_decoding_times_both_resizes(capsys, monkeypatch):
     assert [row[1] for row in rows] == ["square, 64", "bucket, 64"]
     for _, _, plain, _, fast, ratio, _ in rows:
         assert float(ratio[:-1]) == pytest.approx(float(plain) / float(fast), rel=0.03)
+
+
+def test_unread_layers_are_a_quarter_of_the_layers_memory(capsys):
+    unread_layers.main("tiny", rounds=1)
+    rows = [line[2:-2].split(" | ") for line in capsys.readouterr().out.splitlines() if "| Flux2" in line]
+    assert [row[1] for row in rows] == ["30 of 40", "27 of 36"]
+    for *_, memory in rows:
+        kept, whole = map(float, memory.split(" of "))
+        assert kept / whole == pytest.approx(0.75, abs=0.01)
 
 
 def test_a_model_that_costs_nothing_runs_through_the_other_checkout_s_script_and_layout(tmp_path):

@@ -151,9 +151,8 @@ def test_arrays_too_large_for_a_slot_still_arrive(toy, monkeypatch):
     expected = toy.stored()
     make = Slot.__init__
     monkeypatch.setattr("common._workers._ALIGNMENT_ROOM", 0)
-    monkeypatch.setattr(
-        Slot, "__init__", lambda slot, size: make(slot, 30_000)
-    )  # two samples, and no feature
+    room = 30_000  # for two samples, and no feature
+    monkeypatch.setattr(Slot, "__init__", lambda slot, size: make(slot, room))
     assert "9 done" in toy.run("--overwrite", size=64)
     np.testing.assert_equal(toy.stored(), expected)
 

@@ -183,6 +183,14 @@ def test_bf16_keeps_the_short_cuts_of_a_real_unmasked_t5(tmp_path, stand_in, ext
     assert "T5: fast path" in output and "from here on" not in output
 
 
+def test_a_t5_loop_that_is_wrong_in_bf16_alone_is_dropped(monkeypatch, stand_in, extract):
+    from common.fast_t5 import FastT5
+
+    lean = FastT5._lean
+    monkeypatch.setattr(FastT5, "_lean", lambda *given: (out := lean(*given)) * (out.dtype == torch.float32))
+    assert "T5: the fast path differs from float32" in extract(stand_in("Wan"), dtype="bf16")
+
+
 @pytest.mark.parametrize("kind", ["Flux", "QwenImage", "Lumina2"])
 @pytest.mark.parametrize("error", [0, 0.03])
 def test_bf16_hides_no_small_error_in_a_short_cut(tmp_path, monkeypatch, stand_in, extract, kind, error):

@@ -15,6 +15,7 @@ from PIL import Image
 
 import common
 import datasets
+from common._workers import Slot
 from examples import stand_in_pipelines
 from tests import clips
 from tests.support import ROOT, TORCHRUN, execute, image_bytes, noise, put, put_tar, run, tar_members, words
@@ -66,6 +67,24 @@ def frames(clip):
 @pytest.fixture
 def wan(models):
     return models.make("vae", "wan", "wan")
+
+
+def test_slots_grow_to_hold_a_clip_and_its_latent(tmp_path, monkeypatch, clip, wan):
+    """What does not fit would cross by a pipe, and stall the launching thread."""
+    for least in ("prepare._CHUNK_BYTES", "work.CHUNK_BYTES", "work.READ_BYTES"):
+        monkeypatch.setattr(f"common._stages.{least}", 1)
+    monkeypatch.setattr("common._workers._ALIGNMENT_ROOM", 64)
+    unpack = Slot.unpack
+
+    def noting(slot, parcel):
+        with open(tmp_path / "arrays", "a") as notes:  # the workers write here too
+            notes.writelines(f"{end - start}\n" for start, end in parcel.spans)
+        return unpack(slot, parcel)
+
+    monkeypatch.setattr(Slot, "unpack", noting)
+    latents(data_path=clip.parent, output=tmp_path / "cache", vae=wan, frames=25)
+    [latent] = stored(tmp_path / "cache").values()
+    assert {25 * 32 * 64 * 3, latent.nbytes} <= set(map(int, (tmp_path / "arrays").read_text().split()))
 
 
 def as_the_pipeline_decodes(kind, model, scaled):

@@ -16,6 +16,10 @@ DEVICE = f"cuda:{max(torch.cuda.device_count() - 1, 0)}"  # the last, as the fir
 DOWN, ATTN_DOWN = "DownEncoderBlock2D", "AttnDownEncoderBlock2D"
 
 
+def text_dtype():
+    return torch.bfloat16 if torch.cuda.get_device_capability(DEVICE) >= (8, 0) else torch.float16
+
+
 def skip_without_kernels():
     if find_spec("triton") is None or not torch.cuda.is_available():
         pytest.skip("needs CUDA and Triton", allow_module_level=True)

@@ -21,7 +21,7 @@ from tests.gpu.harness import (
 )
 
 skip_without_kernels()
-pytest.importorskip("triton.tools.tensor_descriptor")
+pytest.importorskip("triton", "3.6")
 
 from diffusers.models.autoencoders.vae import Encoder  # noqa: E402
 

@@ -5,7 +5,7 @@ import torch
 
 from datasets import ShardReader
 from examples import stand_in_pipelines
-from tests.gpu.harness import error, run_on_last_gpu
+from tests.gpu.harness import error, run_on_last_gpu, text_dtype
 from tests.support import put, run
 
 # Batches of two come out alike, and the last caption is cut.
@@ -26,11 +26,11 @@ def test_every_pipeline_of_the_table(tmp_path, kind):
         flags["max_length"] = 320 if kind == "Flux2" else 64
     run("extract_text_features", "--pipeline", "--no-fast", device="cpu", output=tmp_path / "cpu", **flags)
     output = run_on_last_gpu("extract_text_features", "--pipeline", output=tmp_path / "gpu", **flags)
-    assert " in bf16" in output and "batches." in output and "plain PyTorch" not in output
+    assert "batches." in output and "plain PyTorch" not in output
     pairs = zip(*(ShardReader(tmp_path / side, 1, shuffle=False) for side in ("gpu", "cpu")), strict=True)
     for ours, exact in pairs:
         for name in (name for name in exact if "prompt" in name):
             if exact[name][0].is_floating_point():
-                assert ours[name][0].dtype == torch.bfloat16 and error(ours[name][0], exact[name][0]) < 0.2
+                assert ours[name][0].dtype == text_dtype() and error(ours[name][0], exact[name][0]) < 0.2
             else:
                 assert torch.equal(ours[name], exact[name])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import _inputs
-from common import llamagen
+from common import _libraries, llamagen
 from tests.gpu import harness
 from tests.support import PHOTO_NAMES, PHOTOS, ROOT, put, put_lines, read_maps, run, tar_members
 
@@ -108,7 +108,8 @@ def test_codes_of_a_shallow_tokenizer(tmp_path, monkeypatch):
         "batch_size": 1,
     }
     output = on_both("extract_vq_codes", tmp_path, "code_path", data_path=PHOTOS, **flags)
-    assert ("fused convolutions" in output) == (torch.cuda.get_device_capability(harness.DEVICE) == (9, 0))
+    is_hopper = torch.cuda.get_device_capability(harness.DEVICE) == (9, 0)
+    assert ("fused convolutions" in output) == (is_hopper and not _libraries.is_older("triton", "3.6"))
     assert len(np.unique(codes(tmp_path / "cpu"))) > 8
     assert (codes(tmp_path / "gpu") == codes(tmp_path / "cpu")).mean() > 0.95
 
@@ -132,7 +133,7 @@ def test_pyramid_text(tmp_path, models, name, padding):
     )
     for n in range(len(rows)):
         ours, exact = (torch.load(tmp_path / side / f"{n}.pt") for side in ("gpu", "cpu"))
-        assert ours["prompt_embed"].dtype == torch.bfloat16
+        assert ours["prompt_embed"].dtype == harness.text_dtype()
         assert all(error(ours[key], exact[key]) < 0.08 for key in exact)
 
 

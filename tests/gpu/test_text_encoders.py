@@ -62,9 +62,10 @@ def test_a_gpu_without_bf16_gets_fp16(tmp_path, models, capability, dtype):
     assert torch.load(tmp_path / "a.pt")["prompt_embed"].dtype == dtype
 
 
-def test_the_check_leaves_t5s_embedding_table_in_16_bits(tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", ["Wan", "LTX"])  # LTX's asks for the model's type, and so for a weight's
+def test_the_check_leaves_t5s_embedding_table_in_16_bits(tmp_path, monkeypatch, kind):
     monkeypatch.setitem(stand_ins._T5_SHAPES["tiny"], "vocab_size", 256_384)  # Wan's
-    model, before = stand_in_pipelines.pipeline(tmp_path / "model", "Wan"), driver.machine.used
+    model, before = stand_in_pipelines.pipeline(tmp_path / "model", kind), driver.machine.used
     run_pipeline(tmp_path, model)
     table = 2 * 256_384 * 32
     assert table < driver.machine.peak - before < 2.5 * table

@@ -78,6 +78,17 @@ def test_a_path_may_be_a_few_times_as_far_from_float32_as_the_stock_one(times, k
     assert (SelfCheck("Encoder").run(lambda: answer, stock, 2, 0) is answer) == kept
 
 
+def test_zeros_do_not_pass_however_the_stock_path_rounds():
+    ones, check = torch.ones(2, 3, dtype=torch.bfloat16), SelfCheck("Encoder")
+
+    def stock(items):
+        result = ones[items] * 1
+        return result if result.dtype == torch.float32 else result * 1.25
+
+    check.run(lambda: 0 * ones, stock, 2, 0)
+    assert check.failed
+
+
 @pytest.mark.parametrize("items", [1, 2])
 def test_no_room_for_float32_halves_a_batch_and_at_last_ends_the_fast_path(caplog, items):
     ones, check = torch.ones(items, 3, dtype=torch.bfloat16), SelfCheck("Encoder")
@@ -90,6 +101,20 @@ def test_no_room_for_float32_halves_a_batch_and_at_last_ends_the_fast_path(caplo
     with contextlib.suppress(torch.OutOfMemoryError):
         assert torch.equal(check.run(lambda: 2 * ones, stock, items, 0), ones)
     assert check.failed == ("does not fit" in caplog.text) == (items == 1)
+
+
+def test_float32_needs_room_for_one_item_only():
+    ones = torch.ones(8, 3, dtype=torch.bfloat16)
+    answer = ones * (1 + 2 / 128)
+
+    def stock(items):
+        if (result := ones[items] * 1).dtype == torch.bfloat16:
+            return result + 1 / 128
+        if len(result) > 1:
+            raise torch.OutOfMemoryError
+        return result
+
+    assert SelfCheck("Encoder").run(lambda: answer, stock, 8, 0) is answer
 
 
 def with_other_rounding(encoder):

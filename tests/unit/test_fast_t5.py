@@ -82,7 +82,7 @@ def test_flan_t5_without_a_mask_keeps_the_fast_path_in_bf16():
     ids, _ = tokenised(["a </s> b", "Two cats sleep"], 226)
     model, mask = T5EncoderModel.from_pretrained(FLAN, dtype=torch.bfloat16), torch.ones_like(ids)
     gaps = (FastT5(model)(ids, mask) - (expected := stock(model, ids, mask))).float().flatten(1)
-    assert (gaps.norm(dim=1) / expected.flatten(1).norm(dim=1)).max() > 0.02
+    assert (gaps.norm(dim=1) / expected.flatten(1).norm(dim=1)).max() > 0.02  # so float32 had to decide
 
 
 @pytest.mark.parametrize(

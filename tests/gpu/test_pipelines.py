@@ -27,10 +27,12 @@ def test_every_pipeline_of_the_table(tmp_path, kind):
     run("extract_text_features", "--pipeline", "--no-fast", device="cpu", output=tmp_path / "cpu", **flags)
     output = run_on_last_gpu("extract_text_features", "--pipeline", output=tmp_path / "gpu", **flags)
     assert "batches." in output and "plain PyTorch" not in output
+    rounding = 0.15 if kind == "Flux2Klein" else 0.05  # its random weights magnify it, over 27 layers
     pairs = zip(*(ShardReader(tmp_path / side, 1, shuffle=False) for side in ("gpu", "cpu")), strict=True)
     for ours, exact in pairs:
         for name in (name for name in exact if "prompt" in name):
             if exact[name][0].is_floating_point():
-                assert ours[name][0].dtype == text_dtype() and error(ours[name][0], exact[name][0]) < 0.2
+                assert ours[name][0].dtype == text_dtype()
+                assert error(ours[name][0], exact[name][0]) < rounding
             else:
                 assert torch.equal(ours[name], exact[name])

@@ -62,7 +62,9 @@ def test_a_gpu_without_bf16_gets_fp16(tmp_path, models, capability, dtype):
     assert torch.load(tmp_path / "a.pt")["prompt_embed"].dtype == dtype
 
 
-@pytest.mark.parametrize("kind", ["Wan", "LTX"])  # LTX's asks for the model's type, and so for a weight's
+@pytest.mark.parametrize(
+    "kind", ["Wan", "PixArtSigma"]
+)  # PixArt asks for the model's type, and so for a weight's
 def test_the_check_leaves_t5s_embedding_table_in_16_bits(tmp_path, monkeypatch, kind):
     monkeypatch.setitem(stand_ins._T5_SHAPES["tiny"], "vocab_size", 256_384)  # Wan's
     model, before = stand_in_pipelines.pipeline(tmp_path / "model", kind), driver.machine.used

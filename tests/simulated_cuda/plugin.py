@@ -91,8 +91,8 @@ _CUDA = {
 
 
 def _start_thread(thread, start=threading.Thread._bootstrap_inner):
-    tensors.intercept_this_thread()
-    start(thread)
+    with tensors.intercept_this_thread():  # A mode that outlives its thread aborts Python's exit.
+        start(thread)
 
 
 def _launch(kernel, *arguments, warmup=False, interpret=interpreter.GridExecutor.__call__, **options):

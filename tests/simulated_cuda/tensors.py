@@ -1,5 +1,7 @@
 """Tensors that say that they are on a GPU, and the rules for operating on them."""
 
+import contextlib
+
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
@@ -216,5 +218,7 @@ def _whole_on_host(func, args, kwargs):
 
 def intercept_this_thread():
     torch._C._set_only_lift_cpu_tensors(True)  # torch.tensor(..., device=gpu) then uploads like any other
-    _Functions().__enter__()
-    _Operators().__enter__()
+    modes = contextlib.ExitStack()
+    modes.enter_context(_Functions())
+    modes.enter_context(_Operators())
+    return modes

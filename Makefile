@@ -1,10 +1,10 @@
 PYTHON ?= python3
 OLD_ENVS ?= /tmp/old-envs
 BIN := .venv/bin
-PARALLEL := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+PYTEST := $(BIN)/python -m pytest -q
 CREATE := micromamba create --yes --quiet --override-channels --channel conda-forge --prefix
 
-.PHONY: demo test lint test-old old-envs
+.PHONY: demo test test-cpu test-simulated lint test-old old-envs
 
 demo: .venv/.installed
 	$(BIN)/python -m examples.demo
@@ -12,11 +12,17 @@ demo: .venv/.installed
 # The GPU's tests run on a simulated device, and then on a real one if there is any: there one at a time,
 # as they would take each other's memory.
 test: .venv/.installed-for-tests
-	$(PARALLEL) --ignore tests/gpu --ignore tests/old
+	$(BIN)/python -m compileall -q common datasets # once, for the hundreds of processes that the tests start
+	$(MAKE) --jobs 2 test-cpu test-simulated
+	$(PYTEST) tests/gpu
+
+test-cpu: .venv/.installed-for-tests
+	$(PYTEST) -n auto --maxprocesses 4 --dist worksteal --ignore tests/gpu --ignore tests/old
+
+test-simulated: .venv/.installed-for-tests
 ifeq ($(shell uname),Linux) # Triton exists for no other system
-	$(PARALLEL) -p tests.simulated_cuda.plugin tests/gpu
+	$(PYTEST) -p tests.simulated_cuda.plugin tests/gpu
 endif
-	$(BIN)/python -m pytest -q tests/gpu
 
 lint: .venv/.installed-for-tests
 	$(BIN)/ruff check .
@@ -25,7 +31,7 @@ lint: .venv/.installed-for-tests
 
 # The scripts and the loaders on the oldest Python and libraries that they support. Needs micromamba.
 test-old: .venv/.installed-for-tests old-envs
-	OLD_ENVS=$(OLD_ENVS) $(BIN)/python -m pytest -q tests/old
+	OLD_ENVS=$(OLD_ENVS) $(PYTEST) tests/old
 
 old-envs: $(OLD_ENVS)/loaders/.created $(OLD_ENVS)/scripts/.installed
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
@@ -5,6 +6,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
 import pytest
 
 from tests import support
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection walks through all of torch, transformers and diffusers
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ import sys
 import tarfile
 import tempfile
 import zlib
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -57,10 +58,11 @@ JOBS = {
 }
 
 
-def unpack(folder):
+def unpack(folder, *more_archives):
     """Gives `folder` the three folders data, models and caches."""
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(folder, **({"filter": "data"} if hasattr(tarfile, "data_filter") else {}))
+    for path in (ARCHIVE, *more_archives):
+        with tarfile.open(path) as archive:
+            archive.extractall(folder, **({"filter": "data"} if hasattr(tarfile, "data_filter") else {}))
     fill_weights(folder / "models")
     return folder
 
@@ -145,25 +147,32 @@ def write_data(data):
     put(data / "coco.json", json.dumps({"images": images, "annotations": [], "categories": []}))
 
 
-def make(checkout):
-    os.chdir(checkout)
+@contextmanager
+def making(path, checkout):
+    """Gives an empty folder, with the code of `checkout` to import. What is left there is packed."""
     sys.path.insert(0, str(checkout))
     del sys.modules["tests"]
-    from tests.support import run
-
+    os.chdir(checkout)
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+        yield Path(name)
+        for module in ("common", "extract_vae_latents", "extract_text_features", "examples.stand_ins"):
+            assert Path(sys.modules[module].__file__).is_relative_to(checkout)
+        for weights in Path(name, "models").rglob("*.safetensors"):
+            weights.write_bytes(header_of(weights))
+        with tarfile.open(path, "w:xz") as archive:
+            for part in ("models", "data", "caches"):
+                archive.add(Path(name, part), part)
+
+
+def make(checkout):
+    with making(ARCHIVE, checkout) as folder:
+        from tests.support import run
+
         write_models(folder / "models")
         write_data(folder / "data")
         os.chdir(folder)
         for _, command in JOBS.values():
             print(run(*command.split(), device="cpu", num_workers=0))
-        assert Path(sys.modules["common"].__file__).is_relative_to(checkout)
-        for path in folder.rglob("*.safetensors"):
-            path.write_bytes(header_of(path))
-        with tarfile.open(ARCHIVE, "w:xz") as archive:
-            for part in ("models", "data", "caches"):
-                archive.add(part)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ import tarfile
 import h5py
 import numpy as np
 import torch
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
 
 import datasets
 
@@ -22,11 +23,11 @@ def assert_drawn_from(draws, mean, std):
     assert normal.mean(0).abs().max() < 7 / len(draws) ** 0.5 and 0.9 < normal.std() < 1.1
 
 
-def ddt(caches):
-    data = datasets.DDTLatents(caches / "ddt")
-    assert [label for _, label in (data[index] for index in range(len(data)))] == [0, 0, 1]
-    for index, name in enumerate(NAMES):
-        stored = torch.load(caches / f"ddt/{name}.pt")
+def ddt(caches, cache="ddt", names=NAMES):
+    data = datasets.DDTLatents(caches / cache)
+    assert [label for _, label in (data[index] for index in range(len(data)))] == [0, 0, 1][: len(names)]
+    for index, name in enumerate(names):
+        stored = torch.load(caches / cache / f"{name}.pt")
         std = (stored["logvar"].float() / 2).exp()
         assert_drawn_from([data[index][0] for _ in range(DRAWS)], stored["mean"], std)
 
@@ -115,3 +116,95 @@ def attention(caches):
 
 
 READERS = [ddt, pixart, shards, pyramid, vq, attention]
+
+
+# The caches of format_2.py.
+
+
+def ddt_format_2(caches):
+    names = ["cat/a.png", "cat/b.v2.png", "dog/c.png"]
+    ddt(caches, "ddt-2", names)
+    ddt(caches, "ddt-failed", names[:1])
+    ddt(caches, "ddt-moved", NAMES[:2])
+
+
+def repa(caches):
+    data = datasets.RepaLatents(caches / "repa")
+    assert [data[index][2] for index in range(len(data))] == [0, 0, 1]
+    for index in range(3):
+        with Image.open(caches / f"repa/images/00000/img{index:08d}.png") as crop:
+            assert_array_equal(data[index][0].permute(1, 2, 0), crop)
+        mean, std = np.split(np.load(caches / f"repa/vae-sd/00000/img-mean-std-{index:08d}.npy"), 2)
+        assert_drawn_from([data[index][1] for _ in range(DRAWS)], mean, std)
+
+
+def features_in(suffix, data):
+    """A member's tensors, under the names that a batch gives them."""
+    if suffix.endswith(".safetensors"):
+        import safetensors.torch
+
+        return safetensors.torch.load(data)
+    return {suffix[:-4]: torch.from_numpy(np.load(io.BytesIO(data)))} if suffix.endswith(".npy") else {}
+
+
+def samples_in(cache):
+    """Each key's members, by suffix. In these caches no two shards share a key."""
+    samples = {}
+    for path in sorted(cache.glob("*.tar")):
+        with tarfile.open(path) as tar:
+            for member in tar:
+                key, suffix = member.name.split(".", 1)
+                samples.setdefault(key, {})[suffix] = tar.extractfile(member).read()
+    return samples
+
+
+def rows_of(reader, epoch):
+    reader.set_epoch(epoch)
+    for batch in reader:
+        for row in range(len(batch["key"])):
+            yield {name: values[row] for name, values in batch.items()}
+
+
+def assert_row_holds(row, members):
+    assert row["txt"] == members.get("txt", b"").decode().strip() and row["json"] == members.get("json")
+    assert row.get("label") == (int(members["cls"]) if "cls" in members else None)
+    for suffix, data in members.items():
+        for name, stored in features_in(suffix, data).items():
+            if name != "latent":
+                assert_array_equal(row[name][: len(stored)], stored)
+                assert not row[name][len(stored) :].any()
+            if name == "t5":
+                assert row["mask"].sum() == len(stored)
+
+
+def shard_cache(cache):
+    samples, index = samples_in(cache), json.loads((cache / "index.json").read_text())
+    reader = datasets.ShardReader(cache, len(samples), max_length=None, members=["json"], drop_last=False)
+    rows = list(rows_of(reader, 0))
+    assert sorted(row["key"] for row in rows) == sorted(samples)
+    for row in rows:
+        assert_row_holds(row, samples[row["key"]])
+    if "scaling_factor" not in index:
+        return
+    rows = [row for epoch in range(DRAWS) for row in rows_of(reader, epoch)]
+    for key, members in samples.items():
+        mean, std = features_in("latent.npy", members["latent.npy"])["latent"].float().chunk(2)
+        scale, shift = (
+            torch.tensor(index.get(name) or 0).view(-1, *[1] * (mean.ndim - 1))
+            for name in ("scaling_factor", "shift_factor")
+        )
+        assert_drawn_from([row["latent"] / scale + shift for row in rows if row["key"] == key], mean, std)
+
+
+def reader_states(caches):
+    """A saved state goes on with the samples and the noise that the release gave."""
+    for saved in json.loads((caches / "reader-states.json").read_text()):
+        reader = datasets.ShardReader(caches / "text-over-latents", **saved["arguments"])
+        reader.load_state_dict(saved["state"])
+        batches = list(reader)
+        assert [batch["key"] for batch in batches] == [batch["key"] for batch in saved["rest"]] != []
+        for batch, released in zip(batches, saved["rest"]):
+            assert_allclose(batch["latent"][:, :, 0, 0], released["latent"], atol=1e-4)
+
+
+FORMAT_2_READERS = [ddt_format_2, repa, reader_states]

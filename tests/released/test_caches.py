@@ -1,21 +1,29 @@
-"""Caches that the first release wrote stay finished, sound and readable, wherever they are moved."""
+"""Caches that earlier releases wrote stay finished, sound and readable, wherever they are moved."""
 
+import json
+import re
 import shutil
+import tarfile
 
 import pytest
+import torch
 
-from tests.released import caches, reading
-from tests.support import run, visible_files
+from tests.released import caches, format_2, reading
+from tests.support import image_bytes, noise, put, run, tar_members, visible_files
+
+JOBS = caches.JOBS | format_2.JOBS
 
 
 @pytest.fixture(scope="module")
 def unpacked(tmp_path_factory):
-    return caches.unpack(tmp_path_factory.mktemp("released"))
+    return caches.unpack(tmp_path_factory.mktemp("released"), format_2.ARCHIVE)
 
 
 @pytest.fixture
-def folder(unpacked, tmp_path, monkeypatch):
-    for part in ("data", "caches"):
+def folder(unpacked, tmp_path, monkeypatch, request):
+    """A copy of the inputs and the caches. A test of one job gets only that job's caches."""
+    command = JOBS[request.getfixturevalue("job")][1] if "job" in request.fixturenames else ""
+    for part in ("data", *(set(re.findall(r"caches/[\w-]+", command)) or ["caches"])):
         shutil.copytree(unpacked / part, tmp_path / part)
     (tmp_path / "models").symlink_to(unpacked / "models")
     monkeypatch.chdir(tmp_path)
@@ -28,9 +36,9 @@ def features(folder):
     return {name: ((folder / name).stat().st_mtime_ns, (folder / name).read_bytes()) for name in names}
 
 
-@pytest.mark.parametrize("job", caches.JOBS)
+@pytest.mark.parametrize("job", [job for job in JOBS if job not in format_2.WITH_A_FAILURE])
 def test_a_rerun_skips_everything_and_the_check_passes(folder, job):
-    count, command = caches.JOBS[job]
+    count, command = JOBS[job]
     before = features(folder)
     run(*command.split(), "--check")
     assert f"0 done, {count} skipped, 0 failed" in run(*command.split(), device="cpu")
@@ -39,17 +47,79 @@ def test_a_rerun_skips_everything_and_the_check_passes(folder, job):
 
 
 def test_a_chain_of_reruns_leaves_the_text_over_its_latents_finished(folder):
-    run(*caches.JOBS["from-tars"][1].split(), device="cpu")
-    assert "0 done, 2 skipped" in run(*caches.JOBS["text-shards"][1].split(), device="cpu")
+    run(*JOBS["from-tars"][1].split(), device="cpu")
+    assert "0 done, 2 skipped" in run(*JOBS["text-shards"][1].split(), device="cpu")
 
 
 def test_the_check_still_finds_a_flipped_byte(folder):
     path = folder / "ddt/cat/a.png.pt"
     content = path.read_bytes()
     path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
-    assert "a.png" in run(*caches.JOBS["ddt"][1].split(), "--check", status=1)
+    assert "a.png" in run(*JOBS["ddt"][1].split(), "--check", status=1)
 
 
-@pytest.mark.parametrize("read", reading.READERS)
+@pytest.mark.parametrize("read", reading.READERS + reading.FORMAT_2_READERS)
 def test_our_loaders_read_them(folder, read):
     read(folder)
+
+
+@pytest.mark.parametrize("job", format_2.SHARD_JOBS)
+def test_the_shard_reader_reads_them(unpacked, job):
+    reading.shard_cache(unpacked / "caches" / job)
+
+
+@pytest.mark.parametrize(("job", "failure"), format_2.WITH_A_FAILURE.items())
+def test_a_rerun_skips_all_but_a_failure_and_the_check_names_it(folder, job, failure):
+    count, command = JOBS[job]
+    before = features(folder)
+    report = run(*command.split(), "--check", status=1)
+    assert failure in report and "1 missing, 0 stale, 0 damaged" in report
+    assert f"0 done, {count} skipped" in run(*command.split(), device="cpu")
+    assert failure in run(*command.split(), device="cpu", allow_failures=0, status=1)
+    assert features(folder) == before
+
+
+def test_an_image_from_before_a_move_is_still_its_data_sets_own(folder):
+    """Only `moves/` says so, once the image has changed."""
+    put(folder / "../data/moved/cat/b.png", image_bytes(noise(7, 40, 40)))
+    command = JOBS["ddt-moved"][1].split()
+    moves = folder / "ddt-moved/.featcache/ddt/moves"
+    hidden = moves.rename(folder / "moves")
+    assert "would replace it" in run(*command, device="cpu", status=2)
+    hidden.rename(moves)
+    assert "1 done, 1 skipped, 0 failed" in run(*command, device="cpu")
+
+
+def headers(path):
+    with tarfile.open(path) as tar:
+        return [(member.offset, member.get_info()) for member in tar]
+
+
+@pytest.mark.parametrize("job", format_2.SHARD_JOBS)
+def test_shards_made_today_are_the_released_ones(folder, job):
+    """Byte for byte, but for the rounding of the features."""
+    new = folder / job
+    old = new.rename(folder / "released")
+    run(*JOBS[job][1].split(), device="cpu", num_workers=0)
+    assert visible_files(new) == visible_files(old)
+    assert json.loads((new / "index.json").read_text()) == json.loads((old / "index.json").read_text())
+    for shard in old.glob("*.tar"):
+        assert headers(new / shard.name) == headers(shard)
+        made = tar_members(new / shard.name)
+        for name, data in tar_members(shard).items():
+            if made[name] != data:
+                assert_same_but_for_rounding(name.split(".", 1)[-1], made[name], data)
+    for null_prompt in old.glob("*.pt"):
+        assert_close(torch.load(new / null_prompt.name), torch.load(null_prompt))
+
+
+def assert_same_but_for_rounding(suffix, made, released):
+    tensors = reading.features_in(suffix, released)
+    assert tensors, f"a .{suffix} differs"
+    header_size = len(released) - sum(tensor.nbytes for tensor in tensors.values())
+    assert made[:header_size] == released[:header_size]
+    assert_close(reading.features_in(suffix, made), tensors)
+
+
+def assert_close(made, released):
+    torch.testing.assert_close(made, released, rtol=5e-3, atol=2e-3)

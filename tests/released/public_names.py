@@ -1,5 +1,6 @@
 """Lists the public names, parameters and flags. `python -m tests.released.public_names` prints them."""
 
+import ast
 import dataclasses
 import inspect
 import json
@@ -29,8 +30,19 @@ def own_names(module):
     return getattr(module, "__all__", [name for name in defined if hasattr(module, name)])
 
 
+def our_bases(cls):
+    return [base for base in cls.__mro__ if base.__module__.split(".")[0] in ("common", "datasets")]
+
+
+def attributes(cls):
+    """The public attributes that methods set on `self`. The class itself does not show them."""
+    nodes = (node for base in our_bases(cls) for node in ast.walk(ast.parse(inspect.getsource(base))))
+    stored = (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+    return sorted({node.attr for node in stored if re.fullmatch(r"self\.[a-z]\w*", ast.unparse(node))})
+
+
 def members(cls):
-    ours = [base for base in cls.__mro__ if base.__module__.split(".")[0] in ("common", "datasets")]
+    ours = our_bases(cls)
     names = {name for base in ours for name in vars(base) if not name.startswith("_")}
     return sorted(names | ({"__call__"} if any("__call__" in vars(base) for base in ours) else set()))
 
@@ -70,7 +82,7 @@ def flags(script):
 def snapshot():
     scripts = sorted(path.stem for path in ROOT.glob("extract_*.py"))
     files = sorted(path for folder in ("common", "datasets") for path in (ROOT / folder).glob("[a-z]*.py"))
-    names = {}
+    names, of_instances = {}, {}
     for name in [*scripts, "datasets", *(f"{path.parent.name}.{path.stem}" for path in files)]:
         module = import_module(name)
         for own in own_names(module):
@@ -78,7 +90,13 @@ def snapshot():
             names[f"{name}:{own}"] = describe(thing)
             for member in members(thing) if inspect.isclass(thing) else ():
                 names[f"{name}:{own}.{member}"] = describe(getattr(thing, member))
-    return {"names": names, "flags": {script: flags(script) for script in scripts}}
+            if inspect.isclass(thing) and (found := attributes(thing)):
+                of_instances[f"{name}:{own}"] = found
+    return {
+        "names": names,
+        "attributes": of_instances,
+        "flags": {script: flags(script) for script in scripts},
+    }
 
 
 if __name__ == "__main__":

@@ -19,6 +19,11 @@ def released(section):
     return [(name, value) for kind, name, value in RELEASED if kind == section]
 
 
+def find(name):
+    module, path = name.split(":")
+    return reduce(getattr, path.split("."), import_module(module))
+
+
 def breaks(before, now):
     """How calls that fit the parameters `before` could fail, or mean something else, `now`."""
     positional = [each for each in before if each[1].startswith("POSITIONAL")]
@@ -31,11 +36,19 @@ def breaks(before, now):
 def test_every_released_name_takes_the_calls_that_it_took():
     broken = {}
     for name, before in released("names"):
-        module, path = name.split(":")
-        thing = reduce(getattr, path.split("."), import_module(module))
+        thing = find(name)
         if before is not None and (found := breaks(before, public_names.parameters(thing))):
             broken[name] = found
     assert not broken
+
+
+def test_instances_keep_their_released_attributes():
+    lost = []
+    for name, before in released("attributes"):
+        cls = find(name)
+        now = {*public_names.attributes(cls), *dir(cls), *getattr(cls, "__dataclass_fields__", ())}
+        lost += [f"{name}.{attribute}" for attribute in before if attribute not in now]
+    assert not lost
 
 
 @pytest.mark.parametrize(("script", "before"), released("flags"), ids=lambda value: str(value)[:24])

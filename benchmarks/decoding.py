@@ -15,7 +15,7 @@ import typer
 from PIL import Image
 
 from common import images, transforms
-from common._stages.prepare import prepare_one
+from common._tasks import Task
 from common._workers import Workers
 from common.items import Item
 from common.options import ImageOptions
@@ -72,8 +72,8 @@ def _prepare(job: tuple[bytes, str, int, bool]) -> tuple[float, np.ndarray]:
     data, crop, size, fast = job
     prepare = images.Decoder(ImageOptions()).prepare(partial(_CROPS[crop], size=size, fast=fast))
     started = time.process_time()
-    sample = prepare_one(prepare, Item(""), data).sample
-    assert sample
+    sample = Task(Item(""), "", data=data).prepared(prepare)
+    assert not isinstance(sample, str)
     return 1000 * (time.process_time() - started), sample.arrays["pixels"]
 
 

@@ -1,163 +1,293 @@
-"""The steps of a run, in their order: open the cache, plan and work through a rank's items, close, sum up."""
+"""The steps of a run, in their order: open the cache, plan, work, close."""
 
 from __future__ import annotations
 
+import os
 from collections import deque
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from ._messages import remarks
-from ._plan import ownership
-from ._plan.audit import Audit
+import numpy as np
+
+from . import atomic
+from ._disk import files
+from ._messages import counted, log, remarks
+from ._plan import leftovers, ownership
+from ._plan.audit import Audit, State
 from ._plan.cache import Cache
-from ._plan.closing import close_cache
-from ._plan.opening import open_cache
-from ._plan.space import Space
-from ._plan.strays import Leftover, find_leftovers
-from ._plan.to_do import find_work
-from ._ranks.environment import Ranks
-from ._record.claims import Claim
-from ._record.failures import Failures
-from ._record.header import Header
-from ._record.journal import Entries, Entry
-from ._record.moves import note_move
-from ._report.summary import summarise
-from ._stages.model import Model
-from ._stages.prepare import prepare_one
-from ._tally import Tally
-from .errors import RunError, UsageError
+from ._plan.space import estimate_space
+from ._record.header import FORMAT_VERSION, Header
+from ._record.journal import Entry
+from ._tally import Failures, Tally
+from .errors import UsageError
 from .items import Item
-from .options import Options
-from .recipe import Recipe
+
+if TYPE_CHECKING:
+    from ._stages.model import Model
+
+_INDEX_ROUNDS = 3
 
 
 class Job:
-    """One rank's view of a run. `open`, `close` and `sum_up` are the leader's."""
+    """One rank's part of a run. Only rank 0 calls `open` and `close`."""
 
-    def __init__(self, recipe: Recipe, options: Options, ranks: Ranks, tally: Tally) -> None:
+    def __init__(self, cache: Cache, tally: Tally) -> None:
+        recipe, options = cache.recipe, cache.options
         if options.clean_list and not recipe.source.copy_without:
             raise UsageError("--clean-list needs a list as input, not a folder or tars.")
-        self._recipe, self._options, self._ranks, self._tally = recipe, options, ranks, tally
-        self.cache = Cache(recipe, [path for path in (options.clean_list, options.preview) if path])
-        self.model = Model(recipe, options, ranks)
-        self.claim = Claim(self.cache.record_folder, options.share)
-        self._failures = Failures(self.cache.record_folder, options.share, ranks.rank, tally)
-        self._own_sources = {self.cache.data.id}
+        self.cache, self.tally = cache, tally
+        self.failures = Failures(cache.record_folder, options.share, cache.ranks.rank, tally)
+        weights = (role for role in recipe.models if "tokenizer" not in role and role != "scheduler")
+        self.stand_ins = ", ".join(role for role in weights if recipe.models[role].stand_in)
+        if self.stand_ins:
+            log.warning(f"Stand-ins with random weights, whose features mean nothing: {self.stand_ins}.")
+
+    @cached_property
+    def model(self) -> Model:
+        from ._stages.model import Model  # imports torch, which a run with nothing to do does not wait for
+
+        return Model(self.cache.recipe, self.cache.options, self.cache.ranks)
 
     def open(self) -> None:
-        """Settle the record, and refuse all that would mix the cache, before any rank writes."""
-        cache, options = self.cache, self._options
-        open_cache(cache, self.claim, options, self._header, self._encoder, self._compare_sample)
-        audit = self._audit()
-        self._own_sources = ownership.own_sources(cache, audit)
-        covered = cache.data.indices(options.share, options.limit)
-        if audit.entries.lines:
-            cache.journal.add_at_once(ownership.take_over(cache, audit, covered, self._own_sources))
-        for source in self._own_sources - {cache.data.id}:
-            note_move(cache.record_folder, source, cache.data.id)
+        """Before any rank writes: claim the share, settle the record, and refuse what would mix the cache."""
+        cache, options = self.cache, self.cache.options
+        dead_jobs, whole_job = cache.claim.acquire(), options.share[1] == 1
+        stored = cache.stored_header()
+        if stored and cache.claim.is_alone(dead_jobs) and self._is_unused(stored):
+            (cache.record_folder / "record.json").unlink()
+            stored = None
+        wanted = self._header(stored)
+        header = self._start_over(stored, wanted) if options.overwrite else stored or self._begin(wanted)
+        header.require_same(wanted, cache.store.root)
+        if header.format_version < FORMAT_VERSION or (whole_job and header.models != wanted.models):
+            # With the models' new signatures, the next run need not hash weights that have moved.
+            header = replace(header, format_version=FORMAT_VERSION, models=wanted.models, facts=wanted.facts)
+            header.write(cache.record_folder)
+        cache.attach(header)
+        if dead_jobs:
+            self._clear_up(cache.claim.tokens_of(dead_jobs))
+            for path in dead_jobs:
+                path.unlink(missing_ok=True)
+        if whole_job:
+            cache.journal.compact(len(cache.data.items))
+        cache.journal.load()
+        if effect := self._effect_of_edit():
+            raise UsageError(
+                f"The script or common/ has changed since {cache.store.root} was begun, and {effect}.\n"
+                "Undo the change, use another output folder, or pass --overwrite to redo everything. "
+                f"If you are sure that the features are the same, remove {cache.scripts.folder}."
+            )
+        cache.scripts.add_this(alone=effect is None)
+        cache.own_ids = ownership.find_own_ids(cache)
+        if cache.entries.lines:
+            cache.journal.add_at_once(ownership.take_over(cache))
+        ownership.note_moves(cache)
         cache.store.set_up(options.share)
-        if options.overwrite:  # at once: this run may not live to its end
-            close_cache(cache, options, self._audit, self._own_sources, finished=False)
-        self._failures.clear()
+        if options.overwrite:  # at once, as this run may not live to its end
+            self._write_index(finished=False)
+        self.failures.clear()
 
-    def join(self, header: Header) -> None:
-        self.claim.join()
-        self.cache.attach(header, self._ranks.lane(self._options.share)[0])
+    def open_to_read(self) -> list[leftovers.Leftover]:
+        """Like `open`, with the same refusals, but it changes nothing and loads no model."""
+        cache, store, stored = self.cache, self.cache.store, self.cache.stored_header()
+        if cache.options.overwrite:
+            return []
+        if stored is None:
+            if store.has_outputs(cache.data.items.at(cache.data.listed)):
+                then = (
+                    "computes each again, and adopts it if it agrees"
+                    if store.adoptable
+                    else "needs --overwrite"
+                )
+                remarks.append(f"{store.root} holds outputs with no record. An ordinary run {then}.")
+            return []
+        stored.require_same(self._header(stored), store.root)
+        cache.attach(stored)
+        cache.journal.load()
+        if cache.options.reads_only and cache.scripts.is_edited():
+            remarks.append(
+                "Warning: the script or common/ has changed since this cache was made, and may now compute "
+                "other features. An ordinary run compares a few finished items, and stops if they differ."
+            )
+        cache.own_ids = ownership.find_own_ids(cache)
+        deque(ownership.take_over(cache), maxlen=0)
+        return leftovers.find_leftovers(cache)
 
     def work(self) -> None:
-        cache, options, tally = self.cache, self._options, self._tally
-        indices = cache.data.indices(self._ranks.lane(options.share), options.limit)
-        audit = self._audit()
-        to_do = find_work(cache, audit, indices, self._commit, self._failures, tally, deep=options.repair)
-        tally.to_do, tally.planned = len(to_do), 1
+        cache, data = self.cache, self.cache.data
+        to_do = self._plan()
+        self.tally.to_do, self.tally.planned = len(to_do), 1
         if not len(to_do):
             return
-        if self._ranks.leads:  # other shares write to the same disk
-            unrecorded = len(cache.data.listed[: options.limit]) - len(audit.entries.key_hashes)
-            count = max(len(to_do) * self._ranks.count, unrecorded)
-            space = Space.needed(cache, cache.data.items[int(to_do[0])], count, self._recipe.feature_bytes)
-            space.warn_if_short(self._recipe.disk_advice)
-        from ._stages.work import work_through  # brings torch, which a run with nothing to do is spared
+        if cache.ranks.leads:  # other shares write to the same disk
+            unrecorded = len(data.listed[: cache.options.limit]) - len(cache.entries.key_hashes)
+            estimate_space(cache, data.items[int(to_do[0])], max(len(to_do) * cache.ranks.count, unrecorded))
+        from ._stages.work import work_through
 
         for path in cache.store.summary_paths():
             path.unlink(missing_ok=True)
-        work_through(
-            to_do, self._recipe, options, self._ranks, cache, self.model, self._commit, self._failures, tally
-        )
+        work_through(to_do, cache, self.model, self.tally, self.failures)
 
     def close(self, *, finished: bool) -> None:
-        self._failures.join()
-        failed = {failure["key"] for failure in self._failures} - {""}
-        self.cache.store.unlink(failed, self._options.share)
-        destination, copy_without = self._options.clean_list, self._recipe.source.copy_without
-        if finished and destination and copy_without:
-            copy_without(
-                {item.row for item in self.cache.data.items if item.problem or item.key in failed},
-                destination,
+        """After all ranks have ended: list the failures, write the index, and report on other outputs."""
+        cache, options = self.cache, self.cache.options
+        self.failures.join()
+        failed = {failure["key"] for failure in self.failures} - {""}
+        cache.store.unlink(failed, options.share)
+        if finished and options.clean_list and (copy_without := cache.recipe.source.copy_without):
+            rows = {item.row for item in cache.data.items if item.problem or item.key in failed}
+            copy_without(rows, options.clean_list)
+            remarks.append(f"The list without the failed items is {options.clean_list}.")
+        found, outdated = self._write_index(finished=finished)
+        if outdated is None:
+            return
+        if (covered := len(cache.data.taken(options.share, options.limit))) < len(cache.data.listed):
+            remarks.append(
+                f"This job covers {covered:,} of {counted(len(cache.data.listed), cache.store.unit)}. "
+                "Before you train, run --check without --limit and --shard."
             )
-            remarks.append(f"The list without the failed items is {destination}.")
-        close_cache(self.cache, self._options, self._audit, self._own_sources, finished=finished)
-
-    def sum_up(self, total: Tally, seconds: float, *, stopped_with: int) -> int:
-        """Print the summary, and give the exit status."""
-        heading, allowed = "Stopped" if stopped_with else "Finished", self._options.allow_failures
-        summarise(heading, total, self._failures, self.cache, self._recipe, allowed, seconds)
-        return stopped_with or int(total.failed > allowed)
-
-    def open_to_read(self) -> tuple[Audit, list[Leftover]]:
-        """Like `open`, with the same refusals, but changing nothing."""
-        cache, options = self.cache, self._options
-        stored = cache.stored_header(even_if_damaged=options.overwrite)
-        if stored is None or options.overwrite:
-            if not options.overwrite and cache.store.has_outputs(cache.data.items.at(cache.data.listed)):
-                then = (
-                    "computes each again, and adopts it if it agrees"
-                    if cache.store.adoptable
-                    else "needs --overwrite"
-                )
-                remarks.append(f"{cache.store.root} holds outputs with no record. An ordinary run {then}.")
-            return self._audit(Entries(())), []
-        stored.require_same(self._header(stored), cache.store.root)
-        cache.attach(stored, 0)
-        audit = self._audit()
-        own = ownership.own_sources(cache, audit)
-        deque(
-            ownership.take_over(cache, audit, cache.data.indices(options.share, options.limit), own), maxlen=0
+        leftovers.remark(
+            (item.key for item in cache.data.items.at(outdated)),
+            len(outdated),
+            "left from before an --overwrite or a change of input: {}. "
+            "Run the same command without --limit, --shard and --overwrite to redo them.",
         )
-        return audit, find_leftovers(cache, audit.entries, own)
+        leftovers.remark_on(found)
 
-    def _audit(self, entries: Entries | None = None) -> Audit:
-        """An audit against the journal as it is now."""
-
-        def why_unusable(item: Item, data: bytes) -> str:
-            return prepare_one(self._recipe.prepare, item, data).cause
-
-        asked = self._options.num_workers
-        workers = min(self._ranks.cores, 32) if asked is None else asked
-        entries = entries or self.cache.journal.load()
-        return Audit(self.cache, entries, why_unusable, workers, will_record=not self._options.reads_only)
+    # Opening
 
     def _header(self, stored: Header | None) -> Header:
-        return self.model.header(stored, self.cache.store.facts())
+        """What this run would record. Without --dtype it keeps a cache's own type, whatever the device."""
+        recipe, options = self.cache.recipe, self.cache.options
+        kept = stored.settings.get("dtype") if stored and not options.overwrite else None
+        settings = {**recipe.settings, "dtype": options.dtype or kept or self.model.default_dtype()}
+        return Header.of_run(settings, recipe.models, self.cache.store.facts(), stored)
 
-    def _encoder(self, header: Header) -> object:
-        return self.model.encoder(header.settings["dtype"])
+    def _is_unused(self, stored: Header) -> bool:
+        """After a run that wrote nothing, say for a wrong checkpoint, the next may have other settings."""
+        store, items = self.cache.store, self.cache.data.items
+        if any(self.cache.journal):
+            return False
+        store.attach(stored.cache_id, 0)
+        return not store.has_outputs(items) and not any(store.with_outputs(items))
 
-    def _compare_sample(self, header: Header) -> None:
-        from ._stages import adoption
+    def _begin(self, header: Header) -> Header:
+        """Write a cache's first header. Outputs that are already there must be what this run computes."""
+        cache, store = self.cache, self.cache.store
+        # Asked in this order, as another share's first outputs follow its header.
+        if store.has_outputs(cache.data.items.at(cache.data.listed)) and not cache.stored_header():
+            from ._stages.recompute import why_not_adopted
 
-        store, data = self.cache.store, self.cache.data
-        if not store.adoptable:
-            raise adoption.refusal(store, "this kind of cache cannot be checked by computing it again")
-        existing = store.with_outputs(data.items.at(data.listed))
-        encoder = self.model.encoder(header.settings["dtype"])
-        adoption.compare_sample(store, existing, self._recipe.prepare, encoder, self._recipe.tolerance)
+            reason = "this kind of cache cannot be checked by computing it again"
+            if store.adoptable:
+                reason = why_not_adopted(cache, self.model.encoder(header.settings["dtype"]))
+            if reason:
+                raise UsageError(
+                    f"{store.root} holds outputs with no record, and {reason}.\nUse the model and flags that "
+                    "made them, or another output folder, or pass --overwrite to redo everything."
+                )
+            header = replace(header, adoption=True)
+        return self._write_first(header)
 
-    def _commit(self, entries: list[Entry]) -> None:
-        """Record finished items, if the cache is still this job's to write."""
-        cache = self.cache
-        self.claim.verify()
-        if (now := Header.read(cache.record_folder)) and (
-            now.generation != cache.header.generation or now.other_facts(cache.header)
-        ):
-            raise RunError(f"Another job's --overwrite has changed the settings of {cache.store.root}.")
-        cache.store.link([entry.key for entry in entries if entry.output_digest])
-        cache.journal.append(entries)
+    def _write_first(self, header: Header) -> Header:
+        """Gives another share's header, if that began at the same moment."""
+        try:
+            header.write(self.cache.record_folder, replace=False)
+        except FileExistsError:
+            if other := self.cache.stored_header():
+                return other
+            header.write(self.cache.record_folder)  # over a damaged one
+        return header
+
+    def _start_over(self, stored: Header | None, header: Header) -> Header:
+        """--overwrite cancels the entries all at once, so that an interrupted one keeps no old item."""
+        cache, items = self.cache, self.cache.data.items
+        if (cache.record_folder / "record.json").exists():
+            self.model.encoder(header.settings["dtype"])  # a model that does not load must cancel nothing
+        cache_id = stored.cache_id if stored else cache.store.cache_id_on_disk() or header.cache_id
+        cache.attach(header := replace(header, cache_id=cache_id))
+        entries = cache.journal.load()
+        if (stored and stored.other_facts(header)) or self._effect_of_edit():  # then nothing else may stay
+            keys = iter(cache.journal.newest(set(entries.key_hashes.tolist())))
+        elif entries.lines:
+            recorded = cache.covered[np.isin(items.key_hashes[cache.covered], entries.key_hashes)]
+            keys = (item.key for item in items.at(recorded))
+        else:  # outputs with no record get cancelled entries, so that any which stay are reported
+            share = items.at(cache.data.indices(cache.options.share, None))
+            keys = (item.key for item in cache.store.with_outputs(share))
+        cache.journal.add_at_once(map(Entry, keys))
+        if not stored and cache.options.share[1] > 1:
+            return self._write_first(header)
+        header.write(cache.record_folder)
+        return header
+
+    def _effect_of_edit(self) -> str | None:
+        """How this script's features differ from the cache's: "" if they agree, None if that is not known."""
+        if not self.cache.scripts.is_edited():
+            return "" if self.cache.scripts.has_this() else None
+        from ._stages.recompute import effect_of_edit
+
+        return effect_of_edit(self.cache, self.model)
+
+    def _clear_up(self, tokens: list[str]) -> None:
+        """Remove the temporary files of killed jobs, and set aside any half of an item that they left."""
+        cache, store, data = self.cache, self.cache.store, self.cache.data
+        folders = {os.path.dirname(path) for item in data.items for path in store.paths(item.key)}
+        folders |= {str(store.root), str(cache.record_folder), str(cache.journal.folder)}
+        files.sweep(folders | set(map(os.path.dirname, store.summary_paths())), tokens)
+        for item in data.items.at(data.indices(cache.options.share, None)):
+            if len(paths := store.paths(item.key)) > 1 and not all(map(os.path.exists, paths)):
+                store.set_aside(item.key)
+
+    # Planning and closing
+
+    def _plan(self) -> np.ndarray:
+        """Audit this rank's items, update their entries, and give the indices of those to encode."""
+        cache, options = self.cache, self.cache.options
+        indices = cache.data.indices(cache.ranks.stride(options.share), options.limit)
+        cache.journal.load()
+        audit = Audit(cache, indices, deep=options.repair)
+        entries: list[Entry] = []
+        unlinked = []
+        for item, finding in audit:
+            if finding.state == State.NO_INPUT:  # its output stays, as a disk may just be unmounted
+                self.failures.add(item, finding.cause)
+            elif finding.state != State.DONE:
+                self.tally.note(f"Redone, as {finding.cause}", [item.key])
+                entries.append(Entry(item.key))  # cancelled, so that no index lists it if this run stops
+            elif finding.entry:
+                entries.append(finding.entry)
+            if finding.unlinked:
+                unlinked.append(item.key)
+            for name, cause in finding.left_out:
+                self.failures.add(Item("", origin=name), cause)
+            if len(entries) >= 10_000:
+                cache.commit(entries)
+                entries = []
+        cache.commit(entries)
+        cache.store.link(unlinked)
+        self.tally.skipped = cache.data.count(indices[audit.states == State.DONE])
+        return indices[~np.isin(audit.states, (State.DONE, State.NO_INPUT))]
+
+    def _write_index(self, *, finished: bool) -> tuple[list[leftovers.Leftover], np.ndarray | None]:
+        """Gives the leftovers and, if the job has `finished`, the outdated items that it did not cover."""
+        cache, store, options = self.cache, self.cache.store, self.cache.options
+        if not finished and (not store.has_index or store.summary_paths()):  # a partial summary would mislead
+            return [], None
+        # Shares that end together all write the index, each again if the journal has grown meanwhile.
+        for _ in range(_INDEX_ROUNDS):
+            size = cache.journal.size()
+            cache.journal.load()
+            found = leftovers.find_leftovers(cache)
+            outdated = leftovers.find_outdated(cache) if finished else None
+            if finished and options.repair and options.share[1] == 1:
+                found = leftovers.set_strays_aside(cache, found)
+            if not store.has_index:
+                break
+            for name, content in leftovers.index_files(cache, found, outdated).items():
+                if not (store.root / name).is_file() or (store.root / name).read_bytes() != content:
+                    atomic.write(store.root / name, content)
+            if size == cache.journal.size():
+                break
+        return found, outdated

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 log = logging.getLogger("featcache")
+NAMES_SHOWN = 5  # of a longer list, in a message
 remarks: list[str] = []  # what was noticed along the way, kept for the closing summary
 
 

@@ -1,12 +1,19 @@
-"""What a rank has done so far. The leader adds these up for the progress bar and the summary."""
+"""What a rank has done so far, and what has failed. Rank 0 adds these up for the bar and the summary."""
 
+import json
+import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
-NAMES_KEPT = 5
+from . import atomic
+from ._messages import NAMES_SHOWN, log
+from .items import Item
+
+_FAILURES_PRINTED = 20
 
 
 @dataclass
@@ -42,7 +49,7 @@ class Tally:
 
     def note(self, text: str, names: list[str], count: int = 1) -> None:
         before, known = self.notes.get(text, (0, []))
-        self.notes[text] = before + count, (known + names)[:NAMES_KEPT]
+        self.notes[text] = before + count, (known + names)[:NAMES_SHOWN]
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
@@ -65,3 +72,45 @@ class Tally:
             for text, (count, names) in snapshot["notes"].items():
                 total.note(text, names, count)
         return total
+
+
+class Failures:
+    """Reports and counts what fails in one rank. It lists that in a file, and rank 0 joins the files."""
+
+    def __init__(self, record_folder: Path, share: tuple[int, int], rank: int, tally: Tally) -> None:
+        stem = "failures" if share[1] == 1 else f"failures.{share[0]}-of-{share[1]}"
+        self.path = record_folder / f"{stem}.jsonl"
+        self._own = record_folder / f"{stem}.rank-{rank}.jsonl"
+        self._whole_job = share[1] == 1
+        self._tally = tally
+        self._lock = threading.Lock()
+
+    def clear(self) -> None:
+        """They are all tried again, so an earlier run's list says nothing of this one."""
+        earlier = self.path.parent.glob("failures*.jsonl") if self._whole_job else [self.path, *self._parts()]
+        for path in earlier:
+            path.unlink(missing_ok=True)
+
+    def add(self, item: Item, cause: str) -> None:
+        line = json.dumps({"key": item.key, "input": item.name, "row": item.row, "cause": cause})
+        with self._lock:
+            self._tally.failed += 1
+            if self._tally.failed <= _FAILURES_PRINTED:
+                log.error(f"Failed: {item.name}: {cause}")
+            with self._own.open("a") as file:
+                file.write(line + "\n")
+
+    def join(self) -> None:
+        if parts := self._parts():
+            atomic.write(self.path, b"".join(path.read_bytes() for path in parts))
+            for path in parts:
+                path.unlink()
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        with suppress(FileNotFoundError), self.path.open() as file:
+            for line in file:
+                with suppress(ValueError):  # cut short by a kill
+                    yield json.loads(line)
+
+    def _parts(self) -> list[Path]:
+        return sorted(self.path.parent.glob(f"{self.path.stem}.rank-*.jsonl"))

@@ -30,13 +30,19 @@ from ._memory import reuse_freed_memory
 from ._ranks.signals import STOP_SIGNALS
 from .errors import RunError
 
-Context = TypeVar("Context")
 Self = TypeVar("Self", bound="Workers")
 
 _KEPT_BYTES = 256 << 20  # of freed memory, by a worker
 _ALIGNMENT_ROOM = 1 << 20
 _WORTH_A_SLOT = 4096
 _PR_SET_PDEATHSIG = 1
+
+
+class Blob(bytearray):
+    """Bytes that cross in a slot as an array does. They are copied out on arrival, so they stay valid."""
+
+    def __reduce_ex__(self, _protocol: object) -> tuple:
+        return Blob, (pickle.PickleBuffer(self),)
 
 
 class Parcel(NamedTuple):
@@ -73,14 +79,21 @@ class Slot:
 
 
 class WorkerDied(RunError):
-    """Its argument is that of the call which got no answer."""
+    """`argument` is that of the call which got no answer."""
+
+    def __init__(self, workers: Workers, argument: Any) -> None:
+        super().__init__(
+            f"A {workers.role} died, perhaps for lack of memory. Run again, with fewer --num-workers if it "
+            "recurs: finished items are kept."
+        )
+        self.workers, self.argument = workers, argument
 
 
 class Workers:
     """Runs one function in `count` processes. Threads do it if that is 0, or forking is unsafe (macOS)."""
 
-    def __init__(self, function: Callable[[Any], Any], count: int) -> None:
-        self._function, self._count = function, count
+    def __init__(self, function: Callable[[Any], Any], count: int, role: str = "worker") -> None:
+        self._function, self._count, self.role = function, count, role
         self.threads = ThreadPoolExecutor(max(count, 1))  # each waits for one process
         self._processes: list[BaseProcess] = []
         self._idle: SimpleQueue[Connection] = SimpleQueue()
@@ -115,26 +128,26 @@ class Workers:
             pipe.send(argument)
             result, error = pipe.recv()
         except (EOFError, OSError):
-            raise WorkerDied(argument) from None
+            raise WorkerDied(self, argument) from None
         finally:
             self._idle.put(pipe)
         if error:
             raise error
         return result
 
-    def map(self, jobs: Iterable[tuple[Context, Any]], ahead: int) -> Iterator[tuple[Context, Any]]:
-        """Results in order. A job's context stays in this process, and returns with its result.
+    def map(self, arguments: Iterable[Any], ahead: int) -> Iterator[tuple[Any, Any]]:
+        """Each argument with its result, in order.
 
-        A job is taken from `jobs` only once the result of the one `ahead` places before it has been used.
+        An argument is taken only once the result of the one `ahead` places before it has been used.
         """
-        running: deque[tuple[Context, Future[Any]]] = deque()
-        for context, argument in jobs:
-            running.append((context, self.threads.submit(self.call, argument)))
+        running: deque[tuple[Any, Future[Any]]] = deque()
+        for argument in arguments:
+            running.append((argument, self.threads.submit(self.call, argument)))
             if len(running) >= ahead:
-                context, future = running.popleft()
-                yield context, future.result()
-        for context, future in running:
-            yield context, future.result()
+                oldest, future = running.popleft()
+                yield oldest, future.result()
+        for argument, future in running:
+            yield argument, future.result()
 
 
 def _serve(function: Callable[[Any], Any], pipe: Connection, parent: int) -> None:

@@ -1,55 +1,72 @@
 """The one loop.
 
-    source ──inputs──▶ prepare ──samples──▶ encode ──features──▶ store
-                         └──────────── the loop ──entries──▶ record
+    read ──▶ prepare ──▶ batch ──▶ encode ──▶ write ──▶ record
 
 Rank 0 leads: it opens the cache before the others start, shows the progress of all, and sums up.
 """
 
 from __future__ import annotations
 
+import errno
 import logging
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 
+from . import _inspection
 from ._job import Job
 from ._messages import log, remarks
+from ._plan.cache import Cache
 from ._ranks import signals
 from ._ranks.environment import Ranks
 from ._ranks.team import Team
 from ._record.header import Header
-from ._report import inspection
-from ._report.progress import Progress
-from ._stages.write import write_error
+from ._record.scripts import code_hash
+from ._summary import Progress, summarise
 from ._tally import Tally
-from .errors import RunError, UsageError
+from .errors import RunError, UsageError, cause_of
 from .items import Item, Tensors
 from .options import Options
 from .recipe import Recipe
 
 _LATE_RANK_SECONDS = 120  # how long a refusal waits for a rank that is still starting
+_ADVICE = {
+    errno.ENOSPC: "The disk is full. Free some space",
+    errno.EDQUOT: "The disk quota is used up. Free some space",
+    errno.EROFS: "The disk is read-only. Make it writable or choose another output",
+    errno.EACCES: "Make it writable or choose another output",
+}
 
 
 def run(recipe: Recipe, options: Options) -> None:
-    """Make the recipe's cache, or inspect it. Raises SystemExit if the exit status is not 0."""
-    ranks = Ranks.from_environment()
+    """Make the recipe's cache, or inspect it. Raises SystemExit if the exit status is not 0.
+
+    The file that calls this is the script whose edits the cache notices.
+    """
+    ranks, tally, code = Ranks.from_environment(), Tally(), code_hash(sys._getframe(1).f_code.co_filename)
     if options.reads_only or options.single_process:
         if not ranks.leads:
             return
         ranks = Ranks()
-    tally = Tally()
     if options.reads_only:
-        status = _inspect(Job(recipe, options, ranks, tally), recipe, options)
+        job = Job(Cache(recipe, options, ranks, code), tally)
+        if options.preview:
+            status = _inspection.preview(job, options.preview)
+        else:
+            status = _inspection.check(job) if options.check else _inspection.dry_run(job)
     else:
         with Team(ranks, tally.snapshot) as team:
-            job = Job(recipe, options, ranks, tally)
+            job = Job(Cache(recipe, options, ranks, code), tally)
             try:
-                with job.claim:
+                with job.cache.claim:
                     status = (_lead if ranks.leads else _follow)(job, team)
             except OSError as error:
-                raise write_error(error) from None
+                advice = _ADVICE.get(error.errno or 0, "Fix that")
+                raise RunError(
+                    f"Cannot write {cause_of(error)}. {advice}, then run again: finished items are kept."
+                ) from None
     if status:
         raise SystemExit(status)
 
@@ -57,17 +74,7 @@ def run(recipe: Recipe, options: Options) -> None:
 def stored(recipe: Recipe, options: Options) -> Iterator[tuple[Item, Tensors]]:
     """Each finished feature of the recipe's cache, read back. Ranks other than the first get none."""
     if Ranks.from_environment().leads:
-        job = Job(recipe, options, Ranks(), Tally())
-        yield from inspection.stored_features(job.cache, job.open_to_read()[0], options)
-
-
-def _inspect(job: Job, recipe: Recipe, options: Options) -> int:
-    audit, leftovers = job.open_to_read()
-    if options.preview:
-        return inspection.preview(job.cache, audit, options, recipe, job.model)
-    if options.check:
-        return inspection.check(job.cache, audit, options, leftovers)
-    return inspection.dry_run(job.cache, audit, options, leftovers, recipe)
+        yield from _inspection.stored_features(Job(Cache(recipe, options, Ranks(), code=0), Tally()))
 
 
 def _lead(job: Job, team: Team) -> int:
@@ -97,7 +104,9 @@ def _lead(job: Job, team: Team) -> int:
         job.close(finished=not status)
         if status:
             remarks.append("Run the same command again, without --overwrite, to finish.")
-        status = job.sum_up(total(), time.monotonic() - started, stopped_with=status)
+        tally, seconds = total(), time.monotonic() - started
+        summarise("Stopped" if status else "Finished", job.cache, tally, job.failures, seconds)
+        status = status or int(tally.failed > job.cache.options.allow_failures)
         _dismiss(team, status)
     return status
 
@@ -110,7 +119,8 @@ def _follow(job: Job, team: Team) -> int:
                 f"Rank {team.ranks.rank} lists other items than rank 0. The inputs are changing, or differ "
                 "between nodes. Run again once every rank sees the same."
             )
-        job.join(Header(**order["header"]))
+        job.cache.claim.join()
+        job.cache.attach(Header(**order["header"]))
         log.setLevel(logging.WARNING)  # from here on, what this rank has to say is its own
         try:
             job.work()

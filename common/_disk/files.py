@@ -5,8 +5,8 @@ from __future__ import annotations
 import errno
 import os
 import secrets
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 
 TOKEN = secrets.token_hex(6)  # marks the temporary files of this rank and its workers, and its claim
@@ -71,18 +71,26 @@ def write_together(
 ) -> list[os.stat_result]:
     """Write files that belong together: none takes its name until all are on the disk."""
     written, stats = [], []
-    try:
-        with ExitStack() as unfinished:
-            for path, content in zip(paths, contents, strict=True):
+    with ExitStack() as unfinished:
+        for path, content in zip(paths, contents, strict=True):
+            with naming(path):
                 written.append(pending := unfinished.enter_context(PendingFile(path)))
                 pending.file.write(content)
                 stats.append(pending.flush())
-            for pending in written:
+        for pending in written:
+            with naming(pending.path):
                 pending.rename(replace=replace)
-    except OSError as error:
-        error.filename = path  # not the temporary name, which tells a user nothing
-        raise
     return stats
+
+
+@contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Let an error name the output, and not its temporary file."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = path
+        raise
 
 
 def flush(paths: Iterable[str]) -> None:

@@ -1,43 +1,81 @@
-"""A data set, its store and its record: what every plan and audit starts from."""
+"""A data set, its store and its record, as one rank sees them."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from .._disk.identity import hash_text
+from .._ranks.environment import Ranks
+from .._record.claims import Claim
 from .._record.header import FORMAT_VERSION, Header
-from .._record.journal import Journal
-from ..errors import UsageError
+from .._record.journal import Entries, Entry, Journal
+from .._record.scripts import Scripts
+from .._tasks import Task
+from ..errors import RunError, UsageError
+from ..items import Item, Tensors
+from ..options import Options
 from ..recipe import Recipe
 from .dataset import DataSet
 
 
 class Cache:
-    """`header` and `journal` are there after `attach`."""
+    """`header` and `scripts` are there after `attach`. `code` is the hash of the running script."""
 
     header: Header
-    journal: Journal
+    scripts: Scripts
 
-    def __init__(self, recipe: Recipe, side_outputs: list[Path]) -> None:
+    def __init__(self, recipe: Recipe, options: Options, ranks: Ranks, code: int) -> None:
+        self.recipe, self.options, self.ranks, self._code = recipe, options, ranks, code
         self.store = recipe.layout.open()
-        self.data = DataSet(recipe, self.store, side_outputs)
+        self.data = DataSet(recipe, self.store, [*filter(None, (options.clean_list, options.preview))])
+        self.covered = self.data.indices(options.share, options.limit)  # by this job, over all its ranks
+        self.own_ids = {self.data.id}  # with those that the data set had before it moved
         self.record_folder = recipe.layout.record_folder
-        self.shares_root = recipe.layout.shares_root
-        if self.shares_root:
+        if recipe.layout.shares_root:
             self.record_folder = self._own_record(self.record_folder)
+        self.claim = Claim(self.record_folder, options.share)
+        self.journal = Journal(self.record_folder, "")
 
-    def stored_header(self, *, even_if_damaged: bool = False) -> Header | None:
-        header = Header.read(self.record_folder, even_if_damaged=even_if_damaged)
+    @property
+    def entries(self) -> Entries:
+        """The journal as it was at its last `load`."""
+        return self.journal.entries
+
+    def stored_header(self) -> Header | None:
+        header = Header.read(self.record_folder, even_if_damaged=self.options.overwrite)
         if header and header.format_version < FORMAT_VERSION:  # format 1 kept its facts in the index alone
             return replace(header, facts=self.store.facts_on_disk())
         return header
 
-    def attach(self, header: Header, lane: int) -> None:
+    def attach(self, header: Header) -> None:
         self.header, self.journal = header, Journal(self.record_folder, header.generation)
-        self.store.attach(header.cache_id, lane)
+        self.scripts = Scripts(self.record_folder, header.generation, self._code)
+        self.store.attach(header.cache_id, self.ranks.stride(self.options.share)[0])
+
+    def commit(self, entries: list[Entry]) -> None:
+        """Record finished items, if this job may still write to the cache."""
+        self.claim.verify()
+        if (now := Header.read(self.record_folder)) and (
+            now.generation != self.header.generation or now.other_facts(self.header)
+        ):
+            raise RunError(f"Another job's --overwrite has changed the settings of {self.store.root}.")
+        if not self.scripts.has_this():
+            raise RunError(
+                f"Another job or rank is writing to {self.store.root} with a different script or common/. "
+                "Give all the same code, and run again."
+            )
+        self.store.link([entry.key for entry in entries if entry.output_digest])
+        self.journal.append(entries)
+
+    def finished_samples(self, item: Item) -> Iterator[tuple[Task, Tensors]]:
+        """Each sample of a finished item: its input, and its feature as it is read back."""
+        tasks = self.data.inputs.tasks(item)
+        for name, stored in self.store.read_samples(item.key):
+            yield next(task for task in tasks if task.name == name), stored
 
     def _own_record(self, first: Path) -> Path:
         """Among the records under one root, the one that knows any of these outputs, or else a new one."""
@@ -54,10 +92,9 @@ class Cache:
                 f"This list names outputs of caches with different settings: see {known[0]} and {known[1]}. "
                 "Split the list, or give its rows new outputs."
             )
+        if known:
+            return known[0]
         # Keys that are whole paths change when the cache moves, and only their checksums then find them.
-        is_taken = any(
-            not Path(entry.key).is_absolute() or Path(entry.key).exists() for entry in Journal(first, "")
-        )
-        return (
-            known[0] if known else first.with_name(f"{first.name}-{self.data.id:016x}") if is_taken else first
-        )
+        outputs = (Path(entry.key) for entry in Journal(first, ""))
+        is_taken = any(not path.is_absolute() or path.exists() for path in outputs)
+        return first.with_name(f"{first.name}-{self.data.id:016x}") if is_taken else first

@@ -1,31 +1,21 @@
-"""A source's items, listed once: which of them a job takes, and how a change in one shows."""
+"""A source's items, listed once and checked against the output: which a job takes, and how they are read."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from .._disk.identity import combine, input_digest, input_stamp
-from .._sources import members
+from .._disk.identity import combine
 from .._stores.files import FileStore
-from .._stores.shards import ShardStore
+from .._tasks import Inputs
 from ..errors import UsageError
 from ..items import Item
 from ..recipe import Recipe
-from .guard import refuse_clashes
 from .item_list import ItemList
-
-
-class ShardSample(NamedTuple):
-    key: str
-    item: Item  # with `data`, what `prepare` gets
-    data: bytes
-    kept: dict[str, bytes]  # the members that its output keeps
 
 
 class DataSet:
@@ -33,8 +23,8 @@ class DataSet:
 
     def __init__(self, recipe: Recipe, store: FileStore, side_outputs: list[Path]) -> None:
         source = recipe.source
-        inputs = [*source.inputs, *(path for model in recipe.models.values() for path in model.files)]
-        self.items = ItemList(refuse_clashes(chain(source.items, recipe.extras), store, inputs, side_outputs))
+        paths = [*source.inputs, *(path for model in recipe.models.values() for path in model.files)]
+        self.items = ItemList(_refuse_clashes(chain(source.items, recipe.extras), store, paths, side_outputs))
         distinct = self.items.distinct()
         first_extra = len(self.items) - len(recipe.extras)
         self.listed, self.extras = np.split(distinct, [distinct.searchsorted(first_extra)])
@@ -46,38 +36,66 @@ class DataSet:
             first = self.items[0]
             raise UsageError(f"No row can be used. The first: {first.origin}: {first.problem}.")
         self.id = combine(*map(os.path.realpath, [source.location] if source.location else source.inputs))
-        self.unpacker = source.unpacker or members.DEFAULT
-        self._reads = store.reads if isinstance(store, ShardStore) else None
-        is_of_plain_tars = self._reads and not source.unpacker and not self.items[0].members
-        self.partial = source.partial or bool(is_of_plain_tars)
+        self.inputs, self.partial = Inputs(), source.partial
+        self.uncounted: set[str] = set()  # the keys of items that a summary does not count
+        if store.reads:
+            from .._sources.shard_inputs import ShardInputs  # other layouts run without that folder
 
-    def taken(self, lane: tuple[int, int], limit: int | None) -> np.ndarray:
-        """The listed items of a share, or of one rank in it."""
-        return self.listed[:limit][lane[0] :: lane[1]]
+            self.inputs = ShardInputs(source.unpacker, store.reads, recipe.feature_bytes)
+            self.partial |= not source.unpacker and not self.items[0].members  # a hand-built list of tars
+            self.uncounted = {item.key for item in recipe.extras}
 
-    def indices(self, lane: tuple[int, int], limit: int | None) -> np.ndarray:
+    def taken(self, stride: tuple[int, int], limit: int | None) -> np.ndarray:
+        """The listed items of a share, or of one rank in it. `stride` is (first, step)."""
+        return self.listed[:limit][stride[0] :: stride[1]]
+
+    def indices(self, stride: tuple[int, int], limit: int | None) -> np.ndarray:
         """Like `taken`, with the extras for the first rank of the first share."""
-        return np.concatenate([self.taken(lane, limit), self.extras[: None if lane[0] == 0 else 0]])
+        return np.concatenate([self.taken(stride, limit), self.extras[: None if stride[0] == 0 else 0]])
 
     def count(self, indices: np.ndarray) -> int:
-        """How many items or shards a summary calls these. An extra is no shard."""
-        return int(np.isin(indices, self.listed).sum()) if self._reads else len(indices)
+        """How many of these items a summary counts."""
+        return int(np.isin(indices, self.listed).sum()) if self.uncounted else len(indices)
 
-    def is_shard(self, item: Item) -> bool:
-        return bool(self._reads and item.path)
-
-    def stamp(self, item: Item) -> int:
-        return self.unpacker.stamp(item) if self.is_shard(item) else input_stamp(item)
-
-    def digest(self, item: Item) -> int:
-        return self.unpacker.digest(item) if self.is_shard(item) else input_digest(item)
-
-    def samples(self, shard: Item) -> Iterator[ShardSample]:
-        assert self._reads
-        for packed in self.unpacker.unpack(shard):
-            yield ShardSample(packed.key, *members.split(shard, packed, self._reads))
+    @staticmethod
+    def input_name(item: Item) -> str:
+        """What tells an input from another data set's input that has the same key."""
+        return item.subject or item.path
 
 
-def input_name(item: Item) -> str:
-    """What tells an input from another data set's that has the same key."""
-    return item.subject or item.path
+def _refuse_clashes(
+    items: Iterable[Item], store: FileStore, input_paths: list[Path], side_outputs: list[Path]
+) -> Iterator[Item]:
+    """Pass the items on, but refuse an output that would replace an input or land in an image folder."""
+    inputs = _PathSet(input_paths)
+    for output in (store.root, *side_outputs):
+        real = output.resolve()
+        if clash := inputs.real.intersection(map(str, (real, *real.parents))):
+            raise UsageError(
+                f"{output} is, or lies inside, the input {clash.pop()}. Put the output somewhere else."
+            )
+    if store.root.exists() and not store.root.is_dir():
+        raise UsageError(f"{store.root} is a file. Give a folder for the output.")
+    sides = _PathSet(side_outputs)
+    for item in items:
+        for path in store.paths(item.key):
+            if path == item.path or path in inputs:
+                raise UsageError(
+                    f"{item.name} would be stored at {path}, which is an input. Change that path."
+                )
+            if side_outputs and (path in sides or item.path in sides):
+                raise UsageError(
+                    f"{side_outputs[0]} is an input or a cached file. Give another name to write to."
+                )
+        yield item
+
+
+class _PathSet:
+    """Membership through links. Resolving is slow, so it is done only for a name that could match."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self.real = {os.path.realpath(path) for path in paths}
+        self._names = {os.path.basename(path) for path in (*map(str, paths), *self.real)}
+
+    def __contains__(self, path: str) -> bool:
+        return path.rpartition("/")[2] in self._names and os.path.realpath(path) in self.real

@@ -1,4 +1,7 @@
-"""Whose is each output? One data set's item never replaces another's of the same name."""
+"""Which data set each output belongs to. One data set's item never replaces another's of the same name.
+
+A data set's id is a hash of its location. A file `moves/<old>-<new>` in the record says that it has moved.
+"""
 
 from __future__ import annotations
 
@@ -9,55 +12,62 @@ import numpy as np
 
 from .._disk.identity import hash_text
 from .._record.journal import Entry
-from .._record.moves import former_ids
 from ..errors import UsageError
 from ..items import Item
-from .audit import INPUT_CHANGED, Audit, State
+from .audit import INPUT_CHANGED, Audit, State, examine
 from .cache import Cache
-from .dataset import input_name
 
-UNKNOWN = 0  # the source of an entry of format 1
-_WITNESSES = 64
+UNKNOWN = 0  # the data set of an entry of format 1
+_EXAMPLES = 64  # items looked at, to tell whether a data set has moved
 
 
-def own_sources(cache: Cache, audit: Audit) -> set[int]:
+def find_own_ids(cache: Cache) -> set[int]:
     """The ids that this data set has had. It has moved if an input that left its old path is here."""
     data = cache.data
-    own = {data.id, *former_ids(cache.record_folder, data.id)}
-    indices, sources = _recorded(cache, audit, data.listed)
+    own = _with_earlier_ids(cache, data.id)
+    indices, sources = _recorded(cache, data.listed)
     for source in set(np.unique(sources).tolist()) - own:
         theirs = indices[sources == source]
-        witnesses = theirs[:: -(-len(theirs) // _WITNESSES)]
-        if source == UNKNOWN:  # no path is known, so any likeness counts; one output alone shows nothing
-            moved = len(theirs) == 1 or any(
-                audit.examine(item) is not INPUT_CHANGED for item in data.items.at(witnesses)
-            )
+        examples = list(data.items.at(theirs[:: -(-len(theirs) // _EXAMPLES)]))
+        if source == UNKNOWN:  # no path is known, so any unchanged input counts; one output shows nothing
+            moved = len(theirs) == 1 or any(examine(cache, item) is not INPUT_CHANGED for item in examples)
         else:
-            entries = cache.journal.newest(set(data.items.key_hashes[witnesses].tolist()))
+            entries = cache.journal.newest({hash_text(item.key) for item in examples})
             moved = any(
-                (path := entries[item.key].input) != input_name(item)
+                (path := entries[item.key].input) != data.input_name(item)
                 and os.path.isabs(path)
                 and not os.path.lexists(path)
-                and audit.examine(item).state == State.DONE
-                for item in data.items.at(witnesses)
+                and examine(cache, item).state == State.DONE
+                for item in examples
             )
         if moved:
-            own |= {source, *former_ids(cache.record_folder, source)}
+            own |= _with_earlier_ids(cache, source)
     return own
 
 
-def take_over(cache: Cache, audit: Audit, indices: np.ndarray, own: set[int]) -> Iterator[Entry]:
-    """New entries for items that another data set lists too, or else a refusal."""
-    recorded, sources = _recorded(cache, audit, indices)
+def note_moves(cache: Cache) -> None:
+    for old in cache.own_ids - {cache.data.id}:
+        (cache.record_folder / "moves").mkdir(exist_ok=True)
+        (cache.record_folder / "moves" / f"{old}-{cache.data.id}").touch()
+
+
+def take_over(cache: Cache) -> Iterator[Entry]:
+    """New entries for the items that another data set lists too. Refuses if their inputs differ."""
+    recorded, sources = _recorded(cache, cache.covered)
     changed = set()
-    for item, finding in audit.run(recorded[~np.isin(sources, np.array([*own], np.uint64))]):
+    for item, finding in Audit(cache, recorded[~np.isin(sources, np.array([*cache.own_ids], np.uint64))]):
         if finding.entry:
             yield finding.entry
         elif finding == INPUT_CHANGED:
             changed.add(hash_text(item.key))
-    entries = cache.journal.newest(changed)
+    entries, input_name = cache.journal.newest(changed), cache.data.input_name
+
+    def is_other_input(item: Item) -> bool:
+        entry = entries[item.key]
+        return entry.source == UNKNOWN or os.path.realpath(entry.input) != os.path.realpath(input_name(item))
+
     items = (item for item in cache.data.items.at(recorded if entries else ()) if item.key in entries)
-    clashes = (item for item in items if not _is_same_input(entries[item.key], item))
+    clashes = filter(is_other_input, items)
     if first := next(clashes, None):
         more = f" (and {count:,} more)" if (count := sum(1 for _ in clashes)) else ""
         raise UsageError(
@@ -68,12 +78,13 @@ def take_over(cache: Cache, audit: Audit, indices: np.ndarray, own: set[int]) ->
         )
 
 
-def _is_same_input(entry: Entry, item: Item) -> bool:
-    return entry.source != UNKNOWN and os.path.realpath(entry.input) == os.path.realpath(input_name(item))
+def _with_earlier_ids(cache: Cache, source: int) -> set[int]:
+    moves = cache.record_folder.glob(f"moves/[0-9]*-{source}")
+    return {source, *(int(path.name.partition("-")[0]) for path in moves)}
 
 
-def _recorded(cache: Cache, audit: Audit, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Those of the items whose entries count, and the source of each."""
+def _recorded(cache: Cache, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Those of the items whose entries count, and the data set of each."""
     keys = cache.data.items.key_hashes[indices]
-    counts = audit.entries.column("output_digest", keys) != 0
-    return indices[counts], audit.entries.column("source", keys[counts])
+    counted = cache.entries.counted(keys)
+    return indices[counted], cache.entries.column("source", keys[counted])

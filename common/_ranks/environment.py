@@ -1,12 +1,17 @@
-"""This process's rank, and where the ranks meet, from the variables that its launcher sets."""
+"""Who this process is: its rank, from the variables that its launcher sets, and its place on a machine."""
 
 import math
 import os
 import re
+import socket
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
+
+import psutil
 
 from ..errors import UsageError
 
@@ -67,7 +72,7 @@ class Ranks:
         """How many of the node's cores are this rank's."""
         return max(1, _usable_cores() // self.local_count)
 
-    def lane(self, share: tuple[int, int]) -> tuple[int, int]:
+    def stride(self, share: tuple[int, int]) -> tuple[int, int]:
         """The (first, step) of the item indices that this rank takes under --shard I/N.
 
         All are I modulo N, so shares never overlap, whatever their numbers of ranks.
@@ -134,3 +139,40 @@ def _usable_cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+class Process(NamedTuple):
+    """A process, told apart from any that later gets its pid."""
+
+    host: str
+    machine: str  # two containers, or two boots, may have one host name
+    pid: int
+    started: float
+
+    @classmethod
+    def this(cls) -> "Process":
+        return cls(socket.gethostname(), _machine(), os.getpid(), psutil.Process().create_time())
+
+    def is_alive(self) -> bool | None:
+        """None for a process on another machine: there only a heartbeat can tell."""
+        if self.machine != _machine():
+            return None
+        try:
+            process = psutil.Process(self.pid)
+            return process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - self.started) < 2
+        except psutil.NoSuchProcess:
+            return False
+        except psutil.AccessDenied:
+            return None
+
+
+@cache
+def _machine() -> str:
+    """Equal for two processes only if they see the same pids."""
+    parts = [socket.gethostname()]
+    with suppress(OSError):
+        parts += [
+            Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
+            os.readlink("/proc/self/ns/pid"),
+        ]
+    return " ".join(parts)

@@ -19,8 +19,7 @@ from typing import Any
 from .._messages import log, some
 from ..errors import RunError, cause_of
 from . import signals
-from .environment import Ranks
-from .liveness import Process
+from .environment import Process, Ranks
 
 _BEAT_SECONDS = 0.25
 _SILENCE_SECONDS = 300  # a rank on another machine whose heartbeat stops this long is dead

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from .._disk.files import TOKEN, read_shared
 from .._messages import log
-from .._ranks.liveness import Process
+from .._ranks.environment import Process
 from ..errors import RunError, UsageError
 
 _BEAT_SECONDS = 2.0
@@ -66,6 +66,11 @@ class Claim:
         """Whether no job is at work on any other share."""
         return set(self._path.parent.glob("*.claim")) <= {self._path, *dead}
 
+    @staticmethod
+    def tokens_of(claims: list[Path]) -> list[str]:
+        """What marks the temporary files of these claims' processes."""
+        return [claim.stem.split("-")[2] for claim in claims]
+
     def verify(self) -> None:
         if not self._path.exists():
             raise RunError(
@@ -87,10 +92,6 @@ class Claim:
             return False
         index, count = map(int, path.name.split("-")[:2])
         return (index - self._share[0]) % math.gcd(count, self._share[1]) == 0
-
-
-def token_of(claim: Path) -> str:
-    return claim.stem.split("-")[2]
 
 
 def _first_living(claims: list[Path]) -> Path | None:

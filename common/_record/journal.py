@@ -23,7 +23,7 @@ _decode = json.JSONDecoder().raw_decode
 
 
 class Entry(NamedTuple):
-    """What one output was made from. A void entry has only its key: the output no longer counts."""
+    """What one output was made from. A cancelled entry has only its key: the output no longer counts."""
 
     key: str
     input_digest: int = 0
@@ -71,6 +71,10 @@ class Entries:
         values = self._numbers[self._rows[positions], Entry._fields.index(field) - 1]
         return values * (self.key_hashes[positions] == key_hashes)
 
+    def counted(self, key_hashes: np.ndarray) -> np.ndarray:
+        """For each of these keys, whether it has an entry that is not cancelled."""
+        return self.column("output_digest", key_hashes) != 0
+
     def holds(self, input_digest: int, output_digest: int) -> bool:
         """Whether that output was recorded for that input under any key."""
         if self._by_input is None:
@@ -88,13 +92,14 @@ class Entries:
 
 
 class Journal:
-    """A record's entries on the disk. Those of another `generation`, that is other settings, read as void."""
+    """A record's entries on the disk. Those of another `generation` (other settings) read as cancelled."""
 
     def __init__(self, record_folder: Path, generation: str) -> None:
         self.folder = record_folder / "journal"
         self._generation = generation
         self._own: Path | None = None
-        self._loaded: tuple[list[tuple[str, int]], Entries] | None = None
+        self.entries = Entries(())  # as they were at the last `load`
+        self._loaded: list[tuple[str, int]] = []
 
     def __iter__(self) -> Iterator[Entry]:
         for path in self._files():
@@ -107,10 +112,10 @@ class Journal:
     def load(self) -> Entries:
         """Reads the files again only if they have changed."""
         state = [(path.name, path.stat().st_size) for path in self._files()]
-        if self._loaded is None or self._loaded[0] != state:
-            self._loaded = None  # so that two tables are not in memory at once
-            self._loaded = state, Entries(self)
-        return self._loaded[1]
+        if self._loaded != state:
+            self.entries = Entries(())  # so that two tables are not in memory at once
+            self._loaded, self.entries = state, Entries(self)
+        return self.entries
 
     def append(self, entries: list[Entry]) -> None:
         if not entries:

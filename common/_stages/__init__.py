@@ -1,1 +1,1 @@
-"""The way of an item through a rank: prepare, batch, encode, write. `work.py` joins them."""
+"""A sample's way through a rank: read, prepare, batch, encode, write. `work.py` joins the stages."""

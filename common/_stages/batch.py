@@ -1,4 +1,4 @@
-"""The second stage: samples of equal shape are stacked into batches, in a thread ahead of the device."""
+"""The third stage: samples of equal shape are stacked into batches, in a thread ahead of the device."""
 
 from __future__ import annotations
 
@@ -7,19 +7,31 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..items import Sample
-from .task import Batch, Task
+from .._tasks import Task
+from ..items import Sample, Tensors
 
 _BATCHES_AHEAD = 2
 _MOST_IN_BATCH = 2048
 _MOST_FILLING_BYTES = 2 << 30
-# A part-filled batch waits for this many later samples, which bounds what shards hold back for it.
+# A part-filled batch waits for this many later samples. That bounds the memory of those that wait for it.
 _PATIENCE = 4096
 _BYTES_PER_SAMPLE = 1 << 18  # a sample that holds more counts for several
+
+
+class Batch(NamedTuple):
+    """Stacked samples of one shape."""
+
+    tasks: list[list[Task]]  # for each row, all that wait for its feature
+    tensors: Tensors
+
+    def rows(self, rows: slice | list[int]) -> Batch:
+        tasks = self.tasks[rows] if isinstance(rows, slice) else [self.tasks[row] for row in rows]
+        return Batch(tasks, {name: tensor[rows] for name, tensor in self.tensors.items()})
 
 
 @dataclass
@@ -52,11 +64,11 @@ class _Filling:
     def is_full(self) -> bool:
         return len(self.tasks) == self._rows
 
-    def add(self, task: Task, sample: Sample, content_hash: int) -> None:
-        if content_hash not in self.tasks:
+    def add(self, task: Task, sample: Sample) -> None:
+        if task.content_hash not in self.tasks:
             for name, array in sample.arrays.items():
                 self._arrays[name][len(self.tasks)] = array
-        self.tasks.setdefault(content_hash, []).append(task)
+        self.tasks.setdefault(task.content_hash, []).append(task)
 
     def batch(self) -> Batch:
         return Batch(list(self.tasks.values()), self._tensors).rows(slice(len(self.tasks)))
@@ -66,24 +78,24 @@ def _torch_type(array: np.ndarray) -> torch.dtype:
     return torch.from_numpy(np.empty(0, array.dtype)).dtype
 
 
-def batches(samples: Iterable[tuple[Task, Sample, int]], size: BatchSize, pin: bool) -> Iterator[Batch]:
+def batches(samples: Iterable[tuple[Task, Sample]], size: BatchSize, pin: bool) -> Iterator[Batch]:
     """A full batch stays open until a new sample comes, so that repeats can join it."""
     filling: dict[tuple, _Filling] = {}
     clock, last = 0, ()
-    for task, sample, content_hash in samples:
+    for task, sample in samples:
         clock += 1 + task.held_bytes // _BYTES_PER_SAMPLE
         shapes: tuple = tuple(array.shape for array in sample.arrays.values())
         if (
             last in filling
             and filling[last].is_full
-            and (shapes != last or content_hash not in filling[last].tasks)
+            and (shapes != last or task.content_hash not in filling[last].tasks)
         ):
             yield filling.pop(last).batch()
         if shapes not in filling:
             while filling and sum(each.bytes for each in filling.values()) > _MOST_FILLING_BYTES:
                 yield filling.pop(next(iter(filling))).batch()
             filling[shapes] = _Filling(sample, size, clock, pin)
-        filling[shapes].add(task, sample, content_hash)
+        filling[shapes].add(task, sample)
         last, oldest = shapes, next(iter(filling))
         if clock - filling[oldest].opened >= _PATIENCE:
             yield filling.pop(oldest).batch()

@@ -1,4 +1,6 @@
-"""The third stage: encode a batch, copy it out without waiting, and store nothing non-finite."""
+"""The fourth stage: encode a batch, copy it out without waiting, and let no NaN or Inf through."""
+
+from __future__ import annotations
 
 import gc
 import time
@@ -7,19 +9,51 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from .._memory import is_out_of_memory
 from .._messages import log
+from .._tasks import Task
 from ..devices import Compute
 from ..errors import RunError
 from ..items import Tensors
-from ..recipe import Encode
-from .batch import BatchSize
-from .device import capacity
-from .task import Batch, Feature, Task
+from ..recipe import Encode, Recipe
+from .batch import Batch, BatchSize
 
 _NOT_FINITE = "its feature holds NaN or Inf, even when computed in float32"
+_NO_ROOM = "its feature holds NaN or Inf, and float32 does not fit on the device; try --dtype bf16"
+_LARGE_GPU_BYTES = 24 << 30  # free memory from which a recipe's full batch is used
+
+
+class Feature(NamedTuple):
+    """One sample's tensors as arrays of bytes, which cross to a writer without being pickled."""
+
+    forms: list[tuple[str, torch.dtype, tuple[int, ...]]]
+    arrays: tuple[np.ndarray, ...]
+
+    @classmethod
+    def each_of(cls, batch: Tensors) -> list[Feature]:
+        forms = [(name, tensor.dtype, tuple(tensor.shape[1:])) for name, tensor in batch.items()]
+        tables = [
+            tensor.flatten().view(torch.uint8).numpy().reshape(len(tensor), -1) for tensor in batch.values()
+        ]
+        return [cls(forms, arrays) for arrays in zip(*tables, strict=True)]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.arrays))
+
+    def tensors(self) -> Tensors:
+        return {
+            name: torch.from_numpy(array).view(dtype).view(shape)
+            if len(array)
+            else torch.empty(shape, dtype=dtype)
+            for (name, dtype, shape), array in zip(self.forms, self.arrays, strict=True)
+        }
+
+
+Result = tuple[Task, Feature | str]  # a task with its feature, or with the cause of its failure
 
 
 class _DoesNotFit(RunError):
@@ -40,22 +74,20 @@ class InFlight(NamedTuple):
 class Encoder:
     """Runs a recipe's model, with smaller batches if memory runs out and in float32 if a type overflows."""
 
-    def __init__(
-        self, load: Callable[[Compute], Encode], compute: Compute, batch_size: int | None, batch_values: int
-    ) -> None:
-        self._load = load
-        self._compute = compute
+    def __init__(self, recipe: Recipe, compute: Compute, batch_size: int | None) -> None:
+        self._load, self._compute = recipe.load, compute
         self._models: dict[torch.dtype, Encode | None] = {}
         if not self._model(compute.dtype):
             narrower = ", or --dtype bf16" if compute.dtype == torch.float32 else ""
             raise RunError(
                 f"The model does not fit on {compute.device}. Free it, or use a larger device{narrower}."
             )
-        self._cured = 0  # batches that float32 has put right
+        self._fixed = 0  # batches that overflowed, and were finite in float32
         self._warned = False
         self.device_seconds = 0.0
         self._copies = torch.cuda.Stream(compute.device) if compute.device.type == "cuda" else None
-        self.size = BatchSize(batch_size, float("inf") if batch_size else batch_values * capacity(compute))
+        most_values = float("inf") if batch_size else recipe.batch_values * _capacity(compute)
+        self.size = BatchSize(batch_size, most_values)
         self._retry_size = BatchSize(batch_size, self.size.most_values / 2)
 
     def start(self, batch: Batch, *, retry: bool = False) -> list[InFlight]:
@@ -72,9 +104,9 @@ class Encoder:
                 self._halve(size, piece, values)
         return started
 
-    def finish(self, flights: list[InFlight]) -> list[tuple[Task, Feature | str]]:
-        """Wait for the results: each task with its feature, or with the reason why there is none."""
-        rows: list[tuple[Task, Feature | str]] = []
+    def finish(self, flights: list[InFlight]) -> list[Result]:
+        """Wait for the results."""
+        rows: list[Result] = []
         for flight in flights:
             if flight.copied:
                 flight.copied.synchronize()
@@ -92,17 +124,25 @@ class Encoder:
                 rows += self._redo_in_float32(flight.batch.rows(overflowed))
         return rows
 
-    def _redo_in_float32(self, batch: Batch) -> list[tuple[Task, Feature | str]]:
+    def in_float32(self, batch: Batch) -> list[Result]:
+        """The results of a second copy of the model, which stays loaded."""
+        if self._model(torch.float32):
+            with suppress(_DoesNotFit):
+                return self.finish(self.start(batch, retry=True))
+        return [(task, _NO_ROOM) for tasks in batch.tasks for task in tasks]
+
+    def unload_float32(self) -> None:
+        if self._compute.dtype != torch.float32:
+            del self._models[torch.float32]
+            gc.collect()
+
+    def _redo_in_float32(self, batch: Batch) -> list[Result]:
         if not self._warned:
             log.warning("A batch gave NaN or Inf. Redoing it in float32, and staying there if that recurs.")
             self._warned = True
-        cause = "its feature holds NaN or Inf, and float32 does not fit on the device; try --dtype bf16"
-        rows: list[tuple[Task, Feature | str]] = [(task, cause) for tasks in batch.tasks for task in tasks]
-        if self._model(torch.float32):
-            with suppress(_DoesNotFit):
-                rows = self.finish(self.start(batch, retry=True))
-        self._cured += any(not isinstance(outcome, str) for _, outcome in rows)
-        if self._cured > 1 and self._compute.dtype != torch.float32:
+        rows = self.in_float32(batch)
+        self._fixed += any(not isinstance(outcome, str) for _, outcome in rows)
+        if self._fixed > 1 and self._compute.dtype != torch.float32:
             del self._models[self._compute.dtype]
             self._compute = replace(self._compute, dtype=torch.float32)
             self.size.most_values /= 2
@@ -163,6 +203,14 @@ class Encoder:
         )
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def _capacity(compute: Compute) -> float:
+    """The part of a large GPU's batch that suits this device, with the model already on it."""
+    if compute.device.type != "cuda":
+        return 1 / 8 if compute.device.type == "mps" else 1 / 32
+    free, _total = torch.cuda.mem_get_info(compute.device)
+    return min(1.0, free / _LARGE_GPU_BYTES * 2 / compute.dtype.itemsize)
 
 
 def _gpu_time() -> torch.cuda.Event:

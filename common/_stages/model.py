@@ -1,72 +1,93 @@
-"""A recipe's model on a rank's device. Nothing is imported or loaded until there is work for it."""
+"""A rank's device, and the recipe's model on it."""
 
 from __future__ import annotations
 
-from functools import cached_property
-from typing import TYPE_CHECKING
+import glob
+import os
 
+import torch
+
+from .._memory import reuse_freed_memory
 from .._messages import log
 from .._ranks.environment import Ranks
-from .._record.header import Header
+from ..devices import Compute
+from ..errors import UsageError
 from ..options import Options
 from ..recipe import Recipe
+from .encode import Encoder
 
-if TYPE_CHECKING:
-    import torch
-
-    from ..devices import Compute
-    from .encode import Encoder
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Model:
+    """The weights are loaded at the first call of `encoder`."""
+
     def __init__(self, recipe: Recipe, options: Options, ranks: Ranks) -> None:
-        self._recipe, self._options, self._ranks = recipe, options, ranks
+        self._recipe, self._options, self._cores = recipe, options, ranks.cores
+        self.device = _choose_device(options.device, ranks.local_rank)
         self._encoder: Encoder | None = None
-        weights = {role: files for role, files in recipe.models.items() if "tokenizer" not in role}
-        self.stand_ins = [role for role, files in weights.items() if files.stand_in and role != "scheduler"]
-        if self.stand_ins:
-            log.warning(
-                f"Stand-ins with random weights, whose features mean nothing: {', '.join(self.stand_ins)}."
-            )
 
-    def header(self, stored: Header | None, facts: dict[str, object]) -> Header:
-        """What this run would record. Without --dtype it keeps a cache's own, whatever the device."""
-        kept = stored.settings.get("dtype") if stored and not self._options.overwrite else None
-        dtype = self._options.dtype or kept or self._default_dtype()
-        return Header.of_run({**self._recipe.settings, "dtype": dtype}, self._recipe.models, facts, stored)
+    def default_dtype(self) -> str:
+        """The recipe's type for a GPU, but fp16 where bf16 is only emulated, as on a T4."""
+        kind, dtype = self.device.type, self._recipe.gpu_dtype
+        if kind == "cuda" and dtype == "bf16" and torch.cuda.get_device_capability(self.device) < (8, 0):
+            return "fp16"
+        return "fp32" if kind == "cpu" else dtype
 
-    @cached_property
-    def device(self) -> torch.device:
-        from . import device
-
-        return device.choose(self._options.device, self._ranks)
+    def decode_workers(self) -> int:
+        if self._options.num_workers is not None:
+            return self._options.num_workers
+        if self.device.type == "cpu":  # the model needs the cores
+            return max(1, self._cores // 8)
+        return self._cores if self._cores <= 4 else min(self._cores - 1, 32)  # one core drives the GPU
 
     def compute(self, dtype: str) -> Compute:
-        from . import device
-
-        return device.activate(self.device, dtype, not self._options.no_fast, self._ranks)
+        """Make the device this process's own."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        elif self.device.type == "cpu":
+            reuse_freed_memory(2**31 - 1)
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(min(torch.get_num_threads(), self._cores))
+        return Compute(self.device, _DTYPES[dtype], not self._options.no_fast, _DTYPES[dtype])
 
     def encoder(self, dtype: str) -> Encoder:
-        """Loads the model on the first call."""
-        from .encode import Encoder
-
         if self._encoder is None:
-            load, batch_values = self._recipe.load, self._recipe.batch_values
-            self._encoder = Encoder(load, self.compute(dtype), self._options.batch_size, batch_values)
+            self._encoder = Encoder(self._recipe, self.compute(dtype), self._options.batch_size)
         return self._encoder
 
-    def warn_if_slower_than_need_be(self, dtype: str) -> None:
-        from . import device
-
-        if self.device.type == "cpu" and self._options.device is None:
-            device.warn_of_unusable_gpu()
-        if self._options.dtype is None and dtype == "fp32" != self._default_dtype():
+    def warn_if_slow(self, dtype: str) -> None:
+        """Of a GPU that is not used, and of float32 where it is not needed."""
+        has_gpu = glob.glob("/dev/nvidia[0-9]*") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+        if has_gpu and self.device.type == "cpu" and self._options.device is None:
+            build = (
+                f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+            )
+            log.warning(
+                f"This machine has an NVIDIA GPU that torch cannot use, so the CPU computes. "
+                f"torch {torch.__version__} {build}: install a build that suits the driver (see nvidia-smi), "
+                "or pass --device cpu."
+            )
+        if self._options.dtype is None and dtype == "fp32" != self.default_dtype():
             log.warning(
                 f"This cache was begun in fp32, as on a CPU, so it goes on in fp32. "
-                f"{self._default_dtype()} is faster here, and may be smaller: pass --overwrite for it."
+                f"{self.default_dtype()} is faster here, and may be smaller: pass --overwrite for it."
             )
 
-    def _default_dtype(self) -> str:
-        from . import device
 
-        return device.default_dtype(self.device, self._recipe.gpu_dtype)
+def _choose_device(name: str | None, local_rank: int) -> torch.device:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    usable = [kind for kind, there in available.items() if there]
+    if name is None and os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
+        name = "cpu"
+    try:
+        device = torch.device(name or usable[0])
+    except RuntimeError:
+        raise UsageError(f"--device {name} is not a device. Use cuda, cuda:N, mps or cpu.") from None
+    if device.type not in usable or (
+        device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count()
+    ):
+        raise UsageError(f"--device {name}: PyTorch finds no such device here. Use {' or '.join(usable)}.")
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", local_rank % torch.cuda.device_count())
+    return device

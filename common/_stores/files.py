@@ -6,11 +6,12 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .. import formats
 from .._disk import files
 from .._disk.identity import combine, hash_bytes, output_stamp
+from .._tasks import Task
 from ..items import Item, Tensors
 
 Save = Callable[[Item, Tensors], "bytes | list[bytes]"]
@@ -22,21 +23,34 @@ class Written(NamedTuple):
     digest: int
     stamp: int
     size: int
-    samples: int = 1
 
 
-class Contents(NamedTuple):
-    """What an index is made from."""
+class Sink:
+    """Takes an item's samples, in any order, and stores them as its output. A plain file has one sample."""
 
-    finished: Iterable[tuple[Item, int]]  # each with its number of samples
-    complete: bool
-    models: dict[str, str]  # fingerprints, by role
+    def __init__(self, store: FileStore, key: str) -> None:
+        self._store, self._key = store, key
+
+    def add(self, task: Task, feature: Tensors) -> None:
+        """The feature is valid only during the call."""
+        self.contents = self._store.serialise(task.item, feature)
+
+    def skip(self, task: Task) -> None:
+        """Leave out a sample that has failed."""
+
+    def seal(self) -> Written:
+        """Put the output on the disk, whole, under its name."""
+        return self._store.write(self._key, self.contents)
+
+    def discard(self) -> None:
+        """Give the output up."""
 
 
 class FileStore:
     """See `Files` for the arguments."""
 
     unit = "item"
+    reads: Literal["image", "text"] | None = None  # if items are shards: which member the model reads
     adoptable = True  # whether outputs with no record can be compared with what a run computes
 
     def __init__(
@@ -56,7 +70,13 @@ class FileStore:
     # One item
 
     def paths(self, key: str) -> list[str]:
-        return [name if name[:1] == "/" else self._prefix + name for name in map(str, self._names(key))]
+        """None for the empty key, which a row that cannot be used may have."""
+        names = map(str, self._names(key)) if key else ()
+        return [name if name[:1] == "/" else self._prefix + name for name in names]
+
+    def sink(self, task: Task) -> Sink:
+        """For the output of this task, which is the first of its tasks to arrive."""
+        return Sink(self, task.output)
 
     def serialise(self, item: Item, feature: Tensors) -> list[bytes]:
         contents = self._save(item, feature)
@@ -67,13 +87,24 @@ class FileStore:
         return Written(combine(*map(hash_bytes, contents)), output_stamp(stats), sum(map(len, contents)))
 
     def parse(self, contents: list[bytes]) -> Tensors:
-        first, *others = map(formats.load, contents)
+        first, *others = map(tensors_in, contents)
         return first | {
             f"{name} {n}": value for n, file in enumerate(others, 2) for name, value in file.items()
         }
 
     def read(self, key: str) -> Tensors:
         return self.parse([Path(path).read_bytes() for path in self.paths(key)])
+
+    def read_samples(self, key: str) -> Iterator[tuple[str, Tensors]]:
+        """Each sample's name in this output, and its feature."""
+        yield "", self.read(key)
+
+    def sample_names(self, key: str) -> Iterable[str]:
+        return [""]
+
+    def as_stored(self, task: Task, feature: Tensors) -> Tensors:
+        """What `read_samples` would give, had this feature been written."""
+        return self.parse(self.serialise(task.item, feature))
 
     def set_aside(self, key: str) -> list[str]:
         """Rename what there is of an output, so that no trainer reads it. Gives the new names."""
@@ -98,7 +129,7 @@ class FileStore:
     def with_outputs(self, items: Iterable[Item]) -> Iterator[Item]:
         is_folder = lru_cache(4096)(os.path.isdir)  # spares a new cache a look at every file
         for item in items:
-            paths = self.paths(item.key) if item.key else []
+            paths = self.paths(item.key)
             if any(is_folder(path.rpartition("/")[0] or "/") and os.path.exists(path) for path in paths):
                 yield item
 
@@ -110,14 +141,17 @@ class FileStore:
         return [name for name in self._classes or () if not (self.root / name).is_dir()]
 
     def set_up(self, share: tuple[int, int]) -> None:
-        """Called on the leader, before any rank writes."""
+        """Called on rank 0, before any rank writes."""
         for name in self.lacking():  # a class without outputs still takes a label
             (self.root / name).mkdir(parents=True, exist_ok=True)
 
     # Files that sum the cache up, written when a job ends
 
-    def index(self, contents: Contents) -> dict[str, bytes]:
-        return self._summary(item for item, _ in contents.finished) if self._summary else {}
+    def index(
+        self, finished: Iterable[tuple[Item, int]], complete: bool, models: dict[str, str]
+    ) -> dict[str, bytes]:
+        """From the finished items, each with its number of samples, and the models' fingerprints."""
+        return self._summary(item for item, _ in finished) if self._summary else {}
 
     def index_says(self, name: str, content: bytes) -> bool:
         return (self.root / name).is_file() and files.read_shared(self.root / name) == content
@@ -135,8 +169,8 @@ class FileStore:
 
     # For a store whose outputs are found through links
 
-    def attach(self, cache_id: str, lane: int) -> None:
-        """Called on every rank, before it looks at outputs."""
+    def attach(self, cache_id: str, number: int) -> None:
+        """Called on every rank, before it looks at outputs. No other rank of any share has this number."""
 
     def cache_id_on_disk(self) -> str:
         return ""
@@ -149,3 +183,12 @@ class FileStore:
 
     def unlink(self, keys: Iterable[str], share: tuple[int, int]) -> None:
         """Drop the links to those of these outputs that are not there."""
+
+
+def tensors_in(data: bytes) -> Tensors:
+    """The content of a file in one of the formats of `formats`, or in safetensors."""
+    if data[8:10] != b'{"':
+        return formats.load(data)
+    from safetensors.torch import load
+
+    return load(data)

@@ -14,23 +14,29 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 
 from .._disk import files
 from .._disk.identity import hash_text
 from .._messages import log, remarks
 from ..errors import BadItem
 from ..items import Item, Tensors
-from .files import FileStore, Save
-from .hdf5_part import DATASET
+from .files import FileStore
+
+_DATASET = "map"
+_CHUNK_BYTES = 1 << 20  # h5py's chunk cache holds one
+_PROBE_BYTES = 1 << 14
+_WORTHWHILE = 0.9  # compress a chunk if a probe of it shrinks below this
 
 
 class Hdf5Store(FileStore):
     adoptable = False
 
-    def __init__(self, root: Path, save: Save) -> None:
-        super().__init__(root, save, self._part_name)
-        self._cache_id = ""
-        self._lane = 0
+    def __init__(self, root: Path, compress: bool) -> None:
+        super().__init__(
+            root, lambda _, feature: part_file(feature[_DATASET].numpy(), compress), self._part_name
+        )
+        self._cache_id, self._number = "", 0
         self._linked: set[int] = set()
 
     def serialise(self, item: Item, feature: Tensors) -> list[bytes]:
@@ -44,7 +50,7 @@ class Hdf5Store(FileStore):
         import torch
 
         with h5py.File(io.BytesIO(contents[0]), "r") as part:
-            return {DATASET: torch.from_numpy(part[DATASET][()])}
+            return {_DATASET: torch.from_numpy(part[_DATASET][()])}
 
     def listing(self) -> Iterable[str]:
         return (name for path in self._rank_files() for name in self._links_in(path) or ())
@@ -59,10 +65,10 @@ class Hdf5Store(FileStore):
                 log.warning(f"{path} is damaged or not this cache's. It is kept as {kept}.")
 
     def lacking(self) -> list[str]:
-        return [f"a sound {path.name}" for path in self._rank_files() if self._links_in(path) is None]
+        return [f"an undamaged {path.name}" for path in self._rank_files() if self._links_in(path) is None]
 
-    def attach(self, cache_id: str, lane: int) -> None:
-        self._cache_id, self._lane = cache_id, lane
+    def attach(self, cache_id: str, number: int) -> None:
+        self._cache_id, self._number = cache_id, number
         self._linked = set(map(hash_text, self.listing()))
 
     def cache_id_on_disk(self) -> str:
@@ -74,11 +80,11 @@ class Hdf5Store(FileStore):
     def link(self, keys: Sequence[str]) -> None:
         # A part keeps its name when it is redone, so a link in another rank's file stays right.
         if new := [key for key in keys if not self.is_linked(key)]:
-            self._edit(self.root / f"rank_{self._lane}.h5", add=new)
+            self._edit(self.root / f"rank_{self._number}.h5", add=new)
             self._linked.update(map(hash_text, new))
 
     def unlink(self, keys: Iterable[str], share: tuple[int, int]) -> None:
-        gone = {key for key in keys if key and not Path(self.paths(key)[0]).exists()}
+        gone = {key for key in keys if not Path(self.paths(key)[0]).exists()}
         own = self._rank_files(share)
         for path in self._rank_files() if gone else ():
             dangling = gone.intersection(self._links_in(path) or ())
@@ -98,7 +104,7 @@ class Hdf5Store(FileStore):
             if "cache_id" not in file.attrs:
                 file.attrs["cache_id"] = self._cache_id
             for key in add:
-                file[key] = h5py.ExternalLink(self._part_name(key)[0], DATASET)
+                file[key] = h5py.ExternalLink(self._part_name(key)[0], _DATASET)
             for key in remove:
                 del file[key]
         files.write_together([str(path)], [buffer.getvalue()])
@@ -132,3 +138,36 @@ def _link_names(file: h5py.File) -> list[str]:
 
     file.id.links.visit(visit, info=True)  # the high-level way takes seconds for COCO
     return names
+
+
+def part_file(matrix: np.ndarray, compress: bool) -> bytes:
+    """One matrix as the bytes of an HDF5 file that plain h5py reads."""
+    matrix = np.ascontiguousarray(matrix)
+    rows = min(len(matrix), max(1, _CHUNK_BYTES // matrix[0].nbytes))
+    # Not by h5py's own filter, which spends as long on a chunk that will not shrink.
+    chunks = [(top, *_lzf(matrix[top : top + rows], rows)) for top in range(0, len(matrix), rows) if compress]
+    buffer = io.BytesIO()
+    with h5py.File(buffer, "w") as file:
+        if compress:
+            shape = (rows, matrix.shape[1])
+            dataset = file.create_dataset(
+                _DATASET, matrix.shape, matrix.dtype, chunks=shape, compression="lzf"
+            )
+            for top, data, is_raw in chunks:
+                dataset.id.write_direct_chunk((top, 0), data, filter_mask=int(is_raw))
+        else:
+            file.create_dataset(_DATASET, data=matrix)
+    return buffer.getvalue()
+
+
+def _lzf(chunk: np.ndarray, rows: int) -> tuple[bytes | memoryview, bool]:
+    """A chunk's bytes, and whether they were left raw."""
+    from imagecodecs import lzf_encode
+
+    if len(chunk) < rows:
+        chunk = np.pad(chunk, ((0, rows - len(chunk)), (0, 0)))
+    raw: Any = chunk.data.cast("B")
+    probe = raw[len(raw) // 2 :][:_PROBE_BYTES]
+    if len(lzf_encode(probe)) < _WORTHWHILE * len(probe) and len(packed := lzf_encode(raw)) < len(raw):
+        return bytes(packed), False
+    return raw, True

@@ -11,16 +11,19 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
-from .. import formats
+import xxhash
+
 from .._disk import files
-from ..items import Tensors
-from .files import Contents, FileStore, Save
-from .tar_writer import TarWriter
+from .._disk.identity import combine, output_stamp
+from .._tasks import Task
+from ..items import Item, Tensors
+from .files import FileStore, Save, Sink, Written, tensors_in
 
 _INDEX = "index.json"
 _INDEX_VERSION = 1
 _BINDING_FACTS = ("made_from", "scaling_factor", "shift_factor", "latent_patch")
 _TEXT_FEATURES = ("t5.npy", "pooled.npy", "prompt.safetensors")
+_TENSOR_FILES = (".npy", ".safetensors")
 
 
 class ShardStore(FileStore):
@@ -38,38 +41,48 @@ class ShardStore(FileStore):
         facts: dict[str, Any],
     ) -> None:
         super().__init__(root, save)
-        self.reads, self.members, self._facts = reads, members, facts
+        self.reads, self._members, self._facts = reads, members, facts
         self.has_index = True
 
-    def begin(self, key: str) -> TarWriter:
-        # New text features replace an earlier model's, whichever members those are.
-        return TarWriter(self.paths(key)[0], drop=_TEXT_FEATURES if self.reads == "text" else ())
+    def sink(self, task: Task) -> Sink:
+        is_extra = task.item.key and not task.item.path  # such as the null prompt, which is an ordinary file
+        return super().sink(task) if is_extra else _TarSink(self, task.output)
 
-    def sample_keys(self, key: str) -> Iterator[str]:
-        with tarfile.open(self.paths(key)[0]) as tar:
-            yield from map(_sample_key, tar.getnames())
+    def sample_members(self, task: Task, feature: Tensors) -> dict[str, bytes | bytearray]:
+        """What a sample keeps, and then what it gains. New text features replace an earlier model's."""
+        dropped = _TEXT_FEATURES if self.reads == "text" else ()
+        kept = {suffix: data for suffix, data in task.kept.items() if suffix not in dropped}
+        return {**kept, **self._members(feature)}
 
     def read_samples(self, key: str) -> Iterator[tuple[str, Tensors]]:
-        """Each sample's key, and its features by name."""
         with tarfile.open(self.paths(key)[0]) as tar:
-            for sample, headers in groupby(tar, key=lambda header: _sample_key(header.name)):
-                features: Tensors = {}
-                for header in headers:
-                    suffix = header.name[len(sample) + 1 :]
-                    if suffix.endswith((".npy", ".safetensors")) and (file := tar.extractfile(header)):
-                        features |= _features(suffix, file.read())
-                yield sample, features
+            for name, headers in groupby(tar, key=lambda header: _sample_name(header.name)):
+                members = (
+                    (header.name[len(name) + 1 :], file.read())
+                    for header in headers
+                    if header.name.endswith(_TENSOR_FILES) and (file := tar.extractfile(header))
+                )
+                yield name, _tensors(members)
+
+    def sample_names(self, key: str) -> Iterable[str]:
+        with tarfile.open(self.paths(key)[0]) as tar:
+            return map(_sample_name, tar.getnames())
+
+    def as_stored(self, task: Task, feature: Tensors) -> Tensors:
+        return _tensors(self.sample_members(task, feature).items())
 
     def listing(self) -> Iterable[str]:
         return [path.name for path in self.root.glob("[!.]*.tar")]
 
-    def index(self, contents: Contents) -> dict[str, bytes]:
-        shards = sorted((item.key, samples) for item, samples in contents.finished)
+    def index(
+        self, finished: Iterable[tuple[Item, int]], complete: bool, models: dict[str, str]
+    ) -> dict[str, bytes]:
+        shards = sorted((item.key, samples) for item, samples in finished)
         index = {
             "format_version": _INDEX_VERSION,
             **self._facts,
-            "made_from": self._facts.get("made_from", {}) | contents.models,
-            "complete": contents.complete and self._facts.get("complete", True),
+            "made_from": self._facts.get("made_from", {}) | models,
+            "complete": complete and self._facts.get("complete", True),
             "shards": [{"name": name, "samples": samples} for name, samples in shards],
         }
         return {_INDEX: json.dumps(index, indent=1).encode()}
@@ -93,14 +106,64 @@ class ShardStore(FileStore):
         return {}
 
 
-def _sample_key(name: str) -> str:
-    folder, base = posixpath.split(name)
+class _TarSink(Sink):
+    """One tar. Features arrive in any order, and samples are written in the order of the input."""
+
+    _store: ShardStore
+
+    def __init__(self, store: ShardStore, key: str) -> None:
+        super().__init__(store, key)
+        self._hasher = xxhash.xxh3_64()
+        self._waiting: dict[int, tuple[str, dict[str, bytes | bytearray]]] = {}  # by position
+        self._next = 0
+        self._pending: files.PendingFile | None = None
+
+    def add(self, task: Task, feature: Tensors) -> None:
+        self._take(task, self._store.sample_members(task, feature))
+
+    def skip(self, task: Task) -> None:
+        self._take(task, {})
+
+    def seal(self) -> Written:
+        assert self._pending
+        end = self._pending.file.tell() + 2 * tarfile.BLOCKSIZE
+        self._append(bytes(2 * tarfile.BLOCKSIZE + -end % tarfile.RECORDSIZE))
+        with files.naming(self._pending.path):
+            stat = self._pending.seal()
+        return Written(combine(self._hasher.intdigest()), output_stamp([stat]), stat.st_size)
+
+    def discard(self) -> None:
+        if self._pending:
+            self._pending.discard()
+
+    def _take(self, task: Task, members: dict[str, bytes | bytearray]) -> None:
+        self._waiting[task.position] = task.name, members
+        while self._next in self._waiting:
+            name, members = self._waiting.pop(self._next)
+            for suffix, data in members.items():
+                header = tarfile.TarInfo(f"{name}.{suffix}")
+                header.size = len(data)
+                self._append(header.tobuf(), data, bytes(-len(data) % tarfile.BLOCKSIZE))
+            self._next += 1
+
+    def _append(self, *pieces: bytes | bytearray) -> None:
+        with files.naming(path := self._store.paths(self._key)[0]):
+            self._pending = self._pending or files.PendingFile(path)
+            for piece in pieces:
+                self._hasher.update(piece)
+                self._pending.file.write(piece)
+
+
+def _sample_name(member: str) -> str:
+    folder, base = posixpath.split(member)
     return posixpath.join(folder, base.partition(".")[0])
 
 
-def _features(suffix: str, data: bytes) -> Tensors:
-    if suffix.endswith(".npy"):
-        return {suffix.removesuffix(".npy"): formats.load(data)["array"]}
-    from safetensors.torch import load
-
-    return load(data)
+def _tensors(members: Iterable[tuple[str, bytes | bytearray]]) -> Tensors:
+    """The tensors among a sample's members. That of a .npy is named after its suffix."""
+    return {
+        suffix.removesuffix(".npy") if suffix.endswith(".npy") else name: tensor
+        for suffix, data in members
+        if suffix.endswith(_TENSOR_FILES)
+        for name, tensor in tensors_in(bytes(data)).items()
+    }

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from common._report import summary
+from common import _summary as summary
 from common._stages.prepare import make_slots
 from common._stores.files import FileStore
 from common._tally import Tally
@@ -181,7 +181,7 @@ def test_slots_are_not_reused_under_a_slow_reader(toy, layout):
 
 
 def test_a_gpu_that_torch_cannot_use_is_named(toy, monkeypatch):
-    monkeypatch.setattr("common._stages.device.glob", SimpleNamespace(glob=lambda _: ["/dev/nvidia0"]))
+    monkeypatch.setattr("common._stages.model.glob", SimpleNamespace(glob=lambda _: ["/dev/nvidia0"]))
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -192,13 +192,13 @@ def test_a_gpu_that_torch_cannot_use_is_named(toy, monkeypatch):
 
 def test_a_gpu_run_says_that_it_goes_on_in_a_cpus_type(toy, monkeypatch):
     assert "begun in fp32" not in toy.fill(3).run(limit=1)
-    monkeypatch.setattr("common._stages.model.Model._default_dtype", lambda _: "fp16")
+    monkeypatch.setattr("common._stages.model.Model.default_dtype", lambda _: "fp16")
     assert "begun in fp32" in toy.run(limit=2) and "begun in fp32" not in toy.run(dtype="fp32")
     assert "in fp16" in toy.run("--overwrite")
 
 
 def test_progress_is_plain_lines_without_a_terminal(toy, monkeypatch):
-    monkeypatch.setattr("common._report.progress._FIRST_LINE_SECONDS", 0.5)
+    monkeypatch.setattr("common._summary._FIRST_LINE_SECONDS", 0.5)
     output = toy.fill(6).run(delay=0.4, batch_size=1)
     assert "/6 items, " in output and " left, 0 failed" in output and "\r" not in output
     toy.output, toy.data = toy.folder / "shards", toy.folder / "tars"

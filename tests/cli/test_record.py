@@ -151,7 +151,7 @@ def test_dry_run_counts_and_writes_nothing(toy):
     assert (
         "3 to do (1 stale), 2 done" in output
         and "About 3.00PB in 3 files" in output
-        and "may not suffice" in output
+        and "may be too small" in output
     )
     assert snapshot(toy.output) == before
 

@@ -71,7 +71,7 @@ def wan(models):
 
 def test_slots_grow_to_hold_a_clip_and_its_latent(tmp_path, monkeypatch, clip, wan):
     """What does not fit would cross by a pipe, and stall the launching thread."""
-    for least in ("prepare._CHUNK_BYTES", "work.CHUNK_BYTES", "work.READ_BYTES"):
+    for least in ("prepare._CHUNK_BYTES", "write.CHUNK_BYTES", "work.READ_BYTES"):
         monkeypatch.setattr(f"common._stages.{least}", 1)
     monkeypatch.setattr("common._workers._ALIGNMENT_ROOM", 64)
     unpack = Slot.unpack

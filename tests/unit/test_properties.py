@@ -14,7 +14,7 @@ from common._plan.item_list import ItemList
 from common._ranks.environment import Ranks
 from common._record.journal import Entry, Journal
 from common._stages import batch as batching
-from common._stages.task import Task
+from common._tasks import Task
 from common.items import Item, Sample
 from datasets import pixart_names
 from tests.support import ROOT
@@ -29,13 +29,15 @@ paths = st.lists(st.sampled_from([*"ab./\\ 猫_", "..", ".png", "InternData"]), 
 @given(st.integers(0, 200), st.lists(st.integers(1, 9), min_size=1, max_size=7))
 def test_every_item_falls_to_exactly_one_rank_of_one_share(count, ranks_of_share):
     shares = len(ranks_of_share)
-    lanes = [
-        Ranks(rank, ranks).lane((share, shares))
+    strides = [
+        Ranks(rank, ranks).stride((share, shares))
         for share, ranks in enumerate(ranks_of_share)
         for rank in range(ranks)
     ]
-    assert sorted(index for first, step in lanes for index in range(first, count, step)) == list(range(count))
-    assert len({first for first, _ in lanes}) == len(lanes)  # so no two write one rank_<r>.h5
+    assert sorted(index for first, step in strides for index in range(first, count, step)) == list(
+        range(count)
+    )
+    assert len({first for first, _ in strides}) == len(strides)  # so no two write one rank_<r>.h5
 
 
 @seeded
@@ -60,12 +62,14 @@ def test_an_item_list_gives_back_its_items_and_drops_repeats(keys):
     ]
 
 
+def task(number):
+    return Task(Item(""), "", position=number, content_hash=number)
+
+
 @seeded
 @given(st.lists(st.integers(1, 4), max_size=100), st.integers(1, 9))
 def test_batches_have_one_shape_and_all_but_each_shapes_last_are_full(widths, size):
-    samples = (
-        (Task(Item(""), position=n), Sample({"x": np.full(width, n)}), n) for n, width in enumerate(widths)
-    )
+    samples = ((task(n), Sample({"x": np.full(width, n)})) for n, width in enumerate(widths))
     batches = list(batching.batches(samples, batching.BatchSize(size, float("inf")), pin=False))
     assert sorted(task.position for batch in batches for (task,) in batch.tasks) == list(range(len(widths)))
     for batch in batches:
@@ -77,7 +81,7 @@ def test_batches_have_one_shape_and_all_but_each_shapes_last_are_full(widths, si
 
 def test_a_rare_shape_does_not_wait_for_the_end(monkeypatch):
     monkeypatch.setattr(batching, "_PATIENCE", 10)
-    samples = ((Task(Item(""), position=n), Sample({"x": np.zeros(1 + (n == 0))}), n) for n in range(100))
+    samples = ((task(n), Sample({"x": np.zeros(1 + (n == 0))})) for n in range(100))
     order = [
         batch.tasks[0][0].position
         for batch in batching.batches(samples, batching.BatchSize(4, float("inf")), pin=False)

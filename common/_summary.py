@@ -1,30 +1,77 @@
-"""A job's closing summary: what was done, what limited it, and what needs the user's attention."""
+"""What a run tells its user: one progress bar for the whole job, and the closing summary."""
 
 from __future__ import annotations
 
 import os
 import re
+import sys
+import threading
+import time
+from collections.abc import Callable
 from itertools import islice
 
-from .._messages import counted, duration, rate, remarks, say, size, some
-from .._plan.cache import Cache
-from .._record.failures import Failures
-from .._tally import NAMES_KEPT, Tally
-from ..recipe import Recipe
+from tqdm import tqdm
 
+from ._messages import NAMES_SHOWN, counted, duration, log, rate, remarks, say, size, some
+from ._plan.cache import Cache
+from ._tally import Failures, Tally
+from .recipe import Recipe
+
+_FIRST_LINE_SECONDS = 10
+_LINE_SECONDS = 30
 _BUSY = 0.8  # from this share of the time on, the device is the limit
 
 
-def summarise(
-    heading: str,
-    tally: Tally,
-    failures: Failures,
-    cache: Cache,
-    recipe: Recipe,
-    allowed_failures: int,
-    seconds: float,
-) -> None:
-    unit, place = cache.store.unit, _place(cache)
+class Progress:
+    """A bar on a terminal, and plain lines now and then in a log file."""
+
+    def __init__(self, total: Callable[[], Tally], ranks: int, unit: str) -> None:
+        self._total, self._ranks, self._unit = total, ranks, unit
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._show, daemon=True)
+
+    def __enter__(self) -> Progress:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopped.set()
+        self._thread.join(1)
+
+    def _show(self) -> None:
+        while not self._total().encoding:  # loading the model is not part of the rate
+            if self._stopped.wait(0.1):
+                return
+        on_terminal = sys.stderr.isatty()
+        started = time.monotonic()
+        next_line = started + _FIRST_LINE_SECONDS
+        with tqdm(
+            unit=f" {self._unit}s", disable=not on_terminal, dynamic_ncols=True, smoothing=0.05, leave=False
+        ) as bar:
+            while not self._stopped.wait(0.25):
+                tally = self._total()
+                total = tally.to_do * self._ranks // max(tally.planned, 1)
+                reached = tally.done + tally.failed_items
+                seconds = time.monotonic() - started
+                notes = [f"{tally.failed:,} failed"]
+                if self._unit != "item":  # a shard may take minutes
+                    notes.insert(0, f"{tally.encoded:,} samples at {rate(tally.encoded / seconds)}/s")
+                if on_terminal:
+                    bar.total = total
+                    bar.update(reached - bar.n)
+                    bar.set_postfix_str(", ".join(notes))
+                elif time.monotonic() >= next_line:
+                    next_line += _LINE_SECONDS
+                    left = duration((total - reached) * seconds / reached) if reached else "unknown time"
+                    log.info(
+                        f"{reached:,}/{total:,} {self._unit}s, {rate(reached / seconds)}/s, {left} left, "
+                        + ", ".join(notes)
+                    )
+
+
+def summarise(heading: str, cache: Cache, tally: Tally, failures: Failures, seconds: float) -> None:
+    """Say what was done, what limited the speed, and what needs attention."""
+    recipe, unit, place = cache.recipe, cache.store.unit, _place(cache)
     lines = [
         f"{heading}: {tally.done:,} done, {tally.skipped:,} skipped, {tally.failed:,} failed, in "
         f"{duration(seconds)}."
@@ -42,19 +89,19 @@ def summarise(
     if tally.failed:
         retry = "the next run tries them again" if unit == "item" else "--repair tries them all again"
         lines.append(f"Failed inputs are listed in {failures.path}, and {retry}:")
-        lines += [f"  {failure['input']}: {failure['cause']}" for failure in islice(failures, NAMES_KEPT)]
+        lines += [f"  {failure['input']}: {failure['cause']}" for failure in islice(failures, NAMES_SHOWN)]
         if recipe.gap_warning:
             lines.append(f"Warning: {recipe.gap_warning}")
         if not (tally.done or tally.skipped) and _share_one_cause(failures):
-            lines.append("Every input failed, for one reason. Mend that, or check the paths and flags.")
-        elif tally.failed > allowed_failures:
+            lines.append("Every input failed, for one reason. Fix that, or check the paths and flags.")
+        elif tally.failed > cache.options.allow_failures:
             lines.append(f"To accept them, pass --allow-failures {tally.failed}.")
     say("\n".join([*lines, *remarks]))
 
 
 def _place(cache: Cache) -> str:
     """The cache's root or, where a list names the outputs, the folder that holds them."""
-    if not cache.shares_root:
+    if not cache.recipe.layout.shares_root:
         return str(cache.store.root)
     listed = cache.data.listed
     items = cache.data.items.at([*listed[:: 1 + len(listed) // 100], listed[-1]])

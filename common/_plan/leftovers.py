@@ -1,0 +1,175 @@
+"""Outputs that a job does not cover: those that a trainer would wrongly read, and those that may stay."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from enum import Enum
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from .._disk.identity import hash_text
+from .._messages import NAMES_SHOWN, counted, remarks, some
+from .._record.journal import Entry
+from ..items import Item
+from .audit import Audit, State
+from .cache import Cache
+from .ownership import UNKNOWN
+
+_EXAMPLES = 16  # of the other shares' items, that a share looks at
+
+
+class Kind(Enum):
+    """The gravest last. The value completes "3 outputs …", and {} stands for their names."""
+
+    OTHERS = "kept from other lists or patterns, whose own --check audits them: {}"
+    UNLISTED = "kept whose input is no longer listed: {}"
+    OTHERS_UNSEEN = (
+        "kept from other lists or patterns whose folders are not there: {}. Remove any that are outdated."
+    )
+    OUTDATED = "left from before an --overwrite: {}. The cache is mixed until they are redone or removed."
+    UNKNOWN_INPUT = (
+        "made by an older featcache that did not record input paths: {}. "
+        "Rerun the command that made them, or delete them."
+    )
+    UNMOUNTED = "whose input is on a disk that is not mounted: {}. Mount it, or remove them."
+    STRAY = (
+        "that a trainer would read, though not of this data set: {}. "
+        "Run the same command with --repair, and without --shard, to set them aside."
+    )
+
+
+class Leftover(NamedTuple):
+    """An output that is not one of the data set's items."""
+
+    key: str
+    kind: Kind
+    samples: int = 0  # what an index says of it; 0 if it is not to be in one
+
+
+def find_leftovers(cache: Cache) -> list[Leftover]:
+    data, entries, listing = cache.data, cache.entries, cache.store.listing()
+    if listing is None:  # the trainer goes by a list, so it reads no other file
+        unlisted = cache.journal.newest(set(np.setdiff1d(entries.key_hashes, data.items.key_hashes).tolist()))
+        return [
+            Leftover(key, Kind.UNLISTED if entry.output_digest else Kind.OUTDATED)
+            for key, entry in unlisted.items()
+            if os.path.exists(cache.store.paths(key)[0])
+        ]
+    keys = sorted(set(_absent(listing, data.items.key_hashes)))
+    if not data.partial or not keys:
+        return [Leftover(key, Kind.STRAY) for key in keys]
+    recorded = cache.journal.newest(set(map(hash_text, keys)))
+    digests = set(entries.column("input_digest", data.items.key_hashes).tolist())
+    # Files of many samples. One may be cut into several items, and no other data set reads it too.
+    archives = {item.path for item in data.items if item.path} if data.inputs.are_shards else set()
+    archive_folders, archive_names = set(map(os.path.dirname, archives)), set(map(os.path.basename, archives))
+
+    def repeats_an_item(entry: Entry) -> bool:
+        if archives:
+            moved_here = entry.source in cache.own_ids and os.path.basename(entry.input) in archive_names
+            return entry.input_digest in digests or entry.input in archives or moved_here
+        return entry.input_digest in digests and not os.path.lexists(entry.input)  # else it is just a copy
+
+    def kind_of(entry: Entry) -> Kind:
+        if entry.source == UNKNOWN:
+            return Kind.UNKNOWN_INPUT
+        if entry.source == data.id:
+            return Kind.UNMOUNTED if _is_unmounted(entry.input) else Kind.STRAY
+        if entry.source in cache.own_ids:  # the data has moved, and this pattern may take only part of it
+            name = os.path.basename(entry.input)
+            is_here = any(os.path.exists(os.path.join(folder, name)) for folder in archive_folders)
+            return Kind.OTHERS if is_here else Kind.STRAY
+        if os.path.lexists(entry.input):
+            return Kind.OTHERS
+        return Kind.STRAY if _has_entries(os.path.dirname(entry.input)) else Kind.OTHERS_UNSEEN
+
+    def judged(entry: Entry) -> Leftover:
+        is_sound = entry.output_digest and os.path.exists(cache.store.paths(entry.key)[0])
+        if not is_sound or repeats_an_item(entry):
+            return Leftover(entry.key, Kind.STRAY)
+        return Leftover(entry.key, kind_of(entry), entry.samples)
+
+    return [judged(recorded.get(key) or Entry(key)) for key in keys]
+
+
+def find_outdated(cache: Cache) -> np.ndarray:
+    """The data set's items that the job does not cover, and whose outputs are there but wrong."""
+    others = np.setdiff1d(cache.data.listed, cache.covered, assume_unique=True)
+    keys = cache.data.items.key_hashes[others]
+    counts = cache.entries.counted(keys)
+    valid, cancelled = others[counts], others[~counts & np.isin(keys, cache.entries.key_hashes)]
+
+    def wrong(indices: np.ndarray) -> np.ndarray:
+        return Audit(cache, indices).where(State.STALE, State.DAMAGED)
+
+    # A share looks at all the others' items only if a few show a change, or each would read the whole set.
+    if cache.options.share[1] > 1 and not len(wrong(valid[:: 1 + len(valid) // _EXAMPLES])):
+        return wrong(cancelled)
+    return wrong(np.union1d(valid, cancelled))
+
+
+def index_files(cache: Cache, leftovers: list[Leftover], outdated: np.ndarray | None) -> dict[str, bytes]:
+    """What the store's index should hold. `outdated` is None if it is not known, as after a stop."""
+    data = cache.data
+    samples = cache.entries.column("samples", data.items.key_hashes)
+    if outdated is not None:
+        samples[outdated] = 0
+    for index in data.listed[samples[data.listed] > 0].tolist():
+        if not all(map(os.path.exists, cache.store.paths(data.items[index].key))):
+            samples[index] = 0
+    done = data.listed[samples[data.listed] > 0]
+    others = ((Item(each.key), each.samples) for each in leftovers if each.samples)
+    finished = chain(zip(data.items.at(done), map(int, samples[done]), strict=True), others)
+    complete = outdated is not None and len(done) == len(data.listed)
+    return cache.store.index(finished, complete, cache.header.fingerprints)
+
+
+def set_strays_aside(cache: Cache, leftovers: list[Leftover]) -> list[Leftover]:
+    """Gives the other leftovers."""
+    strays = sorted((each.key for each in leftovers if each.kind == Kind.STRAY), reverse=True)  # folders last
+    staying = [key for key in strays if not cache.store.set_aside(key) and key.endswith("/")]
+    cache.store.unlink(strays, (0, 1))
+    moved = sorted(set(strays).difference(staying))
+    remark(moved, len(moved), "not of this data set, and now set aside as *.stale: {}", warn=False)
+    advice = "that a trainer would take for classes, though they hold other files: {}. Move them away."
+    remark(staying, len(staying), advice)
+    return [each for each in leftovers if each.kind != Kind.STRAY]
+
+
+def remark_on(leftovers: list[Leftover]) -> None:
+    for kind in Kind:
+        keys = [each.key for each in leftovers if each.kind == kind]
+        remark(keys, len(keys), kind.value, warn=kind != Kind.OTHERS)
+
+
+def remark(keys: Iterable[str], count: int, text: str, *, warn: bool = True) -> None:
+    if count:
+        names = some(list(islice(keys, NAMES_SHOWN)), count)
+        remarks.append(f"{'Warning: ' * warn}{counted(count, 'output')} {text.format(names)}")
+
+
+def _absent(keys: Iterable[str], key_hashes: np.ndarray) -> Iterator[str]:
+    known, remaining = np.sort(key_hashes), iter(keys)
+    while block := list(islice(remaining, 1 << 16)):
+        hashes = np.fromiter(map(hash_text, block), np.uint64, len(block))
+        yield from (
+            block[n] for n in np.flatnonzero(known[known.searchsorted(hashes) % len(known)] != hashes)
+        )
+
+
+def _is_unmounted(path: str) -> bool:
+    """Whether the way to an input's folder ends at an empty mount point, or at a link that leads nowhere."""
+    nearest = next((folder for folder in Path(path).parents if os.path.lexists(folder)), None)
+    return nearest is not None and not os.path.isdir(os.path.dirname(path)) and not _has_entries(str(nearest))
+
+
+def _has_entries(folder: str) -> bool:
+    try:
+        with os.scandir(folder) as entries:
+            return any(entries)
+    except OSError:
+        return False

@@ -1,0 +1,106 @@
+"""One writer process: it adds each feature to its output's sink, and seals the sinks that are full."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from .._plan.cache import Cache
+from .._record.journal import Entry
+from .._stores.files import Sink
+from .._tasks import Task
+from .._workers import Parcel, Slot, Workers
+from ..errors import BadItem, cause_of
+from ..items import Item
+from .encode import Feature
+from .recompute import adopt
+
+_THREADS = 8  # they wait in fsync, which a file system can serve for many at once
+
+
+class Outcome(NamedTuple):
+    """How an item has ended. It has failed if it has no entry."""
+
+    key: str
+    failures: Sequence[tuple[Item, str]]  # those that arose in the writer
+    entry: Entry | None = None
+    size: int = 0  # bytes written; 0 for an output that was adopted
+    error: OSError | None = None  # of the output's disk: it stops the run
+
+
+@dataclass
+class _Output:
+    """An output whose tasks are arriving, in any order."""
+
+    sink: Sink
+    arrived: int = 0
+    last: Task | None = None
+    left_out: list[list[str]] = field(default_factory=list)  # the name and cause of each failed sample
+    failures: list[tuple[Item, str]] = field(default_factory=list)  # those that the rank has not seen
+
+
+class Writer(Workers):
+    """Its private methods run in the process."""
+
+    def __init__(self, cache: Cache, slot_bytes: int, fork: bool) -> None:
+        super().__init__(self._write, int(fork), "writer process")
+        self.slot, self._cache = Slot(slot_bytes), cache
+        self._outputs: dict[str, _Output] = {}
+
+    def _write(self, parcel: Parcel) -> list[Outcome]:
+        """A recipe's `save` runs in one thread, and only the waiting for the disk in several."""
+        complete = []
+        for task, feature in self.slot.unpack(parcel):
+            output = self._outputs.pop(task.output, None) or _Output(self._cache.store.sink(task))
+            self._add(output, task, feature)
+            if output.last and output.arrived > output.last.position:
+                complete.append(output)
+            else:
+                self._outputs[task.output] = output
+        return list(self._sealers.map(self._seal, complete))
+
+    @cached_property
+    def _sealers(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(_THREADS)
+
+    def _add(self, output: _Output, task: Task, feature: Feature | str) -> None:
+        if not isinstance(feature, str):
+            try:
+                output.sink.add(task, feature.tensors())
+            except BadItem as error:
+                output.failures.append((task.item, feature := str(error)))
+        if isinstance(feature, str):
+            output.sink.skip(task)
+            output.left_out.append([task.item.name, feature])
+        output.arrived += 1
+        output.last = task if task.ends else output.last
+
+    def _seal(self, output: _Output) -> Outcome:
+        cache, last, left_out = self._cache, output.last, output.left_out
+        assert last and last.ends
+        item = last.ends
+
+        def failed(*causes: str) -> Outcome:
+            output.sink.discard()
+            return Outcome(item.key, output.failures + [(item, cause) for cause in causes])
+
+        if len(left_out) == output.arrived or (last.item.key and last.item.problem):
+            return failed()  # the causes have been reported
+        try:
+            read = cache.data.inputs.identity(item, last.identity)
+        except (BadItem, OSError) as error:  # of the input: it fails the item, and not the run
+            return failed(cause_of(error).removeprefix(f"{item.path}: "))
+        try:
+            written = (cache.header.adoption and adopt(cache, last, output.sink)) or output.sink.seal()
+        except OSError as error:
+            if error.errno in (errno.ENAMETOOLONG, errno.EILSEQ):  # the item's fault, not the disk's
+                return failed(f"its output cannot be named ({error.strerror})")
+            return Outcome(item.key, [], error=error)
+        counts = output.arrived - len(left_out), len(left_out)
+        origin = cache.data.id, cache.data.input_name(item)
+        entry = Entry(item.key, *read, written.digest, written.stamp, *counts, *origin, left_out)
+        return Outcome(item.key, output.failures, entry, written.size)

@@ -1,0 +1,66 @@
+"""The record that goes through the stages, one for each sample, and how an item becomes such records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ._disk.identity import Identity, combine, hash_bytes, input_digest, input_stamp, read_input
+from .errors import cause_of
+from .items import Item, Sample
+
+_UNREAD = Identity()
+
+
+@dataclass(eq=False)
+class Task:
+    """One sample on its way from an item's input to that item's output."""
+
+    item: Item  # what `prepare` gets. If it has a key and fails, the whole output fails.
+    output: str  # the key of that output
+    ends: Item | None = None  # on the output's last task: the item that the output is made from
+    position: int = 0  # among the output's tasks
+    name: str = ""  # the sample's key inside the output, if that holds many
+    data: bytes | bytearray | None = None  # None: the item's file has not been read yet
+    kept: dict[str, bytes | bytearray] = field(default_factory=dict)  # stored unchanged, beside the feature
+    held_bytes: int = 0  # memory in use until the sample is written
+    identity: Identity = _UNREAD  # of the input, when it was read
+    content_hash: int = 0  # of the sample: equal samples are encoded once
+    unlike_original: bool = False
+
+    def prepared(self, prepare: Callable[[Item, bytes], Sample]) -> Sample | str:
+        """The sample, or the cause of its failure."""
+        if self.item.problem:
+            return self.item.problem
+        try:
+            if self.data is None:
+                self.data, self.identity = read_input(self.item)
+            sample = prepare(self.item, bytes(self.data))
+        except Exception as error:  # decoders raise all kinds for a bad file
+            return cause_of(error).removeprefix(f"{self.item.path}: ")
+        sample.arrays = {name: np.asarray(array, order="C") for name, array in sample.arrays.items()}
+        contents = (array.reshape(-1).view(np.uint8).data for array in sample.arrays.values())
+        self.content_hash, self.unlike_original = combine(*map(hash_bytes, contents)), sample.unlike_original
+        return sample
+
+
+class Inputs:
+    """Reads items that are one sample each: a file, a caption, or both. A subclass reads shards."""
+
+    are_shards = False
+
+    def tasks(self, item: Item) -> Iterator[Task]:
+        """At least one. An input that cannot be read gives a task whose item has a `problem`."""
+        yield Task(item, item.key, ends=item)  # the decode workers read the files, side by side
+
+    def stamp(self, item: Item) -> int:
+        return input_stamp(item)
+
+    def digest(self, item: Item) -> int:
+        return input_digest(item)
+
+    def identity(self, item: Item, when_read: Identity) -> Identity:
+        """What to record of an input whose samples are all encoded. `when_read` is its last task's."""
+        return when_read

@@ -1,4 +1,4 @@
-"""Recognising that a device has run out of memory, and reusing the host's."""
+"""Recognise out-of-memory errors, and make the process reuse the memory that it frees."""
 
 import ctypes
 import platform
@@ -10,10 +10,10 @@ def is_out_of_memory(error: BaseException) -> bool:
     return type(error).__name__.endswith("MemoryError") or any(sign in str(error) for sign in signs)
 
 
-def reuse_freed_memory(most_bytes: int) -> None:
-    """glibc hands each large tensor or image back to the kernel, and the next pays for every page again."""
+def reuse_freed_memory(max_bytes: int) -> None:
+    """By default glibc returns each large block to the kernel, so the next one page-faults all over again."""
     if platform.libc_ver()[0] == "glibc":
         m_trim_threshold, m_mmap_max = -1, -4
         libc = ctypes.CDLL(None)
         libc.mallopt(m_mmap_max, 0)
-        libc.mallopt(m_trim_threshold, most_bytes)
+        libc.mallopt(m_trim_threshold, max_bytes)

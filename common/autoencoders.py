@@ -21,7 +21,7 @@ from .models import ModelFiles
 if TYPE_CHECKING:
     import torch
 
-# SD's configs are older than the key scaling_factor, and diffusers reads its absence as this.
+# SD's configs are older than the key scaling_factor, and diffusers uses this value when it is missing.
 _SD_SCALE = 0.18215
 
 
@@ -36,8 +36,8 @@ class Autoencoder:
 
     @property
     def frame_step(self) -> int:
-        """Frames in one latent frame, after the first, which stands alone. 0 if it is for images only."""
-        return self._family.grid(self._config).frame_step
+        """Frames in one latent frame, except the first, which has one. 0 if the model is for images only."""
+        return self._family.geometry(self._config).frame_step
 
     @property
     def takes_fp16(self) -> bool:
@@ -60,16 +60,16 @@ class Autoencoder:
             )
 
     def check_frames(self, frames: int) -> None:
-        """Refuse a count of which diffusers would drop the last few without a word."""
+        """Refuse a number of frames for which diffusers would silently drop the last few."""
         if not (step := self.frame_step):
             raise UsageError(
                 f"{self.files.name} is for images. With --frames, give --vae the autoencoder of Wan, "
                 "HunyuanVideo, CogVideoX or LTX-Video."
             )
-        if spare := (frames - 1) % step:
+        if extra := (frames - 1) % step:
             raise UsageError(
                 f"{self.files.name} takes {step}k + 1 frames, so not {frames}. "
-                f"Give --frames {frames - spare} or {frames - spare + step}."
+                f"Give --frames {frames - extra} or {frames - extra + step}."
             )
 
     def scaling(self) -> dict[str, Any]:
@@ -79,8 +79,7 @@ class Autoencoder:
         """
         if not self.files.config:
             raise UsageError(
-                f"{self.files.name} does not say how its latents are scaled. "
-                "Give --vae-config: the model's diffusers config.json, or its folder or hub id."
+                f"{self.files.name} does not say how its latents are scaled. {single_file.GIVE_CONFIG}"
             )
         shift, scale = self._family.scaling(self, self._config)
         return {"scaling_factor": scale, "shift_factor": shift, "latent_patch": self._family.patch}
@@ -132,25 +131,25 @@ def describe(
     if name == "AutoencoderKL" and settings.get("latent_channels") == 4:
         settings.setdefault("scaling_factor", _SD_SCALE)
     try:
-        grid = _FAMILIES[name].grid(settings)
+        geometry = _FAMILIES[name].geometry(settings)
     except (KeyError, TypeError):
-        grid = None
-    if not (grid and all(isinstance(number, int) for number in grid)):
+        geometry = None
+    if not (geometry and all(isinstance(number, int) for number in geometry)):
         raise UsageError(f"{files.files[0]} does not describe an {name}. Fetch it again.")
-    if (colours := settings.get("in_channels", settings.get("input_channels", 3))) != grid.inputs:
+    if (colours := settings.get("in_channels", settings.get("input_channels", 3))) != geometry.inputs:
         raise UsageError(f"{files.name} takes {colours} channels. Give an autoencoder for RGB images.")
-    return Autoencoder(files, grid.channels, grid.downscale, settings)
+    return Autoencoder(files, geometry.channels, geometry.downscale, settings)
 
 
 def posterior(model: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The latents' mean and log-variance; None for the latter if the autoencoder is deterministic.
+    """The latents' mean and log-variance. The log-variance is None if the autoencoder is deterministic.
 
     `pixels` has the model's device and type. Nothing here waits for the device.
     """
     family = _family_of(model)
-    is_still = family.takes_clips and pixels.ndim == 4
+    is_image = family.takes_clips and pixels.ndim == 4
     encoded = (
-        family.encode(model, pixels.unsqueeze(2)).squeeze(2) if is_still else family.encode(model, pixels)
+        family.encode(model, pixels.unsqueeze(2)).squeeze(2) if is_image else family.encode(model, pixels)
     )
     if family.deterministic:
         return encoded, None
@@ -159,49 +158,49 @@ def posterior(model: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
 
 
 def decode(model: Any, latents: torch.Tensor) -> torch.Tensor:
-    """The float32 pixels that the latents stand for, on the model's device."""
+    """Decode latents to float32 pixels, on the model's device."""
     latents = latents.to(next(model.decoder.parameters()))
-    is_still = _family_of(model).takes_clips and latents.ndim == 4
+    is_image = _family_of(model).takes_clips and latents.ndim == 4
     # Later LTX decoders also denoise, and must be told that there is no noise.
     noise = [latents.new_zeros(len(latents))] if model.config.get("timestep_conditioning") else []
-    pixels = model.decode(latents.unsqueeze(2) if is_still else latents, *noise).sample
-    return (pixels.squeeze(2) if is_still else pixels).float().clamp(-1, 1)
+    pixels = model.decode(latents.unsqueeze(2) if is_image else latents, *noise).sample
+    return (pixels.squeeze(2) if is_image else pixels).float().clamp(-1, 1)
 
 
-# The families: one row for each in _FAMILIES, at the end, after the functions that the rows name.
+# What differs between the families of autoencoders. _FAMILIES, at the end, has a row for each.
 
 _Config = dict[str, Any]
 _Factors = tuple[float | list[float], float | list[float]]  # shift, scale
 
 
-class _Grid(NamedTuple):
+class _Geometry(NamedTuple):
     channels: int
     downscale: int
     frame_step: int = 0
     inputs: int = 3  # the channels that the config states for RGB
 
 
-def _halvings(levels: list[Any]) -> int:
+def _downscale_of(levels: list[Any]) -> int:
     return 2 ** (len(levels) - 1)
 
 
-def _kl_grid(config: _Config) -> _Grid:
+def _kl_geometry(config: _Config) -> _Geometry:
     frame_step = int(config.get("temporal_compression_ratio", 0))
-    return _Grid(config["latent_channels"], _halvings(config["block_out_channels"]), frame_step)
+    return _Geometry(config["latent_channels"], _downscale_of(config["block_out_channels"]), frame_step)
 
 
-def _wan_grid(config: _Config) -> _Grid:
+def _wan_geometry(config: _Config) -> _Geometry:
     patch = config.get("patch_size") or 1  # Wan 2.2 folds pixels into channels before its encoder
-    downscale = patch * _halvings(config["dim_mult"])
-    return _Grid(config["z_dim"], downscale, 2 ** sum(config["temperal_downsample"]), 3 * patch**2)
+    downscale = patch * _downscale_of(config["dim_mult"])
+    return _Geometry(config["z_dim"], downscale, 2 ** sum(config["temperal_downsample"]), 3 * patch**2)
 
 
-def _ltx_grid(config: _Config) -> _Grid:
-    halvings = 2 ** sum(config["spatio_temporal_scaling"])
-    return _Grid(
+def _ltx_geometry(config: _Config) -> _Geometry:
+    factor = 2 ** sum(config["spatio_temporal_scaling"])
+    return _Geometry(
         config["latent_channels"],
-        config.get("spatial_compression_ratio") or config["patch_size"] * halvings,
-        config.get("temporal_compression_ratio") or config["patch_size_t"] * halvings,
+        config.get("spatial_compression_ratio") or config["patch_size"] * factor,
+        config.get("temporal_compression_ratio") or config["patch_size_t"] * factor,
     )
 
 
@@ -218,7 +217,7 @@ def _config_factors(autoencoder: Autoencoder, config: _Config) -> _Factors:
 
 
 def _flux2_factors(autoencoder: Autoencoder, config: _Config) -> _Factors:
-    """From a batch norm over 2×2 patches."""
+    """FLUX.2 keeps its shift and scale in a batch norm over 2×2 patches."""
     names = ("bn.running_mean", "bn.running_var")
     mean, variances = (_stored_vector(autoencoder.files, name, 4 * autoencoder.channels) for name in names)
     return mean, [1 / math.sqrt(variance + config.get("batch_norm_eps", 1e-4)) for variance in variances]
@@ -246,62 +245,64 @@ def _in_one_pass(model: Any, pixels: torch.Tensor) -> torch.Tensor:
     return encoded if getattr(model, "quant_conv", None) is None else model.quant_conv(encoded)
 
 
-def _in_stretches(model: Any, clips: torch.Tensor) -> torch.Tensor:
+def _in_chunks(model: Any, clips: torch.Tensor) -> torch.Tensor:
     """A video model's own `encode` goes through a clip a few frames at a time."""
     return model.encode(clips).latent_dist.parameters
 
 
 def _one_by_one(model: Any, clips: torch.Tensor) -> torch.Tensor:
-    """For encoders that fail on a batch of stills, each padded to three frames.
+    """For encoders that fail on a batch of images, each padded to three frames.
 
     CogVideoX cuts an input above 2 GiB along time, into pieces shorter than its kernels.
     HunyuanVideo's would pass 2³¹ values, the limit of some CUDA kernels.
     """
     import torch
 
-    return torch.cat([_in_stretches(model, clip) for clip in clips.split(1)])
+    return torch.cat([_in_chunks(model, clip) for clip in clips.split(1)])
 
 
 def _wan_encode(model: Any, clips: torch.Tensor) -> torch.Tensor:
-    """`encode` keeps every layer's input for the frames to come, which is wasted on a still."""
-    is_plain_still = clips.shape[2] == 1 and not model.config.get("patch_size")
-    return (_in_one_pass if is_plain_still else _in_stretches)(model, clips)
+    """`encode` keeps every layer's input for the frames to come, which a single image does not need."""
+    is_plain_image = clips.shape[2] == 1 and not model.config.get("patch_size")
+    return (_in_one_pass if is_plain_image else _in_chunks)(model, clips)
 
 
 class _Family(NamedTuple):
     since: str  # the first release of diffusers that runs it
-    grid: Callable[[_Config], _Grid]
+    geometry: Callable[[_Config], _Geometry]
     scaling: Callable[[Autoencoder, _Config], _Factors] = _config_factors
-    encode: Callable[[Any, torch.Tensor], torch.Tensor] = _in_one_pass  # to mean and logvar, joined
+    encode: Callable[[Any, torch.Tensor], torch.Tensor] = _in_one_pass  # gives mean and logvar, concatenated
     deterministic: bool = False  # `encode` gives the mean alone
     takes_fp16: bool = True
     takes_clips: bool = False  # and an image only as a clip of one frame
     patch: int = 1  # the side of the patches over which the latents are scaled
     newer: Mapping[str, str] = {}  # keys of the config that need a later release
-    tiling: Mapping[str, Any] = {}  # diffusers' defaults that change values, fixed here and recorded
+    tiling: Mapping[str, Any] = {}  # diffusers' defaults that change the latents: pinned here, and recorded
 
 
 _FAMILIES = {
-    "AutoencoderKL": _Family("0.31", _kl_grid),
-    "AutoencoderKLFlux2": _Family("0.36", _kl_grid, _flux2_factors, patch=2),
+    "AutoencoderKL": _Family("0.31", _kl_geometry),
+    "AutoencoderKLFlux2": _Family("0.36", _kl_geometry, _flux2_factors, patch=2),
     "AutoencoderDC": _Family(
         "0.32",
-        lambda config: _Grid(config["latent_channels"], _halvings(config["encoder_block_out_channels"])),
+        lambda config: _Geometry(
+            config["latent_channels"], _downscale_of(config["encoder_block_out_channels"])
+        ),
         deterministic=True,
         takes_fp16=False,
     ),
     "AutoencoderKLQwenImage": _Family(
         "0.35",
-        lambda config: _Grid(config["z_dim"], _halvings(config["dim_mult"])),
+        lambda config: _Geometry(config["z_dim"], _downscale_of(config["dim_mult"])),
         encode=_wan_encode,
         takes_clips=True,
     ),
     "AutoencoderKLWan": _Family(
-        "0.33", _wan_grid, encode=_wan_encode, takes_clips=True, newer={"patch_size": "0.35"}
+        "0.33", _wan_geometry, encode=_wan_encode, takes_clips=True, newer={"patch_size": "0.35"}
     ),
     "AutoencoderKLHunyuanVideo": _Family(
         "0.33",
-        _kl_grid,
+        _kl_geometry,
         encode=_one_by_one,
         takes_clips=True,
         tiling={
@@ -311,9 +312,9 @@ _FAMILIES = {
         },
     ),
     "AutoencoderKLCogVideoX": _Family(
-        "0.31", _kl_grid, encode=_one_by_one, takes_clips=True, tiling={"num_sample_frames_batch_size": 8}
+        "0.31", _kl_geometry, encode=_one_by_one, takes_clips=True, tiling={"num_sample_frames_batch_size": 8}
     ),
-    "AutoencoderKLLTXVideo": _Family("0.33", _ltx_grid, _ltx_factors, _in_stretches, takes_clips=True),
+    "AutoencoderKLLTXVideo": _Family("0.33", _ltx_geometry, _ltx_factors, _in_chunks, takes_clips=True),
 }
 
 

@@ -1,4 +1,4 @@
-"""What a recipe is told of its device."""
+"""The device and number type that a recipe's model runs with, and settings for its kernels."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -25,24 +25,24 @@ class Compute:
 
     @property
     def memory(self) -> int:
-        """The device's, in bytes."""
+        """The device's total memory, in bytes."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
         return psutil.virtual_memory().total
 
     def accelerate(self, encoder: torch.nn.Module) -> torch.nn.Module:
-        """An autoencoder's encoder on the fastest path that suits it, unless --no-fast."""
+        """Put an autoencoder's encoder on the fastest path that supports it, unless --no-fast was given."""
         if not self.fast:
             log.info("Encoder: the stock forward pass, as --no-fast asks.")
             return encoder
-        from . import fast_causal, fast_conv  # They bring diffusers, which not every script needs.
+        from . import fast_causal, fast_conv  # Late, as not every script needs diffusers and Triton.
 
         if fast_causal.is_causal(encoder):
             return fast_causal.accelerate_encoder(encoder)
         return fast_conv.accelerate_encoder(encoder)
 
     def accelerate_vae(self, vae: _Model) -> _Model:
-        """Any diffusers autoencoder, with its encoder replaced by `accelerate`'s. Call it as before."""
+        """Apply `accelerate` to the encoder of any diffusers autoencoder. Call the result as before."""
         encoder = getattr(vae, "encoder", None)
         if isinstance(encoder, torch.nn.Module):
             vae.encoder = self.accelerate(encoder)
@@ -52,18 +52,18 @@ class Compute:
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")
 
     def pixels(self, images: torch.Tensor) -> torch.Tensor:
-        """uint8 (B, H, W, 3), anywhere, to (B, 3, H, W) in [-1, 1], on the device and in its type."""
+        """Convert uint8 (B, H, W, 3) to (B, 3, H, W) in [-1, 1], on `device` and in `dtype`."""
         return (self.upload(images).permute(0, 3, 1, 2).float() / 127.5 - 1).to(self.dtype).contiguous()
 
 
 def attention_for_any_shape() -> AbstractContextManager[object]:
-    """Turns off cuDNN's attention, which plans each new shape. Most batches of captions have a new one."""
+    """Turn off cuDNN's attention. It makes a plan for each new shape, and most text batches have one."""
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 @contextmanager
 def matmul_precision(precision: Literal["highest", "high"]) -> Iterator[None]:
-    """True float32 or TF32 for a block's matrix products, whatever the process has chosen."""
+    """Use true float32 or TF32 for the matrix products in a `with` block, whatever the global setting."""
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision(precision)
     try:

@@ -1,4 +1,4 @@
-"""Load LlamaGen's image tokenizer, which is a diffusers VQModel under other names."""
+"""Load LlamaGen's image tokenizer, which is a diffusers VQModel with other names for its tensors."""
 
 from __future__ import annotations
 

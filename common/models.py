@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import importlib.util
 import json
-import re
 from typing import TYPE_CHECKING, Any
 
 from . import _libraries
-from ._memory import is_out_of_memory
 from ._weights import checkpoints
 from ._weights.finding import ModelFiles, locate, locate_file, pipeline_index
-from .errors import UsageError, cause_of
+from .errors import UsageError
 
 if TYPE_CHECKING:
     import torch
@@ -31,36 +29,26 @@ def load(cls: Any, files: ModelFiles, device: torch.device | str, dtype: torch.d
     _libraries.require(library)
     _check_class(cls, library, files)
     if library == "transformers" and "rope_parameters" in json.dumps(files.config):
-        _libraries.require(
-            library, "5.0", files.name
-        )  # version 4 passes over that key, and gives other values
+        _libraries.require(library, "5.0", files.name)  # version 4 ignores that key, and gives other values
     parts = files.files[1].name.split(".")
-    options["torch_dtype" if library == "diffusers" or _libraries.is_older(library, "4.56") else "dtype"] = (
-        dtype
-    )
+    dtype_key = "torch_dtype" if library == "diffusers" or _libraries.is_older(library, "4.56") else "dtype"
+    options[dtype_key] = dtype
     if library == "transformers":
         options["device_map"] = {"": device}
         if not _libraries.is_older(library, "4.53"):  # or a GPU would fetch and run binaries from the hub
             options.setdefault("use_kernels", False)
-    try:
-        with _libraries.quiet(library):
-            model, report = cls.from_pretrained(
-                files.path,
-                use_safetensors="safetensors" in parts,
-                variant=next((part for part in parts if part in ("fp16", "bf16")), None),
-                local_files_only=True,
-                ignore_mismatched_sizes=True,  # they come back in the report, and are refused there
-                output_loading_info=True,
-                **options,
-            )
+    with _libraries.loading(f"{files.name} as {cls.__name__}", library, files.config):
+        model, report = cls.from_pretrained(
+            files.path,
+            use_safetensors="safetensors" in parts,
+            variant=next((part for part in parts if part in ("fp16", "bf16")), None),
+            local_files_only=True,
+            ignore_mismatched_sizes=True,  # _check_report refuses them, with a better message
+            output_loading_info=True,
+            **options,
+        )
         _check_report(model, library, report, files)
         return model.to(device).eval().requires_grad_(False)
-    except UsageError:
-        raise
-    except Exception as error:  # the libraries raise all sorts for a bad config or file
-        if is_out_of_memory(error):
-            raise
-        raise _cannot_load(f"{files.name} as {cls.__name__}", library, files, error) from error
 
 
 def load_t5(files: ModelFiles, device: torch.device | str, dtype: torch.dtype) -> Any:
@@ -68,7 +56,7 @@ def load_t5(files: ModelFiles, device: torch.device | str, dtype: torch.dtype) -
     name = _T5_ENCODERS.get(files.config.get("model_type", ""))
     if name is None:
         raise UsageError(
-            f"{files.name} holds {_type_in_words(files)}, not a T5. Give a T5, UMT5 or mT5 model."
+            f"{files.name} holds {_describe_class(files)}, not a T5. Give a T5, UMT5 or mT5 model."
         )
     import transformers
 
@@ -93,30 +81,8 @@ def load_tokenizer(files: ModelFiles) -> Any:
         name = "AutoTokenizer"
     elif _libraries.is_older("transformers", "5.0"):
         name += "Fast"  # there, the plain name is a Python tokenizer that cannot read tokenizer.json
-    try:
-        with _libraries.quiet("transformers"):
-            return getattr(transformers, name).from_pretrained(files.path, trust_remote_code=False, **options)
-    except Exception as error:  # the tokenizers library raises plain Exception
-        raise _cannot_load(f"the tokenizer of {files.name}", "transformers", files, error) from error
-
-
-def _cannot_load(what: str, library: str, files: ModelFiles, error: Exception) -> UsageError:
-    """A library's error does not tell a bad file from a file that is newer than the library."""
-    advice = _upgrade_advice(library, files) or f"Check its files, and that {library} is new enough for it."
-    return UsageError(
-        f"Cannot load {what} with {library} {_libraries.installed(library)} ({cause_of(error)}). {advice}"
-    )
-
-
-def _upgrade_advice(library: str, files: ModelFiles) -> str:
-    """What to do if a newer version of the library saved the model; else ''."""
-    saved_by = str(files.config.get("_diffusers_version") or files.config.get("transformers_version"))
-    if not (release := re.match(r"\d+\.\d+", saved_by)) or not _libraries.is_older(library, release[0]):
-        return ""
-    return (
-        f"It was saved by {library} {saved_by}, and this is {_libraries.installed(library)}, "
-        f"which may be too old to read it. Run `pip install -U {library}`."
-    )
+    with _libraries.loading(f"the tokenizer of {files.name}", "transformers", files.config):
+        return getattr(transformers, name).from_pretrained(files.path, trust_remote_code=False, **options)
 
 
 def _importable(*modules: str) -> bool:
@@ -126,7 +92,7 @@ def _importable(*modules: str) -> bool:
         return False
 
 
-def _type_in_words(files: ModelFiles) -> str:
+def _describe_class(files: ModelFiles) -> str:
     config = files.config
     name = config.get("_class_name") or config.get("model_type")
     return f"a model of type {name}" if name else "a model of no stated class"
@@ -140,26 +106,31 @@ def _check_class(cls: Any, library: str, files: ModelFiles) -> None:
         kinds = {config.get("model_type"), config.get("text_config", {}).get("model_type")}
         fits = cls.config_class.model_type in kinds
     if not fits:
-        raise UsageError(f"{files.name} holds {_type_in_words(files)}. Give a model of class {cls.__name__}.")
+        raise UsageError(
+            f"{files.name} holds {_describe_class(files)}. Give a model of class {cls.__name__}."
+        )
 
 
 def _check_report(model: Any, library: str, report: dict[str, Any], files: ModelFiles) -> None:
-    """The libraries only warn of these faults, and go on with random weights or with layers left out."""
-    # Whole parts that the class has no use for, such as T5's decoder, are fine.
-    spare = [
+    """The libraries only warn of these problems, and continue with random weights or with layers left out."""
+    # Whole parts that the class does not use, such as T5's decoder, are fine.
+    unused = [
         name
         for name in report["unexpected_keys"]
         if hasattr(model, name.removeprefix("text_model.").split(".")[0]) and "position_ids" not in name
     ]
-    faults = {
+    problems = {
         "lack": report["missing_keys"],
         "have another shape for": [entry[0] for entry in report["mismatched_keys"]],
-        "also hold": spare,
+        "also hold": unused,
     }
-    for fault, names in faults.items():
+    for problem, names in problems.items():
         if names:
-            advice = _upgrade_advice(library, files) or "Give the right model, with its own config.json."
+            advice = (
+                _libraries.upgrade_advice(library, files.config)
+                or "Give the right model, with its own config.json."
+            )
             raise UsageError(
-                f"Cannot load {files.name} as {type(model).__name__}: its weights {fault} "
+                f"Cannot load {files.name} as {type(model).__name__}: its weights {problem} "
                 f"{checkpoints.first_and_count(names)}. {advice}"
             )

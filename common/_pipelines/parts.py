@@ -13,7 +13,7 @@ import torch
 
 from .. import _libraries, models
 from .._weights import checkpoints, finding
-from ..errors import RunError, UsageError, cause_of
+from ..errors import RunError, UsageError
 from ..models import ModelFiles
 from .language_models import shortened
 
@@ -82,14 +82,14 @@ class TextSide:
         return self.pipeline_class(**arguments)
 
     def load_tokenizers(self) -> dict[str, Any]:
-        return {part: self._read(self._classes[part], files) for part, files in self.tokenizers.items()}
+        return {part: _from_pretrained(self._classes[part], files) for part, files in self.tokenizers.items()}
 
     def configs(self) -> dict[str, tuple[Any, Any]]:
         """Each encoder's class and config."""
         import transformers
 
         return {
-            part: (self._classes[part], self._read(transformers.AutoConfig, files))
+            part: (self._classes[part], _from_pretrained(transformers.AutoConfig, files))
             for part, files in self._configs.items()
         }
 
@@ -132,16 +132,10 @@ class TextSide:
             f"{narrower} a device with more memory{other}."
         )
 
-    @staticmethod
-    def _read(cls: Any, files: ModelFiles) -> Any:
-        try:
-            return cls.from_pretrained(files.path, local_files_only=True, trust_remote_code=False)
-        except Exception as error:  # the tokenizers library raises plain Exception
-            raise UsageError(
-                f"Cannot load {files.name} with transformers {_libraries.installed('transformers')} "
-                f"({cause_of(error)}). If the model is newer, run `pip install -U transformers`; "
-                "else check its files."
-            ) from error
+
+def _from_pretrained(cls: Any, files: ModelFiles) -> Any:
+    with _libraries.loading(files.name, "transformers", files.config):
+        return cls.from_pretrained(files.path, local_files_only=True, trust_remote_code=False)
 
 
 def _class_named(library: str, name: str, source: str) -> Any:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 SAFETENSORS = (".safetensors", ".sft")
 
-# Latent Diffusion's autoencoder and LlamaGen's both descend from taming-transformers, and share its names.
+# Latent Diffusion's autoencoder and LlamaGen's both come from taming-transformers, and use its layer names.
 _TAMING_LAYERS = [
     (r"\.downsample\.", ".downsamplers.0."),
     (r"\.upsample\.", ".upsamplers.0."),
@@ -36,8 +36,8 @@ _TAMING_LAYERS = [
 Shapes = dict[str, tuple[int, ...]]
 
 
-def check_whole(path: Path) -> None:
-    """Refuse a file of weights that was cut short or never fetched. Only its ends are read."""
+def check_complete(path: Path) -> None:
+    """Refuse a file of weights that is truncated, or only a Git LFS pointer. Reads only its start and end."""
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -60,13 +60,13 @@ def check_whole(path: Path) -> None:
 
 
 def _damaged(path: Path) -> UsageError:
-    real = path.resolve()  # in the hub cache, deleting the link alone would bring the same bytes back
+    real = path.resolve()  # in the hub cache, deleting only the link would leave the damaged file
     where = f"Delete {real} and fetch" if real != path.absolute() else "Fetch"
     return UsageError(f"{path} is truncated or damaged. {where} it again.")
 
 
 def read_tensors(path: Path) -> dict[str, torch.Tensor]:
-    """Every tensor of a checkpoint by name, mapped from the disk where the format allows."""
+    """Every tensor of a checkpoint by name, memory-mapped if the format allows."""
     import torch
     from safetensors.torch import load_file
 
@@ -74,7 +74,7 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
     if path.suffix in SAFETENSORS:
         return load_file(path)
     try:
-        with _allowing_training_leftovers():
+        with _allow_training_objects():
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # a file of another kind can fail in any way
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
@@ -94,11 +94,11 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
 
 
 @contextlib.contextmanager
-def _allowing_training_leftovers() -> Iterator[None]:
-    """Let torch.load pass what training checkpoints carry beside their tensors."""
+def _allow_training_objects() -> Iterator[None]:
+    """Let torch.load accept the harmless objects that training checkpoints hold beside their tensors."""
     from torch import serialization
 
-    # An empty class takes the place of the one of Lightning's that Stable Diffusion's checkpoints name.
+    # Stable Diffusion's checkpoints name this class of Lightning's. An empty class replaces it.
     callback = type("ModelCheckpoint", (), {"__module__": "pytorch_lightning.callbacks.model_checkpoint"})
     harmless: list[Any] = [argparse.Namespace, callback]
     with warnings.catch_warnings(), contextlib.ExitStack() as scope:
@@ -159,7 +159,7 @@ def mismatch(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> str
 
 
 def first_and_count(names: Iterable[str]) -> str:
-    """Name the first of a collection of tensors, and count the rest."""
+    """For messages: name the first tensor, and count the rest."""
     first, *rest = sorted(names)
     return f"{first} and {len(rest)} more tensors" if rest else first
 

@@ -1,21 +1,29 @@
-"""Find a model's files, in a folder or on the hub.
+"""Find a model's files in a folder, on the hub or in the local hub cache, and download only those needed.
 
 This imports neither torch nor a model library, so a run with nothing to do stays quick.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 import os
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from .. import _libraries
+from .._messages import log
 from ..errors import UsageError, cause_of
-from . import checkpoints, hub
+from . import checkpoints
 
-# Best first. Of a whole file and a sharded one, each library's own choice comes first.
+_WAIT_SECONDS = 10  # for the hub's first answer; after that, the local hub cache is used
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)  # owner/repo, or repo
+
+# Best first. Between one file and several, the order is the one that each library uses.
 _WEIGHTS = [
     name.format(variant)
     for variant in ("", ".fp16", ".bf16")
@@ -40,7 +48,7 @@ class ModelFiles:
 
     name: str  # for messages
     path: Path  # the folder to give from_pretrained, or the single file
-    files: tuple[Path, ...]  # those that decide the values; the config, if there is one, comes first
+    files: tuple[Path, ...]  # all that the features depend on; the config, if there is one, comes first
 
     @property
     def config(self) -> dict[str, Any]:
@@ -68,23 +76,23 @@ def locate(
 
     `source` is a folder, or `owner/repo` or `owner/repo/subfolder` on the hub.
     """
-    store = _open(source, revision)
+    top = _open(source, revision)
     for subfolder in subfolders:
-        prefix = f"{subfolder}/" if subfolder else ""
-        if names := _needed_files(store, prefix, kind):
+        location = top.under(subfolder)
+        if names := _needed_files(location, kind, is_part=bool(subfolder)):
             break
     else:
         places = " or ".join(f"{name}/" if name else "its top folder" for name in subfolders)
-        raise UsageError(f"{source} has no {kind} in {places}. {store.advice}")
+        raise UsageError(f"{source} has no {kind} in {places}. {top.advice}")
 
-    files = _fetch(source, store, [prefix + name for name in names])
+    files = location.fetch(names)
     if ".index." in names[-1]:
-        files += _fetch(source, store, [prefix + shard for shard in _shards(files[-1])])
+        files += location.fetch(_files_in_index(files[-1]))
     for file in files:
         if file.suffix in (".safetensors", ".bin"):
-            checkpoints.check_whole(file)
-    store.keep_for_offline(prefix + names[0])
-    return ModelFiles(f"{source}/{subfolder}" if subfolder else str(source), files[0].parent, files)
+            checkpoints.check_complete(file)
+    location.record_commit(names[0])
+    return ModelFiles(location.name, files[0].parent, files)
 
 
 def locate_file(source: str | Path, revision: str | None = None) -> ModelFiles:
@@ -93,17 +101,17 @@ def locate_file(source: str | Path, revision: str | None = None) -> ModelFiles:
     parts = str(source).split("/", 2)
     if os.path.isfile(path):
         _refuse_revision(source, revision)
-    elif not os.path.lexists(path) and len(parts) == 3 and hub.is_hub_id(repo := "/".join(parts[:2])):
+    elif not os.path.lexists(path) and len(parts) == 3 and _HUB_ID.fullmatch(repo := "/".join(parts[:2])):
         try:
-            store = hub.open_repository(repo, revision)
+            location = open_repository(repo, revision)
         except UsageError as error:
             raise UsageError(f"{source} is not a file here. {error}") from error
-        [path] = _fetch(repo, store, parts[2:])
-        store.keep_for_offline(parts[2])
+        [path] = location.fetch(parts[2:])
+        location.record_commit(parts[2])
     else:
         problem = "is a folder" if os.path.isdir(path) else "does not exist"
         raise UsageError(f"{source} {problem}. Give a checkpoint file, or owner/repo/filename on the hub.")
-    checkpoints.check_whole(path)
+    checkpoints.check_complete(path)
     return ModelFiles(str(source), path, (path,))
 
 
@@ -111,8 +119,8 @@ def locate_optional(
     source: str | Path, names: Sequence[str], revision: str | None = None
 ) -> tuple[Path, ...]:
     """Fetch those of the named files that a model has."""
-    store = _open(source, revision)
-    return tuple(store.fetch(name) for name in names if store.has(name))
+    location = _open(source, revision)
+    return location.fetch(location.existing(names))
 
 
 def pipeline_index(source: str | Path, revision: str | None = None) -> dict[str, Any]:
@@ -121,15 +129,115 @@ def pipeline_index(source: str | Path, revision: str | None = None) -> dict[str,
     return _read_json(files[0]) if files else {}
 
 
-def _open(source: str | Path, revision: str | None) -> hub.Folder | hub.Repository:
+@dataclass(frozen=True)
+class Location:
+    """A folder of a model: on this machine, or in one commit of a repository on the hub."""
+
+    name: str  # for messages
+    folder: Path  # on the hub, relative to the top of the repository
+    advice: str  # what to do about a missing file
+    repo: str = ""  # empty for a folder on this machine
+    revision: str = ""
+    commit: str = ""
+    paths: frozenset[Path] = frozenset()  # every file in the commit
+
+    def under(self, subfolder: str = "") -> Location:
+        name = f"{self.name}/{subfolder}" if subfolder else self.name
+        return replace(self, name=name, folder=self.folder / subfolder)
+
+    def existing(self, names: Sequence[str]) -> list[str]:
+        if self.repo:
+            return [name for name in names if self.folder / name in self.paths]
+        return [name for name in names if os.path.isfile(self.folder / name)]
+
+    def fetch(self, names: Sequence[str]) -> tuple[Path, ...]:
+        """The local paths of these files. Nothing is downloaded unless all of them exist."""
+        for name in names:
+            if not self.existing([name]):
+                raise UsageError(f"{self.name} lacks {name}. {self.advice}")
+        paths = tuple(self.folder / name for name in names)
+        return tuple(self._download(path.as_posix()) for path in paths) if self.repo else paths
+
+    def record_commit(self, name: str) -> None:
+        """Make the hub cache record the revision's commit, for offline runs. `name` is any fetched file."""
+        if not self.repo:
+            return
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+        path = (self.folder / name).as_posix()
+        if self.commit not in str(try_to_load_from_cache(self.repo, path, revision=self.revision)):
+            with _libraries.quiet("huggingface_hub"), contextlib.suppress(OSError):  # it may be read-only
+                hf_hub_download(self.repo, path, revision=self.revision)
+
+    def _download(self, path: str) -> Path:
+        """The hub library locks each file, so one rank downloads it while the others wait."""
+        from huggingface_hub import hf_hub_download
+
+        try:
+            with _libraries.quiet("huggingface_hub"):
+                return Path(hf_hub_download(self.repo, path, revision=self.commit))
+        except Exception as error:  # network errors have no common base class across the library's versions
+            raise UsageError(_why_not_fetched(self.repo, self.revision, error, path)) from error
+
+
+@functools.cache  # so that a pipeline's parts come from one commit, and a silent hub is waited for only once
+def open_repository(repo: str, revision: str | None) -> Location:
+    """Ask the hub which files a model has. If it does not answer, use the local hub cache."""
+    from huggingface_hub import HfApi, snapshot_download
+
+    _libraries.require("huggingface_hub")
+    wanted = revision or "main"
+    try:
+        with _libraries.quiet("huggingface_hub"):
+            info = HfApi().model_info(repo, revision=revision, timeout=_WAIT_SECONDS)
+        paths = frozenset(Path(file.rfilename) for file in info.siblings or ())
+        return Location(
+            repo, Path(), "Check the model's id and --revision.", repo, wanted, str(info.sha), paths
+        )
+    except Exception as error:
+        problem = _why_not_fetched(repo, wanted, error)
+    try:  # With this pattern, the cache need not hold every file of the model.
+        snapshot = snapshot_download(repo, revision=revision, local_files_only=True, ignore_patterns="*")
+    except (OSError, ValueError):
+        raise UsageError(problem) from None
+    log.info("Taking %s from the local hub cache, as the hub does not serve it now.", repo)
+    return Location(repo, Path(snapshot), f"The copy in the local hub cache is incomplete. {problem}")
+
+
+def _why_not_fetched(repo: str, revision: str, error: Exception, name: str = "") -> str:
+    from huggingface_hub import constants, errors
+
+    elsewhere = "Run once on a machine that reaches the hub and shares HF_HOME, or give a local path."
+    login = "huggingface-cli login" if _libraries.is_older("huggingface_hub", "0.34") else "hf auth login"
+    what = f"{name} of {repo}" if name else repo
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repo} is gated. Accept its terms at {constants.ENDPOINT}/{repo}, then run `{login}`."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{repo} has no revision {revision!r}. Give --revision a branch, a tag or a commit."
+    if isinstance(error, (errors.RepositoryNotFoundError, errors.HFValidationError)):
+        return (
+            f"{repo} is neither a folder here nor a model on the hub. "
+            f"Check the spelling; for a private model, run `{login}`."
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f"Cannot fetch {what} (revision {revision}), as HF_HUB_OFFLINE is set. {elsewhere}"
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
+        return f"Cannot store {what} ({cause_of(error)}). Set HF_HOME to a writable folder with room."
+    origin = error.__cause__ or error
+    response = getattr(origin, "response", None)
+    cause = cause_of(origin) if response is None else f"HTTP status {response.status_code}"
+    return f"Cannot fetch {what} from the hub ({cause}). {elsewhere}"
+
+
+def _open(source: str | Path, revision: str | None) -> Location:
     path = Path(os.path.expanduser(source))
     if str(source) and os.path.isdir(path):
         _refuse_revision(source, revision)
-        return hub.Folder(path, "Give a complete model folder, as save_pretrained writes it.")
+        return Location(str(source), path, "Give a complete model folder, as save_pretrained writes it.")
     parts = str(source).rstrip("/").split("/", 2)
     repo = "/".join(parts[:2])
-    if hub.is_hub_id(repo) and not os.path.lexists(repo):
-        return hub.open_repository(repo, revision).under(*parts[2:])
+    if _HUB_ID.fullmatch(repo) and not os.path.lexists(repo):
+        return replace(open_repository(repo, revision).under(*parts[2:]), name=str(source))
     problem = "is a file" if os.path.isfile(path) else "does not exist"
     raise UsageError(f"The model {str(source)!r} {problem}. Give its folder, or a hub id as owner/name.")
 
@@ -139,35 +247,26 @@ def _refuse_revision(source: str | Path, revision: str | None) -> None:
         raise UsageError(f"--revision pins a model on the hub, but {source} is local. Leave it out.")
 
 
-def _needed_files(store: hub.Folder | hub.Repository, prefix: str, kind: str) -> list[str]:
-    """The files that this kind needs from one folder, in the order to fetch them; [] if it is not there."""
-
-    def present(names: Sequence[str]) -> list[str]:
-        return [name for name in names if store.has(prefix + name)]
-
+def _needed_files(location: Location, kind: str, *, is_part: bool) -> list[str]:
+    """The files of this kind in one folder, in the order to fetch them; [] if it has none."""
     if kind == "scheduler":
-        return present(["scheduler_config.json"])
+        return location.existing(["scheduler_config.json"])
     if kind == "config":
-        return present(["config.json"])
+        return location.existing(["config.json"])
     if kind == "tokenizer":
-        # The vocabulary comes last, so a download that was cut short never passes for a whole one.
-        vocabulary = next((names for names in _VOCABULARIES if present(names)), None)
-        return [*present(_TOKENIZER_SETTINGS), *vocabulary] if vocabulary else []
-    if weights := present(_WEIGHTS):
+        # The vocabulary comes last, so an interrupted download never looks complete.
+        vocabulary = next((names for names in _VOCABULARIES if location.existing(names)), None)
+        return [*location.existing(_TOKENIZER_SETTINGS), *vocabulary] if vocabulary else []
+    if weights := location.existing(_WEIGHTS):
         return ["config.json", weights[0]]
-    if prefix and present(["config.json"]):  # a part without its weights: do not take another in its place
+    if is_part and location.existing(
+        ["config.json"]
+    ):  # Report the missing weights; do not try another folder.
         return ["config.json", "a file of weights (.safetensors or .bin)"]
     return []
 
 
-def _fetch(source: str | Path, store: hub.Folder | hub.Repository, names: list[str]) -> tuple[Path, ...]:
-    for name in names:
-        if not store.has(name):
-            raise UsageError(f"{source} lacks {name}. {store.advice}")
-    return tuple(store.fetch(name) for name in names)
-
-
-def _shards(index: Path) -> list[str]:
+def _files_in_index(index: Path) -> list[str]:
     weight_map = _read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise UsageError(f"{index} lists no shards. Fetch the model again.")

@@ -1,6 +1,6 @@
-"""Tell models apart by their content, wherever they lie and whatever they are called.
+"""Identify a model by the content of its files, whatever their path.
 
-Caches store fingerprints. A change to how one is computed makes every existing cache look foreign.
+Caches store fingerprints. If the computation changes, every existing cache seems to be from another model.
 """
 
 import json
@@ -11,8 +11,8 @@ import xxhash
 from ..errors import UsageError, cause_of
 from .finding import ModelFiles
 
-# What the libraries note in a JSON file about where and by which version it was saved.
-_BOOKKEEPING = {
+# JSON keys that only say where, and by which version of a library, the model was saved.
+_IGNORED_KEYS = {
     "_commit_hash",
     "_diffusers_version",
     "_name_or_path",
@@ -35,7 +35,7 @@ def fingerprint(files: ModelFiles) -> str:
 
 
 def signature(files: ModelFiles) -> str:
-    """Reads no content. While it stays the same, so does the fingerprint."""
+    """A hash of the files' paths, sizes and times. While it is unchanged, so is the fingerprint."""
     facts = []
     for path in files.files:
         status = path.stat()
@@ -52,5 +52,5 @@ def _digest(path: Path) -> bytes:
             return hasher.digest()
         content = json.load(file)
     if isinstance(content, dict) and path.name != "vocab.json":  # there, every key is a token
-        content = {key: value for key, value in content.items() if key not in _BOOKKEEPING}
+        content = {key: value for key, value in content.items() if key not in _IGNORED_KEYS}
     return xxhash.xxh3_128_digest(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())

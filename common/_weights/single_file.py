@@ -1,4 +1,4 @@
-"""An autoencoder in one file: find its tensors, give them diffusers' names, and read its shape off them."""
+"""Load an autoencoder from one file: find its tensors, rename them for diffusers, and infer its config."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _libraries
 from ..errors import UsageError, cause_of
-from . import checkpoints, finding, hub
+from . import checkpoints, finding
 from .finding import ModelFiles
 
 if TYPE_CHECKING:
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
 _SUFFIXES = (*checkpoints.SAFETENSORS, ".ckpt", ".pt", ".pth", ".bin")
 _PREFIXES = ("first_stage_model.", "vae.", "")  # the first two in a checkpoint of a whole pipeline
-# What belongs to the model, unlike a loss or an EMA copy. The last two are Qwen-Image's quant convs.
+# The model's own tensors, not a loss or an EMA copy. The last two are Qwen-Image's quant convs.
 _PARTS = ("encoder.", "decoder.", "bn.", "latents_", "quant_conv.", "post_quant_conv.", "conv1.", "conv2.")
-_GROUPS = 32  # leaves no trace in the weights; Latent Diffusion's code fixes it
+_GROUPS = 32  # of GroupNorm. The weights do not show it, and Latent Diffusion always uses 32.
 _KL_NAMES = [
     # Latent Diffusion and ComfyUI
     (r"^encoder\.down\.", "encoder.down_blocks."),
@@ -35,7 +35,7 @@ _KL_NAMES = [
     (r"\.(q)uery\.|\.(k)ey\.|\.(v)alue\.", r".to_\1\2\3."),
     (r"\.proj_attn\.", ".to_out.0."),
 ]
-_GIVE_CONFIG = "Give --vae-config: the model's diffusers config.json, or its folder or hub id."
+GIVE_CONFIG = "Give --vae-config: the model's diffusers config.json, or its folder or hub id."
 
 
 def is_single_file(source: str | Path) -> bool:
@@ -45,15 +45,15 @@ def is_single_file(source: str | Path) -> bool:
 
 
 def locate(source: str | Path, config: str | Path | None, revision: str | None) -> ModelFiles:
-    """The file with its config: the one that is given, else one beside it, else none."""
+    """Find the file and its config: the given config, else a config.json beside the file, else none."""
     weights = finding.locate_file(source, revision)
     if config is None:
         found = _config_beside(source, weights.path, revision)
     elif os.path.isfile(found := Path(os.path.expanduser(config))):
         if found.suffix != ".json":
-            raise UsageError(f"{config} is not a .json file. {_GIVE_CONFIG}")
+            raise UsageError(f"{config} is not a .json file. {GIVE_CONFIG}")
     elif found.suffix == ".json":
-        raise UsageError(f"{config} does not exist. {_GIVE_CONFIG}")
+        raise UsageError(f"{config} does not exist. {GIVE_CONFIG}")
     else:
         [found] = finding.locate(config, ("vae", ""), kind="config").files
     return ModelFiles(weights.name, weights.path, (found, weights.path)) if found else weights
@@ -62,36 +62,35 @@ def locate(source: str | Path, config: str | Path | None, revision: str | None) 
 def _config_beside(source: str | Path, weights: Path, revision: str | None) -> Path | None:
     if not os.path.isfile(os.path.expanduser(source)):
         owner, repo, name = str(source).split("/", 2)
-        store = hub.open_repository(f"{owner}/{repo}", revision)
-        if not store.has(name := posixpath.join(posixpath.dirname(name), "config.json")):
+        location = finding.open_repository(f"{owner}/{repo}", revision).under(posixpath.dirname(name))
+        if not location.fetch(location.existing(["config.json"])):
             return None
-        store.fetch(name)
     path = weights.with_name("config.json")
-    # In a folder of mixed models, it may belong to one of another kind.
+    # In a folder of mixed models, the config may belong to another model.
     is_autoencoder = path.is_file() and b"Autoencoder" in path.read_bytes()
     return path if is_autoencoder else None
 
 
 def architecture(files: ModelFiles) -> dict[str, Any]:
-    """The file's config, checked against its tensors; without one, what the tensors' shapes tell."""
+    """The file's config, checked against its tensors. Without one, infer it from the tensors' shapes."""
     shapes = checkpoints.read_shapes(files.path)
     own = _autoencoder_names(files, shapes)
     inferred = _config_from_shapes({new: shapes[own[old]] for old, new in _kl_names(own).items()})
     if len(files.files) == 1:
         if inferred is None or any(width % _GROUPS for width in inferred["block_out_channels"]):
-            raise UsageError(f"The shapes in {files.name} do not tell its architecture. {_GIVE_CONFIG}")
+            raise UsageError(f"The shapes in {files.name} do not tell its architecture. {GIVE_CONFIG}")
         return inferred
     config = files.config
     for key in ("latent_channels", "block_out_channels"):
         if inferred and config.get(key, inferred[key]) != inferred[key]:
-            raise _misfit(files, f"{key} is {inferred[key]}, not {config[key]}")
+            raise _mismatch_error(files, f"{key} is {inferred[key]}, not {config[key]}")
     return config
 
 
 def load(
     cls: Any, config: dict[str, Any], files: ModelFiles, device: torch.device | str, dtype: torch.dtype
 ) -> Any:
-    """Build the class from the config and give it the file's weights, all of them or none."""
+    """Build the model from the config and load the file's weights. They must fit exactly."""
     import torch
     from diffusers.loaders import single_file_utils
 
@@ -109,21 +108,21 @@ def load(
             renamed = {new: tensors[old] for old, new in _kl_names(tensors).items()}
             tensors = checkpoints.with_linear_attention(renamed)
     except (TypeError, ValueError, IndexError, KeyError) as error:
-        raise _misfit(files, cause_of(error)) from error
+        raise _mismatch_error(files, cause_of(error)) from error
     if "bn.running_mean" in tensors:
         tensors.setdefault("bn.num_batches_tracked", torch.tensor(0))  # a counter, which some copies drop
     if problem := checkpoints.mismatch(model, tensors):
-        raise _misfit(files, problem)
+        raise _mismatch_error(files, problem)
     return checkpoints.assign_weights(model, tensors, device, dtype)
 
 
-def _misfit(files: ModelFiles, problem: str) -> UsageError:
+def _mismatch_error(files: ModelFiles, problem: str) -> UsageError:
     config = files.files[0] if len(files.files) > 1 else "the architecture that its shapes suggest"
-    return UsageError(f"{files.name} does not fit {config}: {problem}. {_GIVE_CONFIG}")
+    return UsageError(f"{files.name} does not fit {config}: {problem}. {GIVE_CONFIG}")
 
 
 def _autoencoder_names(files: ModelFiles, names: Iterable[str]) -> dict[str, str]:
-    """The autoencoder's tensors: from the name without its prefix to the name in the file."""
+    """Map each of the autoencoder's tensors from its name without the prefix to its name in the file."""
     for prefix in _PREFIXES:
         own = {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
         if any(name.startswith("encoder.") for name in own):
@@ -132,7 +131,7 @@ def _autoencoder_names(files: ModelFiles, names: Iterable[str]) -> dict[str, str
 
 
 def _kl_names(names: Iterable[str]) -> dict[str, str]:
-    """From each name to AutoencoderKL's. Latent Diffusion numbers the decoder's blocks backwards."""
+    """Map each name to AutoencoderKL's. Latent Diffusion numbers the decoder's blocks backwards."""
     levels = _count(names, r"decoder\.up\.(\d+)\.")
     flips = [(rf"^decoder\.up\.{i}\.", f"decoder.up_blocks.{levels - 1 - i}.") for i in range(levels)]
     return {name: checkpoints.rename(name, flips + _KL_NAMES) for name in names}
@@ -155,7 +154,7 @@ def _config_from_shapes(shapes: checkpoints.Shapes) -> dict[str, Any] | None:
             "mid_block_add_attention": "encoder.mid_block.attentions.0.to_q.weight" in shapes,
             "use_quant_conv": "quant_conv.weight" in shapes,
             "use_post_quant_conv": "post_quant_conv.weight" in shapes,
-            "scaling_factor": None,  # or the class would claim SD's
+            "scaling_factor": None,  # the class's default is SD's, which may be wrong here
         }
     except (KeyError, IndexError):
         return None

@@ -16,7 +16,7 @@ from huggingface_hub import constants, file_download, utils
 from safetensors.numpy import save
 
 from common import autoencoders, models
-from common._weights import hub as hub_module
+from common._weights import finding
 from common._weights.fingerprint import fingerprint
 from common.errors import UsageError
 
@@ -108,7 +108,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def new_run():
-    hub_module.open_repository.cache_clear()
+    finding.open_repository.cache_clear()
     if hasattr(utils, "reset_sessions"):  # older versions read HF_HUB_OFFLINE once for each session
         utils.reset_sessions()
 
@@ -197,7 +197,7 @@ def test_a_revision_is_pinned_and_found_again_offline(hub, monkeypatch, revision
 def test_the_cache_serves_when_the_hub_does_not(hub, monkeypatch, fault):
     online = [models.locate(REPO, [part]) for part in ("vae", "unet")]
     new_run()
-    monkeypatch.setattr(hub_module, "_WAIT_SECONDS", 0.2)
+    monkeypatch.setattr(finding, "_WAIT_SECONDS", 0.2)
     hub.fault, hub.requests = fault, 0
     assert [models.locate(REPO, [part]) for part in ("vae", "unet")] == online
     assert hub.requests == 1

@@ -16,8 +16,8 @@ __all__ = ["accelerate_maps"]
 
 _NAME, _HOW = "Attention maps", "fused normalisation, with Triton kernels"
 
-# Entries are about 1/N, where float16 runs into its subnormals, so maps are held multiplied by this.
-# A row sums to at most 1, so no partial sum of a product exceeds the gain's square, which float16 holds.
+# Entries are about 1/N, which is subnormal in float16, so maps are kept multiplied by this.
+# A row sums to at most 1, so no partial sum of a product exceeds the gain's square, which fits in float16.
 _GAIN = 128.0
 
 _Maps = Callable[[Tensor, Tensor, float, float], Tensor]

@@ -22,18 +22,17 @@ from ._kernels.self_check import (
     needs_stock,
     number_types,
     why_no_triton,
-    why_not_ordinary,
+    why_not_covered,
 )
 
 with suppress(ImportError):  # Triton is optional.
-    from ._kernels import causal as kernels
-    from ._kernels.wide_head import attend
+    from ._kernels import layers as kernels
 
 __all__ = ["accelerate_encoder", "is_causal"]
 
 _NAME = "Causal encoder"
 _HISTORY = 2  # earlier frames that a convolution sees
-_FAMILIES = {"autoencoder_kl_wan": "Wan", "autoencoder_kl_qwenimage": "QwenImage"}
+_CLASS_PREFIXES = {"autoencoder_kl_wan": "Wan", "autoencoder_kl_qwenimage": "QwenImage"}
 _PLAIN_PARTS = (nn.Conv2d, nn.Identity, nn.ModuleList, nn.Sequential, nn.SiLU, nn.ZeroPad2d)
 _BLOCKS = ("Encoder3d", "MidBlock", "ResidualBlock", "ResidualDownBlock", "AttentionBlock", "AvgDown3D")
 # Kernel, stride, and the padding that the layer adds itself: left, right, top, bottom, before, after.
@@ -50,17 +49,17 @@ def is_causal(encoder: nn.Module) -> bool:
 
 
 def accelerate_encoder(encoder: nn.Module) -> nn.Module:
-    """Return a stand-in that shares the encoder's weights, or the encoder itself if nothing is faster.
+    """Return a faster encoder that shares this one's weights, or this one if nothing is faster.
 
     Call it once the model is on its device and in its type. Calls that need gradients take the stock path.
     """
     if isinstance(encoder, _FastEncoder):
         return encoder
-    if reason := _why_not_covered(encoder):
+    if reason := why_not_covered(encoder, _is_covered):
         log_path(_NAME, reason, "")
         return encoder
     no_triton = why_no_triton(next(encoder.parameters()).device)
-    how = f"for stills only, since {no_triton}" if no_triton else "channels-last, with Triton kernels"
+    how = f"for still images only, since {no_triton}" if no_triton else "channels-last, with Triton kernels"
     log_path(_NAME, None, how)
     return _FastEncoder(encoder, triton=not no_triton)
 
@@ -86,8 +85,8 @@ class _FastEncoder(nn.Module):
     ) -> Tensor:
         feat_idx = feat_idx or [0]
         past = None if feat_cache is None else feat_cache[feat_idx[0]]
-        still = x.dim() == 5 and x.shape[2] == 1 and past is None
-        if needs_stock(self, x, self._device_type) or not (still or self._triton):
+        is_first_frame = x.dim() == 5 and x.shape[2] == 1 and past is None
+        if needs_stock(self, x, self._device_type) or not (is_first_frame or self._triton):
             return self._stock(self, x, feat_cache, feat_idx)
 
         def stock(clips: slice) -> _Encoded:
@@ -99,7 +98,7 @@ class _FastEncoder(nn.Module):
             fast=lambda: _Pass(feat_cache, feat_idx[0], triton=self._triton).encode(self, x),
             stock=stock,
             items=len(x),
-            mode=(number_types(self, x), still, 0 if past is None else past.shape[2]),
+            mode=(number_types(self, x), is_first_frame, 0 if past is None else past.shape[2]),
             compared=lambda encoded: encoded.features,
         )
         if feat_cache and encoded.cache:
@@ -108,23 +107,16 @@ class _FastEncoder(nn.Module):
 
 
 def _kind(module: nn.Module) -> str | None:
-    """The name that a class has in both families. They are not imported, since older diffusers lack them."""
-    family = _FAMILIES.get(type(module).__module__.removeprefix("diffusers.models.autoencoders."))
-    return family and type(module).__name__.removeprefix(family)
+    """A class's name without its Wan or QwenImage prefix. Older diffusers has neither class to import."""
+    prefix = _CLASS_PREFIXES.get(type(module).__module__.removeprefix("diffusers.models.autoencoders."))
+    return prefix and type(module).__name__.removeprefix(prefix)
 
 
-def _why_not_covered(encoder: nn.Module) -> str | None:
-    if _kind(encoder) != "Encoder3d":
-        return f"the fast path does not cover {type(encoder).__module__}.{type(encoder).__name__}"
-    for name, module in encoder.named_modules():
-        if not _is_covered(module):
-            return f"the fast path does not cover {name}, a {type(module).__name__}"
-    return why_not_ordinary(encoder)
-
-
-def _is_covered(m: Any) -> bool:
+def _is_covered(name: str, m: Any) -> bool:
     """Whether `_Pass` computes what this module does. Types are exact: a subclass may do anything."""
     kind = _kind(m)
+    if not name:
+        return kind == "Encoder3d"
     if kind == "CausalConv3d":
         return m.bias is not None and (m.kernel_size, m.stride, getattr(m, "_padding", ())) in _CONVOLUTIONS
     if kind == "RMS_norm":
@@ -137,7 +129,7 @@ def _is_covered(m: Any) -> bool:
 
 
 class _Sum(NamedTuple):
-    """An activation whose additions wait for the next pass over it."""
+    """An activation, `values + bias + residual`. The next kernel that reads it does the additions."""
 
     values: Tensor
     bias: Tensor | None = None
@@ -151,7 +143,7 @@ class _Pass:
         self.cache = cache and cache.copy()
         self.position = position
         self.add_and_activate = kernels.add_and_activate if triton else _add_and_activate
-        self.attend = attend if triton else _attend
+        self.attend = kernels.attend if triton else _attend
 
     def encode(self, encoder: Any, frames: Tensor) -> _Encoded:
         x = _Sum(
@@ -168,12 +160,12 @@ class _Pass:
         kind = _kind(layer)
         if kind == "ResidualBlock":
             return self.residual_block(x, layer)
-        whole = {
+        methods = {
             "AttentionBlock": self.attention,
             "Resample": self.downsample,
             "ResidualDownBlock": self.level,
         }
-        return _Sum(whole[str(kind)](self.total(x), layer))
+        return _Sum(methods[str(kind)](self.total(x), layer))
 
     def residual_block(self, x: _Sum, block: Any) -> _Sum:
         hidden = self.convolve(x, block.norm1, block.conv1)  # which leaves the whole sum in `x.values`
@@ -190,7 +182,7 @@ class _Pass:
         return self.total(hidden).add_(_channels_last(block.avg_shortcut(_channels_first(x))))
 
     def attention(self, x: Tensor, layer: Any) -> Tensor:
-        """Within each frame."""
+        """Attention within each frame."""
         tokens = _rms_norm(x, layer.norm.gamma).to(x.dtype).flatten(0, 1).flatten(1, 2)
         query, key, value = _pointwise(tokens, layer.to_qkv).chunk(3, -1)
         mixed = self.attend(query, key, value, x.shape[-1] ** -0.5)
@@ -200,15 +192,15 @@ class _Pass:
         smaller = layer.resample(x.flatten(0, 1).permute(0, 3, 1, 2))
         x = smaller.permute(0, 2, 3, 1).contiguous().unflatten(0, x.shape[:2])
         if layer.mode == "downsample3d":
-            past = self.recall()
-            self.remember(x[:, -1:].clone())
-            if past is not None:  # The first frame stands alone.
+            past = self.read_cache()
+            self.write_cache(x[:, -1:].clone())
+            if past is not None:  # A clip's first frame is not downsampled in time.
                 x = _channels_last(layer.time_conv(_channels_first(torch.cat([past[:, -1:], x], 1))))
         return x.contiguous()
 
     def convolve(self, x: _Sum, norm: Any, conv: nn.Conv3d) -> Tensor:
         """The norm and SiLU, if there is a norm, and then a causal convolution without its bias."""
-        past = self.recall()
+        past = self.read_cache()
         clips, frames, *frame = x.values.shape
         history = 0 if past is None and frames == 1 else _HISTORY
         window = x.values.new_empty((clips, history + frames, *frame))
@@ -216,8 +208,8 @@ class _Pass:
             window[:, history:] = x.values
         else:
             self.add_and_activate(*x, norm.gamma, window[:, history:])
-        if not history:  # Two of the kernel's three time slices would only meet zeros.
-            self.remember(window)
+        if not history:  # Two of the kernel's three time slices would only multiply zeros.
+            self.write_cache(window)
             weight = conv.weight[:, :, -1].contiguous(memory_format=torch.channels_last)
             out = F.conv2d(window[:, 0].permute(0, 3, 1, 2), weight, None, 1, 1)
             return out.permute(0, 2, 3, 1).contiguous().unsqueeze(1)
@@ -225,7 +217,7 @@ class _Pass:
         window[:, :before_clip] = 0
         if past is not None:
             window[:, before_clip:history] = past
-        self.remember(window[:, -history:].clone())
+        self.write_cache(window[:, -history:].clone())
         weight = conv.weight.contiguous(memory_format=torch.channels_last_3d)
         return _channels_last(F.conv3d(_channels_first(window), weight, None, 1, (0, 1, 1))).contiguous()
 
@@ -234,12 +226,12 @@ class _Pass:
             self.add_and_activate(*x, None, None)
         return x.values
 
-    def recall(self) -> Tensor | None:
+    def read_cache(self) -> Tensor | None:
         """The frames that the next layer was last given."""
         frames = self.cache[self.position] if self.cache else None
         return None if frames is None else _channels_last(frames)
 
-    def remember(self, frames: Tensor) -> None:
+    def write_cache(self, frames: Tensor) -> None:
         if self.cache:
             self.cache[self.position] = _channels_first(frames)
             self.position += 1
@@ -273,5 +265,5 @@ def _add_and_activate(
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """`attend`, without Triton."""
+    """`kernels.attend`, without Triton."""
     return F.scaled_dot_product_attention(query[:, None], key[:, None], value[:, None], scale=scale)[:, 0]

@@ -2,8 +2,8 @@
 
     vae.encoder = accelerate_encoder(vae.encoder)
 
-Activations stay channels-last. In `_encode`, cuDNN convolves and Triton kernels do all that lies between the
-convolutions. In `_encode_fused`, for fp16 on sm_90, Triton convolutions do most of that as they store.
+Activations stay channels-last. In `_encode`, cuDNN convolves and Triton kernels compute the layers between
+the convolutions. In `_encode_fused`, for fp16 on sm_90, Triton convolutions compute most of them too.
 """
 
 from __future__ import annotations
@@ -28,13 +28,12 @@ from ._kernels.self_check import (
     needs_stock,
     number_types,
     why_no_triton,
-    why_not_ordinary,
+    why_not_covered,
 )
 
 fused: Any = None
 with suppress(ImportError):  # Triton is optional.
-    from ._kernels import conv as kernels
-    from ._kernels.wide_head import attend
+    from ._kernels import layers as kernels
 
     if not _libraries.is_older("triton", "3.6"):  # Before it, the kernels' matrix products do not overlap.
         from ._kernels import fused_conv as fused
@@ -48,14 +47,14 @@ _CONTAINERS = (Encoder, DownEncoderBlock2D, AttnDownEncoderBlock2D, UNetMidBlock
 
 
 def accelerate_encoder(encoder: nn.Module) -> nn.Module:
-    """Return a stand-in that shares the encoder's weights, or the encoder itself if nothing is faster.
+    """Return a faster encoder that shares this one's weights, or this one if nothing is faster.
 
     Call it once the model is on its device and in its type. Calls that need gradients take the stock path.
     """
     if isinstance(encoder, _FastEncoder):
         return encoder
-    # Channels-last alone is no use on a CPU, where PyTorch's GroupNorm loses digits in that layout.
-    reason = _why_not_covered(encoder) or why_no_triton(next(encoder.parameters()).device)
+    # A CPU gets no channels-last path, as PyTorch's GroupNorm loses precision in that layout there.
+    reason = why_not_covered(encoder, _is_covered) or why_no_triton(next(encoder.parameters()).device)
     fuses = not reason and _can_fuse(encoder)
     log_path(_NAME, reason, "fused convolutions" if fuses else "channels-last, with Triton kernels")
     return encoder if reason else _FastEncoder(encoder)
@@ -78,7 +77,7 @@ class _FastEncoder(Encoder):
         if sample.dim() != 4 or needs_stock(self, sample, self._device_type):
             return forward(sample)
         types, sides = number_types(self, sample), sample.shape[2:]
-        # The power of two in each side decides which layers meet an odd side or a part of a tile.
+        # The power of two in each side decides which layers get an odd side or a partial tile.
         mode = (types, *(math.gcd(side, _TILE_SPAN) for side in sides))
 
         def stock(items: slice) -> Tensor:
@@ -108,18 +107,11 @@ def _can_fuse(encoder: Any) -> bool:
     )
 
 
-def _why_not_covered(encoder: nn.Module) -> str | None:
-    if type(encoder) is not Encoder:
-        return f"the fast path does not cover {type(encoder).__module__}.{type(encoder).__name__}"
-    for name, module in encoder.named_modules():
-        if not _is_covered(module):
-            return f"the fast path does not cover {name}, a {type(module).__name__}"
-    return why_not_ordinary(encoder)
-
-
-def _is_covered(m: Any) -> bool:
+def _is_covered(name: str, m: Any) -> bool:
     """Whether `_encode` computes what this module does. Types are exact: a subclass may do anything."""
     kind = type(m)
+    if not name:
+        return kind is Encoder
     if kind is nn.Conv2d:
         simple = m.dilation == (1, 1) and m.groups == 1 and m.padding_mode == "zeros" and m.bias is not None
         return simple and (m.kernel_size, m.stride, m.padding) in _CONVOLUTIONS
@@ -135,15 +127,15 @@ def _is_covered(m: Any) -> bool:
         return m.output_scale_factor == 1 and m.time_emb_proj is None and not (m.up or m.down)
     if kind is Attention:
         ordinary = type(m.processor) in (AttnProcessor, AttnProcessor2_0) and m.scale_qk and m.heads == 1
-        parts = {name for name, _ in m.named_children()} == {"group_norm", "to_q", "to_k", "to_v", "to_out"}
+        parts = {child for child, _ in m.named_children()} == {"group_norm", "to_q", "to_k", "to_v", "to_out"}
         return ordinary and parts and m.residual_connection and m.rescale_output_factor == 1
     return kind is nn.SiLU or kind in _CONTAINERS
 
 
 def _encode(encoder: Encoder, images: Tensor) -> Tensor:
-    """`Encoder.forward`. Activations are (images, height, width, channels), and turned: see `_downsample`."""
-    turned = images.flip(2, 3).permute(0, 2, 3, 1).contiguous()
-    x = kernels.measure(_convolve(turned, encoder.conv_in), encoder.conv_in.bias)
+    """`Encoder.forward`. Activations are (images, height, width, channels), rotated: see `_downsample`."""
+    rotated = images.flip(2, 3).permute(0, 2, 3, 1).contiguous()
+    x = kernels.measure(_convolve(rotated, encoder.conv_in), encoder.conv_in.bias)
     for layer in _layers(encoder):
         if isinstance(layer, ResnetBlock2D):
             x = _resnet(x, layer)
@@ -156,7 +148,7 @@ def _encode(encoder: Encoder, images: Tensor) -> Tensor:
 
 
 def _encode_fused(encoder: Encoder, images: Tensor) -> Tensor:
-    """`Encoder.forward`, for sides that stay even wherever they are halved. Nothing is turned."""
+    """`Encoder.forward`, for sides that stay even wherever they are halved. Nothing is rotated."""
     x = fused.stem(images, encoder.conv_in)
     for layer in _layers(encoder):
         if isinstance(layer, ResnetBlock2D):
@@ -183,8 +175,8 @@ def _layers(encoder: Encoder) -> list[Any]:
 
 
 def _convolve(x: Tensor, conv: nn.Conv2d, padding: tuple[int, int] | None = None) -> Tensor:
-    """Convolve a turned activation, leaving out the bias."""
-    # Turning the weights at each call is little work beside a batch, and leaves no copy to go stale.
+    """Convolve a rotated activation, leaving out the bias."""
+    # Rotating the weights at each call is cheap, and leaves no copy that could go stale.
     weight = conv.weight.flip(2, 3).contiguous(memory_format=torch.channels_last)
     out = F.conv2d(x.permute(0, 3, 1, 2), weight, None, conv.stride, padding or conv.padding)
     return out.permute(0, 2, 3, 1).contiguous()  # No copy, if the convolution kept the layout.
@@ -193,7 +185,7 @@ def _convolve(x: Tensor, conv: nn.Conv2d, padding: tuple[int, int] | None = None
 def _downsample(x: kernels.Measured, layer: Downsample2D) -> kernels.Measured:
     """The stock layer copies the tensor to pad its right and bottom, then convolves with stride 2.
 
-    With the image and the weights turned by 180 degrees, that padding is on the left and top, which is all
+    With the image and the weights rotated by 180 degrees, that padding is on the left and top, which is all
     that `padding=1` reads of an even side. On an odd side the stock layer never reaches its padding.
     """
     height, width = x.values.shape[1:3]
@@ -223,6 +215,6 @@ def _fused_resnet(x: kernels.Measured, block: ResnetBlock2D) -> kernels.Measured
 
 def _attention(x: kernels.Measured, layer: Attention) -> kernels.Measured:
     tokens = kernels.normalise(x, layer.group_norm, silu=False).flatten(1, 2)
-    mixed = attend(layer.to_q(tokens), layer.to_k(tokens), layer.to_v(tokens), layer.scale)
+    mixed = kernels.attend(layer.to_q(tokens), layer.to_k(tokens), layer.to_v(tokens), layer.scale)
     projection = layer.to_out[0]
     return kernels.measure(F.linear(mixed, projection.weight).view_as(x.values), projection.bias, x.values)

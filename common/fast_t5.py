@@ -1,9 +1,9 @@
-"""A lean forward pass for T5 and UMT5 encoders, over the model's own weights.
+"""A faster forward pass for T5 and UMT5 encoders, over the model's own weights.
 
     t5 = FastT5(model)
     features = t5(tokens.input_ids, tokens.attention_mask)
 
-The rows worth computing are packed into one matrix for the linear layers, and padded only for attention.
+The rows to compute are packed into one matrix for the linear layers, and padded only for attention.
 """
 
 import re
@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._kernels.self_check import SelfCheck, log_path, why_not_ordinary
+from ._kernels.self_check import SelfCheck, log_path, why_not_covered
 from .devices import attention_for_any_shape
 
 __all__ = ["FastT5"]
@@ -36,10 +36,10 @@ class FastT5:
 
     def __init__(self, model: Any, fast: bool = True) -> None:
         self._model = model
-        reason = _why_not_covered(model) if fast else "the fast path is turned off"
+        reason = _why_stock(model) if fast else "the fast path is turned off"
         self._check = None if reason else SelfCheck(_NAME)
-        self._reach = 0 if reason else _reach(model.encoder)
-        log_path(_NAME, reason, "a lean loop over packed tokens")
+        self._bias_range = 0 if reason else _bias_range(model.encoder)
+        log_path(_NAME, reason, "packed tokens")
 
     @torch.no_grad()
     def __call__(self, input_ids: Tensor, attention_mask: Tensor, encode_padding: bool = True) -> Tensor:
@@ -54,7 +54,7 @@ class FastT5:
             if self._check is None or not _is_right_padded(mask):
                 return self._stock(ids, mask, encode_padding)
             return self._check.run(
-                fast=lambda: self._lean(ids, mask, encode_padding),
+                fast=lambda: self._packed(ids, mask, encode_padding),
                 stock=lambda items: self._stock(ids[items], mask[items], encode_padding),
                 items=len(ids),
                 # The longest captions come first, and have no padding.
@@ -66,33 +66,38 @@ class FastT5:
         out = self._model(input_ids=ids, attention_mask=mask).last_hidden_state
         return out if encode_padding else out.masked_fill(mask[..., None] == 0, 0)
 
-    def _lean(self, ids: Tensor, mask: Tensor, encode_padding: bool) -> Tensor:
+    def _packed(self, ids: Tensor, mask: Tensor, encode_padding: bool) -> Tensor:
         lengths = mask.sum(1)
-        rows = _distinct_rows(ids, lengths, self._reach) if encode_padding else lengths
+        rows = _distinct_rows(ids, lengths, self._bias_range) if encode_padding else lengths
         biases = 1 if _all_equal(lengths) else len(ids)
         bias_entries = biases * self._model.config.num_heads * int(rows.max()) * _key_slots(lengths)
         if bias_entries > _MAX_BIAS and biases > 1:
             halves = zip(ids.chunk(2), mask.chunk(2), strict=True)
-            return torch.cat([self._lean(*half, encode_padding) for half in halves])
+            return torch.cat([self._packed(*half, encode_padding) for half in halves])
         packing = _pack(ids, lengths, rows, self._model.device)
         out = F.embedding(packing.output, _encode(self._model.encoder, packing))
         return out if encode_padding else out.masked_fill_(packing.mask[..., None] == 0, 0)
 
 
-def _why_not_covered(model: Any) -> str | None:
-    if type(model).__name__ not in ("T5EncoderModel", "UMT5EncoderModel"):
-        return f"the fast path does not cover {type(model).__name__}"
+def _why_stock(model: Any) -> str | None:
+    if reason := why_not_covered(model, _is_covered):
+        return reason
     for name, module in model.named_modules():
-        kind = type(module)
-        of_t5 = _COVERED.fullmatch(kind.__name__) and kind.__module__.startswith("transformers.")
-        linear = kind is nn.Linear and module.bias is None
-        if not (of_t5 or linear or kind in _BASIC or name.endswith(".act")):
-            return f"the fast path does not cover {name}, a {kind.__name__}"
-        if kind is nn.Dropout and module.training and module.p:
+        if type(module) is nn.Dropout and module.training and module.p:
             return "the model is in training mode, with dropout"
         if name.endswith(".wo") and module.weight.dtype == torch.float16:
             return "its wo layers are float16, which overflows; load it with from_pretrained(dtype=...)"
-    return why_not_ordinary(model)
+    return None
+
+
+def _is_covered(name: str, module: Any) -> bool:
+    """Whether `_encode` computes what this module does."""
+    kind = type(module)
+    if not name and kind.__name__ not in ("T5EncoderModel", "UMT5EncoderModel"):
+        return False
+    of_t5 = _COVERED.fullmatch(kind.__name__) and kind.__module__.startswith("transformers.")
+    linear = kind is nn.Linear and module.bias is None
+    return bool(of_t5 or linear or kind in _BASIC or name.endswith(".act"))
 
 
 def _is_right_padded(mask: Tensor) -> bool:
@@ -100,7 +105,7 @@ def _is_right_padded(mask: Tensor) -> bool:
 
 
 @torch.no_grad()
-def _reach(encoder: Any) -> int:
+def _bias_range(encoder: Any) -> int:
     """The distance from which a query's position bias for an earlier key no longer changes: 91 in T5."""
     distances = encoder.config.relative_attention_max_distance + 1
     attentions = [block.layer[0].SelfAttention for block in encoder.block]
@@ -110,20 +115,20 @@ def _reach(encoder: Any) -> int:
     return int(changes.max()) + 1 if len(changes) else 1
 
 
-def _distinct_rows(ids: Tensor, lengths: Tensor, reach: int) -> Tensor:
+def _distinct_rows(ids: Tensor, lengths: Tensor, bias_range: int) -> Tensor:
     """How many of each caption's rows can differ.
 
-    No row attends to padding. So padding rows that hold the same token, and lie `reach` or more past the
-    last real one, see the same keys under the same bias in every layer: they are equal.
+    No row attends to padding. So padding rows that hold the same token, and lie `bias_range` or more past
+    the last real one, see the same keys under the same bias in every layer: they are equal.
     """
-    rows = (lengths + reach).clamp(max=ids.shape[1])
+    rows = (lengths + bias_range).clamp(max=ids.shape[1])
     repeats = torch.arange(ids.shape[1]) >= rows[:, None]
     same_token = ids == ids.gather(1, rows[:, None] - 1)
     return rows.where((same_token | ~repeats).all(1), ids.shape[1])
 
 
 def _all_equal(lengths: Tensor) -> bool:
-    """Then all captions share one attention bias, as when FLUX gives no mask."""
+    """If so, all captions share one attention bias, as when FLUX gives no mask."""
     return bool((lengths == lengths[0]).all())
 
 
@@ -132,7 +137,7 @@ def _key_slots(lengths: Tensor) -> int:
 
 
 class _Packing(NamedTuple):
-    """A batch as one list of rows, with all real tokens first, and the indices that lead in and out of it."""
+    """A batch as one list of rows, with all real tokens first, and the indices to pack and unpack it."""
 
     real_rows: int
     ids: Tensor  # (rows,)
@@ -165,7 +170,7 @@ def _pack(ids: Tensor, lengths: Tensor, rows: Tensor, device: torch.device) -> _
 
 
 def _upload(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
-    """Send them as int64 in one copy, which on CUDA does not wait for the device."""
+    """Upload the tensors as int64 in one copy, which on CUDA does not wait for the device."""
     flat = torch.cat([tensor.flatten().long() for tensor in tensors])
     flat = flat.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else flat.to(device)
     parts = flat.split([tensor.numel() for tensor in tensors])
@@ -174,7 +179,7 @@ def _upload(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
 
 def _encode(encoder: Any, packing: _Packing) -> Tensor:
     """The encoder's stack, on packed rows."""
-    # Under fp16 the `wo` layers are float32, and so is the residual stream that they write to.
+    # In fp16 the `wo` layers are float32, and so is the residual stream that they write to.
     hidden = encoder.embed_tokens(packing.ids).to(encoder.block[0].layer[-1].DenseReluDense.wo.weight.dtype)
     tanh_gelu = encoder.config.dense_act_fn == "gelu_new"
     with attention_for_any_shape():
@@ -226,6 +231,6 @@ def _expand(x: Tensor, dense: Any, tanh_gelu: bool) -> Tensor:
     """The feed-forward layer up to `wo`."""
     gated = hasattr(dense, "wi_0")
     inner = dense.wi_0(x) if gated else dense.wi(x)
-    # transformers spells this GELU out in several passes over the tensor.
+    # transformers computes this GELU in several passes over the tensor.
     inner = F.gelu(inner, approximate="tanh") if tanh_gelu else dense.act(inner)
     return inner.mul_(dense.wi_1(x)) if gated else inner

@@ -1,6 +1,6 @@
 """Text features of a diffusers pipeline, from its own `encode_prompt`: `pipe(**stored)` is `pipe(prompt)`.
 
-A worker rehearses each caption, which gives its tokens. Captions of about one length then share a batch.
+A worker traces each caption, which gives its tokens. Captions of about one length then share a batch.
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from . import _libraries
+from ._kernels.self_check import InFloat32, SelfCheck, WrongResult, relative_errors
 from ._messages import log
-from ._pipelines import short_cuts
-from ._pipelines.call import LENGTH, Uncertain, read_call
-from ._pipelines.parts import TextSide
-from ._pipelines.rehearsal import Rehearsal, Trace
-from ._pipelines.replay import STEP, Replay
-from .devices import attention_for_any_shape
+from ._pipelines.call import LENGTH, Unsupported, read_call
+from ._pipelines.replay import LENGTH_STEP, Replay, with_fast_t5
+from ._pipelines.text_side import TextSide
+from ._pipelines.tracing import Trace, Tracer
+from .devices import attention_for_any_shape, matmul_precision
 from .errors import UsageError, cause_of
 from .items import Item, Sample, Tensors
 from .models import pipeline_index
@@ -46,7 +46,7 @@ _UNKNOWN_TOKENS = "Captions with characters that the tokenizer does not know"
 #   "zeros"    they are zeros, or masked, up to the maximum length
 #   "longest"  the same, up to the batch's longest caption
 #   "list"     there are none: a batch is a list
-# For the last three, the padding need not be computed, which is where the speed is.
+# For the last three, the padding is not computed, which saves time.
 _PADDING: dict[str, Literal["zeros", "longest", "list"] | None] = {
     "CogVideoXPipeline": None,
     "Flux2KleinPipeline": None,
@@ -65,13 +65,14 @@ _PADDING: dict[str, Literal["zeros", "longest", "list"] | None] = {
     "WanPipeline": "zeros",
     "ZImagePipeline": "list",
 }
-# What reading `__call__` would not reveal, by the start of the name.
+# Unsupported pipelines that reading `__call__` would not detect, by the start of their name.
 _REFUSED = {
     "Cosmos": "it cannot be built without its guardrail models",
     "EasyAnimate": "its encode_prompt depends on the transformer's config",
 }
 _TESTED_WITH = "0.43"
-_PROBE = "A Photo of <b>two</b> cats &amp; a dog,  at 3 o'clock."
+_TOLERANCE = 2e-3  # float32's rounding error, after a deep network
+_TEST_CAPTION = "A Photo of <b>two</b> cats &amp; a dog,  at 3 o'clock."
 
 
 class TextPipeline:
@@ -89,48 +90,47 @@ class TextPipeline:
         self._padding = _PADDING.get(self.name)
         warnings.filterwarnings("ignore", message="The input .*looks more like")  # for captions that are URLs
         try:
-            self._study(max_length)
-        except Uncertain as reason:
-            outdated = self.name in _PADDING and _libraries.is_older("diffusers", _TESTED_WITH)
+            self._inspect(max_length)
+        except Unsupported as reason:
+            is_outdated = self.name in _PADDING and _libraries.is_older("diffusers", _TESTED_WITH)
+            advice = f" It is tested with diffusers {_TESTED_WITH}: run `pip install -U diffusers`."
             raise UsageError(
                 f"--pipeline does not support {self.name} in diffusers {_libraries.installed('diffusers')}: "
-                f"{reason}."
-                + f" It is tested with diffusers {_TESTED_WITH}: run `pip install -U diffusers`."
-                * outdated
+                f"{reason}.{advice if is_outdated else ''}"
             ) from reason
         self.models = self._side.tokenizers | self._side.encoders
 
-    def _study(self, max_length: int | None) -> None:
-        """Learn how to call the pipeline, and what it gives."""
+    def _inspect(self, max_length: int | None) -> None:
+        """Find out how to call the pipeline, and what it returns."""
         if reason := next((why for start, why in _REFUSED.items() if self.name.startswith(start)), None):
-            raise Uncertain(reason)
-        self._call = read_call(self._side.pipeline_class, vouched=self.name in _PADDING)
+            raise Unsupported(reason)
+        self._call = read_call(self._side.pipeline_class, is_tested=self.name in _PADDING)
         if max_length:
             if LENGTH not in self._call.arguments:
                 raise UsageError(f"{self.name} has a fixed number of tokens. Leave out --max-length.")
             self._call = replace(self._call, arguments=self._call.arguments | {LENGTH: max_length})
         self._side.fetch_all_but_weights()
         try:
-            self._rehearse = Rehearsal(self._side, self._call)
-            traces = [self._rehearse([caption]) for caption in (_PROBE, "")]
+            self._tracer = Tracer(self._side, self._call)
+            traces = [self._tracer([caption]) for caption in (_TEST_CAPTION, "")]
             if self.name not in _PADDING:
                 self._require_round_trip()
             features = [self._stored(trace.results) for trace in traces]
-            self._layers = self._rehearse.layers_read(_PROBE)
-            labelled = self._rehearse([_PROBE], Trace(labelled=True)) if self.name in _PADDING else None
-            # Outside the table a result may be more than a choice of rows, or depend on its batch.
+            self._layers = self._tracer.layers_read(_TEST_CAPTION)
+            labelled = self._tracer([_TEST_CAPTION], Trace(labelled=True)) if self.name in _PADDING else None
+            # An untested pipeline may do more than pick rows, or give results that depend on the batch.
             self._replay = labelled and Replay(labelled, self._stored(labelled.results), self._is_trimmed)
-        except (Uncertain, UsageError):
+        except (Unsupported, UsageError):
             raise
-        except Exception as error:  # a pipeline that reaches for a part that it was not given
-            raise Uncertain(f"it does not run on its text side alone ({cause_of(error)})") from error
+        except Exception as error:  # a pipeline that uses a part that it was not given
+            raise Unsupported(f"it does not run on its text side alone ({cause_of(error)})") from error
 
         self.max_length: int = self._call.arguments.get(LENGTH) or traces[0].limit
         self.feature_values = sum(  # of a typical caption
             tensor[0].numel() * min(64, self.max_length) if self._is_trimmed(name) else tensor.numel()
             for name, tensor in features[0].items()
         )
-        # Templates, cleaning and the choice of layers lie in the library's code, but show in a rehearsal.
+        # Templates, cleaning and the choice of layers are in the library's code, but a trace shows them.
         means = [{name: round(float(t.double().mean()), 3) for name, t in f.items()} for f in features]
         seen = json.dumps([[[call.ids.tolist() for call in trace.calls] for trace in traces], means])
         self.settings: dict[str, Any] = {
@@ -142,35 +142,36 @@ class TextPipeline:
     def _require_round_trip(self) -> None:
         """Given the stored tensors, `__call__` must get all that it would have got from the prompt."""
         if not self._call.arguments.keys() >= set(self._call.stored):
-            raise Uncertain("its encode_prompt does not take its own results")
-        for captions in ([_PROBE], [_PROBE, _PROBE]):
-            first = self._rehearse(captions).results
+            raise Unsupported("its encode_prompt does not take its own results")
+        for captions in ([_TEST_CAPTION], [_TEST_CAPTION, _TEST_CAPTION]):
+            first = self._tracer(captions).results
             stored = {name: first[name] for name in self._call.stored}
             for name, value in stored.items():
                 if not (isinstance(value, torch.Tensor) and value.ndim > 1 and len(value) == len(captions)):
-                    raise Uncertain(f"its {name} is not a tensor with an entry for each caption")
+                    raise Unsupported(f"its {name} is not a tensor with an entry for each caption")
             try:
-                again = self._rehearse(captions, prompt=None, **stored).results
+                again = self._tracer(captions, prompt=None, **stored).results
                 torch.testing.assert_close(again, first, check_dtype=False)
             except Exception as error:
-                raise Uncertain("given its own results, its encode_prompt does not give them back") from error
+                raise Unsupported("given its results, its encode_prompt does not give them back") from error
 
     def prepare(self, item: Item, _data: bytes) -> Sample:
-        trace = self._rehearse([item.text], Trace(narrow=True, labelled=True))
+        trace = self._tracer([item.text], Trace(narrow=True, labelled=True))
         arrays = self._replay.arrays(trace, self._stored(trace.results)) if self._replay else {}
         truncated, width = trace.tokens > trace.limit > 0, max(len(call.ids) for call in trace.calls)
         tokens = min(trace.tokens, trace.limit) - (trace.limit - self.max_length)
         if self._padding:
             tokens, width = int(arrays["prompt_embeds rows"]), len(arrays["prompt_embeds"])
-            if tokens == self.max_length and not truncated:  # Qwen-Image cuts after encoding
-                longer = self._rehearse([item.text], Trace(narrow=True), **{LENGTH: tokens + 1})
+            if tokens == self.max_length and not truncated:  # Qwen-Image truncates after encoding
+                longer = self._tracer([item.text], Trace(narrow=True), **{LENGTH: tokens + 1})
                 truncated = self._rows(longer.results) > tokens
-        width = -(-width // STEP) * STEP
+        width = -(-width // LENGTH_STEP) * LENGTH_STEP
         text = item.text.encode()
-        room = max(16 * width, 1 << len(text).bit_length())  # equal for nearly all captions of one width
+        # Nearly all captions of one width get the same size, so they can share a batch.
+        text_bytes = max(16 * width, 1 << len(text).bit_length())
         arrays = {
             "mask": np.arange(width) < max(tokens, 1),  # its length sets the batch and the batch's size
-            "text": np.frombuffer(text.ljust(room, b"\xff"), np.uint8),  # a byte that UTF-8 never uses
+            "text": np.frombuffer(text.ljust(text_bytes, b"\xff"), np.uint8),  # a byte that UTF-8 never uses
             **arrays,
         }
         return Sample(arrays, [_TRUNCATED] * truncated + [_UNKNOWN_TOKENS] * trace.unknown)
@@ -178,35 +179,59 @@ class TextPipeline:
     def load(self, compute: Compute) -> Encode:
         encoders = self._side.load_encoders(compute, self._layers if compute.fast else {})
         tokenizers = self._side.load_tokenizers()
-        alone = partial(self._one_at_a_time, self._side.build(tokenizers | encoders), compute)
+        stock = partial(self._one_at_a_time, self._side.build(tokenizers | encoders), compute)
         how = "trimmed batches" if self._padding else "batches"
         how = how if compute.fast and self._replay else "one caption at a time"
         log.info(f"{self.name}: its own encode_prompt, on {how}.")
         if not compute.fast:
-            return alone
-        encoders = short_cuts.with_lean_t5(encoders)
+            return stock
+        encoders = with_fast_t5(encoders)
         if self._replay:
-            quick = partial(self._replay.run, encoders, compute)
+            fast = partial(self._replay.run, encoders, compute)
         else:
-            quick = partial(self._one_at_a_time, self._side.build(tokenizers | encoders), compute)
-        checked = short_cuts.Checked(self.name, quick, alone, self._unjoined)
+            fast = partial(self._one_at_a_time, self._side.build(tokenizers | encoders), compute)
+        check = SelfCheck(self.name, instead="one caption at a time")
+
+        def checked(batch: Tensors) -> Tensors:
+            mode = len(batch["mask"]) > 1, bool(batch["mask"].all())
+            if mode not in check.passed:
+                self._compare(fast, stock, batch)
+                check.passed.add(mode)
+            return fast(batch)
 
         def encode(batch: Tensors) -> Tensors:
             with attention_for_any_shape():
-                return checked.run(batch, mode=(len(batch["mask"]) > 1, bool(batch["mask"].all())))
+                return check.with_fallback(partial(checked, batch), partial(stock, batch))
 
         return encode
+
+    def _compare(self, fast: Encode, stock: Encode, batch: Tensors) -> None:
+        """Raise WrongResult unless both paths agree on the batch's shortest and longest caption.
+
+        Both run in float32, since two correct bf16 passes of an unmasked T5 can differ by 25%.
+        """
+        by_length = batch["mask"].sum(1).argsort()
+        ends = by_length[:: max(1, len(by_length) - 1)]
+        few = {name: tensor[ends] for name, tensor in batch.items()}
+        with InFloat32(), matmul_precision("highest"):
+            results = fast(few), stock(few)
+        for row in range(len(ends)):
+            ours, theirs = (
+                self._unpadded({name: each[name][row].cpu() for name in each}) for each in results
+            )
+            if not all(_is_close(ours[name], theirs[name]) for name in theirs):
+                raise WrongResult("differs from the pipeline's own result")
 
     def _one_at_a_time(self, pipe: Any, compute: Compute, batch: Tensors) -> Tensors:
         captions = (row.tobytes().rstrip(b"\xff").decode() for row in batch["text"].numpy())
         results = (self._call(pipe, [caption], compute.device, compute.dtype) for caption in captions)
-        return _joined(list(map(self._stored, results)), compute.run_dtype)
+        return _padded_batch(list(map(self._stored, results)), compute.run_dtype)
 
     def members(self, feature: Tensors) -> dict[str, bytes]:
-        """What a sample gains. datasets/_prompts.py reads it."""
+        """The member to add to a sample's tar. datasets/_prompts.py reads it."""
         import safetensors.torch
 
-        tensors = self._unjoined(feature)
+        tensors = self._unpadded(feature)
         rule = self.max_length if self._padding == "zeros" else self._padding
         padding = {name: rule for name in tensors if self._is_trimmed(name)}
         # One entry, as the library writes several in no fixed order.
@@ -215,7 +240,7 @@ class TextPipeline:
     def save(self, _item: Item, feature: Tensors) -> bytes:
         """A file for `pipe(**torch.load(file))`: a batch of one."""
         batch: dict[str, Any] = {}
-        for name, tensor in self._unjoined(feature).items():
+        for name, tensor in self._unpadded(feature).items():
             if self._padding == "zeros" and self._is_trimmed(name):
                 tensor = torch.cat(
                     [tensor, tensor.new_zeros(self.max_length - len(tensor), *tensor.shape[1:])]
@@ -236,7 +261,7 @@ class TextPipeline:
         return bool(self._padding) and "pooled" not in name
 
     def _rows(self, results: dict[str, Any]) -> int:
-        """Of the first caption, up to its last real one."""
+        """Count the first caption's rows, up to the last that is not padding."""
         embeds = results["prompt_embeds"][0]
         masks = [mask for name, mask in results.items() if name.endswith("mask")]
         if self._padding == "list" or (masks and masks[0] is None):
@@ -254,11 +279,11 @@ class TextPipeline:
             stored[name] = tensor[:rows] if self._is_trimmed(name) else tensor
         return stored
 
-    def _unjoined(self, feature: Tensors) -> Tensors:
+    def _unpadded(self, feature: Tensors) -> Tensors:
         return {name: feature[name][: feature.get(f"{name} rows")] for name in self._call.stored}
 
 
-def _joined(features: list[Tensors], dtype: torch.dtype) -> Tensors:
+def _padded_batch(features: list[Tensors], dtype: torch.dtype) -> Tensors:
     """One batch for the loop, with each tensor's true number of rows beside it."""
     batch = {}
     for name in features[0]:
@@ -267,3 +292,10 @@ def _joined(features: list[Tensors], dtype: torch.dtype) -> Tensors:
         batch[name] = padded.to(dtype) if padded.is_floating_point() else padded
         batch[f"{name} rows"] = torch.tensor([len(tensor) for tensor in tensors])
     return batch
+
+
+def _is_close(result: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Compare row by row, as a language model's first row can be larger than all the others together."""
+    if result.shape != expected.shape or not expected.is_floating_point():
+        return torch.equal(result, expected)
+    return bool(relative_errors(result, expected).mean() <= _TOLERANCE)

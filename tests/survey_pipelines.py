@@ -159,7 +159,7 @@ def verdict(root, cls):
             torch.testing.assert_close(got, expected, atol=1e-3, rtol=1e-3, check_dtype=False)
         except (AssertionError, TypeError) as error:
             return "WRONG", f"{caption[:20]!r}: {error}"
-    return "right", "one caption at a time" * ("short cuts" in result.output)
+    return "right", "one caption at a time" * ("Using one caption at a time" in result.output)
 
 
 def candidates():

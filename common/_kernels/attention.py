@@ -1,7 +1,7 @@
 """Triton kernels that turn queries and keys into thresholded, normalised attention maps.
 
 Three passes reduce each map to three vectors, and a fourth writes it. Each pass computes its tiles of
-logits anew, which moves far less memory than keeping them would. Logarithms are to base 2.
+logits again, which moves far less memory than keeping them would. Logarithms are to base 2.
 """
 
 # Triton reads annotations as types to compile for, so kernels carry only `tl.constexpr`.
@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launching import launch
+from . import launch
 
 _EPS = tl.constexpr(1e-5)
 
@@ -119,7 +119,7 @@ def normalised_maps(
     query: Tensor, key: Tensor, scale: float, thr: float, gain: float, dtype: torch.dtype
 ) -> Iterator[Tensor]:
     """Yield each head's (N, N) map times `gain`, in `dtype`. `query` and `key` are (heads, N, d)."""
-    if query.dtype == torch.bfloat16 and os.environ.get("TRITON_INTERPRET") == "1":  # It has no bf16 product.
+    if query.dtype == torch.bfloat16 and os.environ.get("TRITON_INTERPRET") == "1":  # no bf16 product there
         query, key = query.float(), key.float()
     query, key = query.contiguous(), key.contiguous()
     heads, tokens, dim = query.shape

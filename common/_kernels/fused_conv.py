@@ -18,10 +18,10 @@ import triton.language as tl
 from torch import Tensor, nn
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .conv import Measured, affine_of, normalise
-from .launching import launch
+from . import launch
+from .layers import Measured, affine_of, normalise
 
-CHANNELS = (128, 256, 512)  # that the tiles suit
+CHANNELS = (128, 256, 512)  # the layer widths that the tiles support
 
 
 class _Tile(NamedTuple):
@@ -222,7 +222,7 @@ def _weight_terms_kernel(weights, out, inputs, BLOCK: tl.constexpr):
 
 
 def runs_on(device: torch.device) -> bool:
-    """On sm_90, which the tiles are made for, and on a CPU, where Triton can only be its interpreter."""
+    """True on sm_90, which the tiles are made for, and on a CPU, where Triton's interpreter runs them."""
     if device.type != "cuda":
         return True
     is_nvidia = torch.version.hip is None  # AMD has a 9.0 too.
@@ -230,7 +230,7 @@ def runs_on(device: torch.device) -> bool:
 
 
 def stem(images: Tensor, conv: nn.Conv2d) -> Measured:
-    """The convolution of (images, 3, height, width)."""
+    """The encoder's first convolution, of (images, 3, height, width)."""
     height, width = images.shape[2:]
     out, programs = _allocate(images, height, 1, width, conv.out_channels, _STEM)
     launch(
@@ -242,7 +242,7 @@ def stem(images: Tensor, conv: nn.Conv2d) -> Measured:
 
 
 def convolve(x: Tensor, conv: nn.Conv2d, residual: Tensor | None = None) -> Measured:
-    """In the direct form. At stride 2 the sides are even, and padded as by diffusers' `Downsample2D`."""
+    """A direct convolution. At stride 2 the sides are even, and padded as by diffusers' `Downsample2D`."""
     images, height, width, channels = x.shape
     stride = conv.stride[0]
     source = x.view(images, height // stride, stride, width // stride, stride * channels)
@@ -264,7 +264,7 @@ def normalise_and_convolve(
         affine_of(x, norm),
     )
     launch(_input_terms_kernel, programs, x.values, affine, terms, height, width, channels, columns, pairs)
-    # Transforming the weights at each call is little work beside a batch, and leaves no copy to go stale.
+    # Transforming the weights at each call is cheap, and leaves no copy that could go stale.
     weights, block = x.values.new_empty((conv.out_channels, 4, 3, channels)), 2048
     programs = conv.out_channels * channels // block
     launch(_weight_terms_kernel, programs, conv.weight.contiguous(), weights, channels, block)
@@ -299,7 +299,7 @@ def _run_tiles(
 def _allocate(
     like: Tensor, height: int, parts: int, width: int, channels: int, tile: _Tile
 ) -> tuple[Measured, int]:
-    """A convolution's result, and how many programs write it."""
+    """Allocate a convolution's result, and count the programs that write it."""
     tiles = triton.cdiv(height, tile.rows) * triton.cdiv(width, tile.columns)
     values = like.new_empty((len(like), height * parts, width, channels))
     return Measured.allocate(values, tiles * parts), len(like) * tiles * (channels // tile.channels)

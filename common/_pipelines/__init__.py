@@ -1,1 +1,1 @@
-"""The parts of common/pipelines.py: a pipeline's text side, and how to call it without its `__call__`."""
+"""The parts of common/pipelines.py: load a pipeline's text encoders, and call them as it would."""

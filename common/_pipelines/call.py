@@ -23,19 +23,21 @@ _FIXED = {
 _PER_BATCH = ("prompt", "batch_size", "device", "dtype")
 
 
-class Uncertain(Exception):
-    """Why stored tensors might not stand for the prompt."""
+class Unsupported(Exception):
+    """Stored tensors might not give the same picture as the prompt. The message says why."""
 
 
 @dataclass(frozen=True)
-class Call:
-    arguments: dict[str, Any]  # every parameter of encode_prompt; those of the batch hold None
+class PromptCall:
+    """How a pipeline calls its `encode_prompt`."""
+
+    arguments: dict[str, Any]  # every parameter of encode_prompt; those in _PER_BATCH are None
     results: list[str]  # the names that `__call__` gives to the tuple's entries
     stored: list[str]  # those that `__call__` also takes in place of the prompt
 
     @property
     def choices(self) -> dict[str, Any]:
-        """The arguments that shape the result."""
+        """The arguments that the result depends on."""
         return {
             name: value
             for name, value in self.arguments.items()
@@ -45,7 +47,7 @@ class Call:
     def __call__(
         self, pipe: Any, captions: list[str], device: Any, dtype: Any, **changes: Any
     ) -> dict[str, Any]:
-        """The positive results by name."""
+        """Call `encode_prompt`, and return its results for the positive prompt by name."""
         batch = zip(_PER_BATCH, (list(captions), len(captions), device, dtype), strict=True)
         arguments = self.arguments | {name: value for name, value in batch if name in self.arguments}
         result = pipe.encode_prompt(**arguments | changes)
@@ -53,10 +55,10 @@ class Call:
         return {name: value for name, value in named if not _is_negative(name)}
 
 
-def read_call(pipeline_class: Any, *, vouched: bool) -> Call:
-    """`vouched`: tests show that, with default arguments, nothing else in `__call__` acts on the prompt."""
+def read_call(pipeline_class: Any, *, is_tested: bool) -> PromptCall:
+    """`is_tested` means that, with default arguments, nothing else in `__call__` changes the prompt."""
     if not hasattr(pipeline_class, "encode_prompt"):
-        raise Uncertain("it has no encode_prompt")
+        raise Unsupported("it has no encode_prompt")
     method = ast.parse(textwrap.dedent(inspect.getsource(pipeline_class.__call__)))
     defaults = _defaults(pipeline_class.__call__)
     statements = [
@@ -67,22 +69,22 @@ def read_call(pipeline_class: Any, *, vouched: bool) -> Call:
         and not all(map(_is_negative, _targets(node)))
     ]
     if len(statements) != 1:
-        raise Uncertain(f"its __call__ calls encode_prompt {len(statements)} times for the prompt")
+        raise Unsupported(f"its __call__ calls encode_prompt {len(statements)} times for the prompt")
     [statement] = statements
     assert isinstance(statement.value, ast.Call)
     arguments = _defaults(pipeline_class.encode_prompt)
     passed = dict(zip(arguments, statement.value.args, strict=False))
     passed |= {str(keyword.arg): keyword.value for keyword in statement.value.keywords}
     if "prompt" not in passed or ast.unparse(passed["prompt"]) != "prompt" or "prompt" not in defaults:
-        raise Uncertain("its __call__ does not hand the prompt to encode_prompt")
+        raise Unsupported("its __call__ does not pass the prompt to encode_prompt")
 
     results = _targets(statement)
     stored = [name for name in results if name in defaults and not _is_negative(name)]
     if not stored:
-        raise Uncertain("its __call__ does not take encode_prompt's results under their names")
-    changed = set() if vouched else _assigned_before(method, statement) - set(stored)
-    if not vouched and ("prompt" in changed or _prompt_goes_elsewhere(method)):
-        raise Uncertain("its __call__ rewrites the prompt, or has another use for it")
+        raise Unsupported("its __call__ does not take encode_prompt's results under their names")
+    changed = set() if is_tested else _assigned_before(method, statement) - set(stored)
+    if not is_tested and ("prompt" in changed or _prompt_goes_elsewhere(method)):
+        raise Unsupported("its __call__ rewrites the prompt, or has another use for it")
 
     for name, node in passed.items():
         source = ast.unparse(node).removeprefix("self.")  # as in clip_skip=self.clip_skip
@@ -93,10 +95,10 @@ def read_call(pipeline_class: Any, *, vouched: bool) -> Call:
         elif source in defaults and source not in changed:
             arguments[name] = defaults[source]
         else:
-            raise Uncertain(f"its __call__ works out encode_prompt's {name} as it runs")
+            raise Unsupported(f"its __call__ computes encode_prompt's {name} as it runs")
     arguments |= {name: value for name, value in _FIXED.items() if name in arguments}
     arguments |= {name: None for name in _PER_BATCH if name in arguments}
-    return Call(arguments, results, stored)
+    return PromptCall(arguments, results, stored)
 
 
 def _is_negative(name: str) -> bool:

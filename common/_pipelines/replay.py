@@ -1,7 +1,7 @@
-"""Compute a batch's stored tensors from what its rehearsals noted, so that only the encoders are left to run.
+"""The fast path of a pipeline: compute a batch's stored tensors from its captions' traces.
 
-For the pipelines whose `encode_prompt` only picks rows of its encoders' outputs and joins them. That method
-itself would keep a GPU idle: it tokenises, and waits for the device several times a batch.
+It is for pipelines whose `encode_prompt` only picks rows of its encoders' outputs and joins them. Only the
+encoders run here. `encode_prompt` would leave a GPU idle, as it tokenises and waits for the device.
 """
 
 from __future__ import annotations
@@ -13,15 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import _libraries
+from ..fast_t5 import FastT5
 from ..items import Tensors
-from .language_models import causal_mask, is_language_model
-from .rehearsal import Trace, origin_of, output_of, row_of
-from .short_cuts import LeanT5
+from .text_side import is_language_model
+from .tracing import Trace, origin_of, output_of, row_of
 
 if TYPE_CHECKING:
     from ..devices import Compute
 
-STEP = 16  # lengths are rounded up to this, so that batches fill
+LENGTH_STEP = 16  # lengths are rounded up to this, so that more captions can share a batch
 
 
 class _Piece(NamedTuple):
@@ -38,7 +39,7 @@ class _Piece(NamedTuple):
 
 
 class Replay:
-    """`trace` is a labelled rehearsal at full width, and `stored` its tensors as they would be stored."""
+    """Repeats what `encode_prompt` did in a labelled, full-width `trace`. `stored` holds its results."""
 
     def __init__(self, trace: Trace, stored: Tensors, is_trimmed: Callable[[str], bool]) -> None:
         self._parts, self._is_trimmed = [call.part for call in trace.calls], is_trimmed
@@ -48,7 +49,7 @@ class Replay:
         self._names = list(stored)
 
     def arrays(self, trace: Trace, stored: Tensors) -> dict[str, np.ndarray]:
-        """A caption's tokens, and for each stored tensor the rows that it takes. Masks are here whole."""
+        """A caption's tokens, and the rows that each stored tensor takes. Masks are copied as they are."""
         tensors = {}
         for number, call in enumerate(trace.calls):
             tensors[f"ids {number}"] = call.ids
@@ -61,7 +62,7 @@ class Replay:
         trimmed = list(filter(self._is_trimmed, stored))
         if trimmed and "mask 0" in arrays:  # no real row depends on the masked tokens after the last
             last = max(arrays["mask 0"].nonzero()[0].max(initial=0), arrays["prompt_embeds"].max())
-            width = (last // STEP + 1) * STEP
+            width = (last // LENGTH_STEP + 1) * LENGTH_STEP
             for name in ("ids 0", "mask 0", *trimmed):
                 arrays[name] = np.pad(arrays[name][:width], (0, max(0, width - len(arrays[name]))))
         return arrays | {f"{name} rows": np.array(len(stored[name])) for name in stored if name in arrays}
@@ -90,7 +91,7 @@ class Replay:
 
 
 def _pieces(tensor: Tensor, is_trimmed: bool) -> list[_Piece]:
-    """From left to right. Zeros come from no output."""
+    """The blocks of a labelled tensor, from left to right. Zeros belong to no block."""
 
     def span(flags: Tensor) -> slice:
         return slice(int(flags.nonzero().min()), int(flags.nonzero().max()) + 1)
@@ -104,9 +105,46 @@ def _pieces(tensor: Tensor, is_trimmed: bool) -> list[_Piece]:
 
 
 def _encode(encoder: Any, compute: Compute, ids: Tensor, mask: Tensor | None) -> Any:
-    if isinstance(encoder, LeanT5):  # which plans on the host
+    if isinstance(encoder, _FastT5Module):  # It wants its tokens on the CPU.
         return encoder(ids, mask)
     if mask is not None:
         mask = compute.upload(mask)
         mask = causal_mask(encoder, mask) if is_language_model(encoder.config) else mask
     return encoder(input_ids=compute.upload(ids), attention_mask=mask, output_hidden_states=True)
+
+
+def causal_mask(model: Any, padding_mask: Tensor) -> Tensor:
+    """Build a language model's attention mask. transformers would wait for the device to do that."""
+    config, tokens = model.config.get_text_config(), padding_mask.shape[1]
+    window = getattr(config, "sliding_window", None) or tokens
+    if tokens > window or _libraries.is_older("transformers", "5"):
+        return padding_mask
+    positions = torch.arange(tokens, device=padding_mask.device)
+    allowed = (positions <= positions[:, None]) & padding_mask.bool()[:, None, None]
+    if config._attn_implementation == "sdpa":
+        return allowed
+    return torch.zeros_like(allowed, dtype=model.dtype).masked_fill_(~allowed, torch.finfo(model.dtype).min)
+
+
+def with_fast_t5(encoders: dict[str, Any]) -> dict[str, Any]:
+    return {
+        part: _FastT5Module(model) if type(model).__name__.endswith("T5EncoderModel") else model
+        for part, model in encoders.items()
+    }
+
+
+class _FastT5Module(torch.nn.Module):
+    """Wraps FastT5, so that a pipeline can call it as it calls the model."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self._fast = model, FastT5(model)
+        self.config, self.device, self.dtype = model.config, model.device, model.dtype
+
+    def forward(self, input_ids: Tensor, attention_mask: Any = None, **options: Any) -> Any:
+        from transformers.modeling_outputs import BaseModelOutput
+
+        if any(options.values()):
+            return self.model(input_ids, attention_mask, **options)
+        mask = torch.ones(input_ids.shape, dtype=torch.bool) if attention_mask is None else attention_mask
+        return BaseModelOutput(last_hidden_state=self._fast(input_ids, mask))

@@ -77,7 +77,7 @@ def stored(root):
 def test_the_stored_tensors_give_the_prompts_picture(tmp_path, stand_in, extract, kind):
     output = extract(stand_in(kind), null_prompt=tmp_path / "null.pt")
     assert re.search(r"Captions truncated: 1\b", output), output
-    assert not re.search(f"Warning: ({kind}|T5)", output), output  # no short cut was dropped
+    assert not re.search(f"Warning: ({kind}|T5)", output), output  # no fast path was dropped
     pipe = whole(stand_in(kind))
     expected = torch.cat([picture(pipe, prompt=[caption]) for caption in CAPTIONS])
     tolerance = float((expected[0] - expected[1]).abs().max()) / 50  # another caption could not pass
@@ -91,11 +91,13 @@ def test_the_stored_tensors_give_the_prompts_picture(tmp_path, stand_in, extract
     torch.testing.assert_close(null[0], expected[CAPTIONS.index("")], atol=tolerance, rtol=0)
 
 
-def test_short_cuts_change_no_tensor_and_padding_is_not_stored(tmp_path, monkeypatch, stand_in, extract):
+def test_the_fast_path_changes_no_tensor_and_padding_is_not_stored(tmp_path, monkeypatch, stand_in, extract):
     from common.fast_t5 import FastT5
 
-    shapes, lean = [], FastT5._lean
-    monkeypatch.setattr(FastT5, "_lean", lambda t5, ids, *a: shapes.append(ids.shape) or lean(t5, ids, *a))
+    shapes, packed = [], FastT5._packed
+    monkeypatch.setattr(
+        FastT5, "_packed", lambda t5, ids, *a: shapes.append(ids.shape) or packed(t5, ids, *a)
+    )
     extract(stand_in("Wan"))
     assert set(shapes) == {(1, 512), (4, 16), (2, 16)}  # the last is the check
     count = len(shapes)
@@ -105,9 +107,9 @@ def test_short_cuts_change_no_tensor_and_padding_is_not_stored(tmp_path, monkeyp
     assert [len(tensors["prompt_embeds"]) for tensors in stored(tmp_path / "out")[1:]] == [4, 7, 1, 512]
 
 
-def test_a_short_cut_that_is_wrong_is_dropped(tmp_path, monkeypatch, stand_in, extract):
+def test_a_fast_path_that_is_wrong_is_dropped(tmp_path, monkeypatch, stand_in, extract):
     monkeypatch.setattr("common._pipelines.replay.row_of", lambda labels: torch.arange(len(labels)))
-    assert "the short cuts differ from its own result" in extract(stand_in("Sana"))  # it skips an instruction
+    assert "differs from the pipeline's own result" in extract(stand_in("Sana"))  # it skips an instruction
     pipe = whole(stand_in("Sana"))
     instruction = inspect.signature(pipe.__call__).parameters["complex_human_instruction"].default
     for caption, tensors in zip(CAPTIONS, stored(tmp_path / "out"), strict=True):
@@ -116,11 +118,11 @@ def test_a_short_cut_that_is_wrong_is_dropped(tmp_path, monkeypatch, stand_in, e
 
 
 def test_the_launching_process_tokenises_only_for_the_check(tmp_path, monkeypatch, stand_in, extract):
-    from common._pipelines.call import Call
+    from common._pipelines.call import PromptCall
 
-    calls, call = [], Call.__call__
+    calls, call = [], PromptCall.__call__
     monkeypatch.setattr(
-        Call, "__call__", lambda *given, **more: calls.extend(given[2]) or call(*given, **more)
+        PromptCall, "__call__", lambda *given, **more: calls.extend(given[2]) or call(*given, **more)
     )
     captions = [f"a cat {number:02d}" for number in range(40)]
     extract(stand_in("ZImage"), data_path=put(tmp_path / "prompts.txt", "\n".join(captions)), num_workers=1)
@@ -171,7 +173,7 @@ def test_outside_the_table_unread_layers_stay_behind_too(tmp_path, monkeypatch, 
     torch.testing.assert_close(stored(tmp_path / "out")[1]["prompt_embeds"], embeds[0].detach())
 
 
-def test_bf16_keeps_the_short_cuts_of_a_real_unmasked_t5(tmp_path, stand_in, extract):
+def test_bf16_keeps_the_fast_path_of_a_real_unmasked_t5(tmp_path, stand_in, extract):
     """Its rounding grows to a quarter of these captions' features."""
     model = shutil.copytree(stand_in("CogVideoX"), tmp_path / "model")
     shutil.rmtree(model / "text_encoder")
@@ -186,21 +188,23 @@ def test_bf16_keeps_the_short_cuts_of_a_real_unmasked_t5(tmp_path, stand_in, ext
 def test_a_t5_loop_that_is_wrong_in_bf16_alone_is_dropped(monkeypatch, stand_in, extract):
     from common.fast_t5 import FastT5
 
-    lean = FastT5._lean
-    monkeypatch.setattr(FastT5, "_lean", lambda *given: (out := lean(*given)) * (out.dtype == torch.float32))
+    packed = FastT5._packed
+    monkeypatch.setattr(
+        FastT5, "_packed", lambda *given: (out := packed(*given)) * (out.dtype == torch.float32)
+    )
     assert "T5: the fast path differs from float32" in extract(stand_in("Wan"), dtype="bf16")
 
 
 @pytest.mark.parametrize("kind", ["Flux", "QwenImage", "Lumina2"])
 @pytest.mark.parametrize("error", [0, 0.03])
-def test_bf16_hides_no_small_error_in_a_short_cut(tmp_path, monkeypatch, stand_in, extract, kind, error):
+def test_bf16_hides_no_small_error_in_a_fast_path(tmp_path, monkeypatch, stand_in, extract, kind, error):
     from common._pipelines.replay import Replay
 
     assemble = Replay._assemble
     monkeypatch.setattr(Replay, "_assemble", lambda *arguments: assemble(*arguments) * (1 + error))
     prompts = put(tmp_path / "prompts.txt", "a cat\na red dog\n")
     output = extract(stand_in(kind), data_path=prompts, dtype="bf16", max_length=64)
-    assert ("from here on" in output) == ("differ from its own result" in output) == bool(error)
+    assert ("from here on" in output) == ("differs from the pipeline's own result" in output) == bool(error)
 
 
 def test_only_the_text_side_is_read_and_the_record_guards_it(tmp_path, monkeypatch, stand_in, extract):

@@ -27,8 +27,7 @@ from diffusers import AutoencoderKL, AutoencoderKLFlux2, VQModel  # noqa: E402
 from diffusers.models.autoencoders.vae import Encoder  # noqa: E402
 
 from common import fast_conv  # noqa: E402
-from common._kernels import conv as kernels  # noqa: E402
-from common._kernels import wide_head  # noqa: E402
+from common._kernels import layers as kernels  # noqa: E402
 
 UP = "UpDecoderBlock2D"
 
@@ -67,16 +66,16 @@ def test_softmax_of_long_rows_and_huge_logits():
     logits = pictures(2, 2, 4500) * 30 + 1e6
     logits[0, 0, -1] += 200
     expected = (logits.double() / 16).softmax(-1)
-    assert error(wide_head.softmax(logits, 1 / 16, torch.float32), expected) < 1e-5
+    assert error(kernels.softmax(logits, 1 / 16, torch.float32), expected) < 1e-5
 
 
 @pytest.mark.parametrize("logits_at_once", [2 * 9 * 9, 4 * 9], ids=["two images", "four rows"])
 def test_attention_in_pieces_with_logits_beyond_float16(monkeypatch, logits_at_once):
-    monkeypatch.setattr(wide_head, "_MAX_LOGITS", logits_at_once)
+    monkeypatch.setattr(kernels, "_MAX_LOGITS", logits_at_once)
     query, key, value = pictures(3, 3, 9, 16).half()
     query[..., 0] = key[..., 0] = 300
     expected = F.scaled_dot_product_attention(query.double(), key.double(), value.double())
-    assert error(wide_head.attend(query, key, value, 0.25), expected) < 1e-2
+    assert error(kernels.attend(query, key, value, 0.25), expected) < 1e-2
 
 
 @pytest.mark.parametrize(

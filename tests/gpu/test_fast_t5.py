@@ -1,4 +1,4 @@
-"""What only CUDA can show of the lean T5 loop: the attention kernel that it gets, and that it never waits."""
+"""What only CUDA can show of T5's fast path: the attention kernel that it gets, and that it never waits."""
 
 import pytest
 import torch

@@ -44,7 +44,7 @@ def test_a_t5_that_was_loaded_with_the_hubs_kernels_takes_the_fast_path(models, 
     ids = torch.tensor([[5, 9, 1, 0]])
     with caplog.at_level("INFO", "featcache"):
         result = FastT5(model)(ids, ids > 0)
-    assert caplog.messages == ["T5: fast path (a lean loop over packed tokens)."]
+    assert caplog.messages == ["T5: fast path (packed tokens)."]
     assert error(result.cpu(), transformers.T5EncoderModel.from_pretrained(models.t5)(ids, ids > 0)[0]) < 1e-5
 
 

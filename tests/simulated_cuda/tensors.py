@@ -117,7 +117,7 @@ def _start_download(target, source):
 
 
 def _require_one_device(name, tensors):
-    """A CPU tensor without axes may join any."""
+    """A CPU scalar may be mixed with tensors on any device."""
     if len(devices := {str(each.device) for each in tensors if each.ndim or isinstance(each, OnGpu)}) > 1:
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got {devices}")
 
@@ -174,7 +174,7 @@ def _compute(func, args, kwargs):
 
 
 class _Operators(TorchDispatchMode):
-    """Catches the operators that make a GPU's tensor from none."""
+    """Catches the operators that create a tensor on a GPU without an input tensor."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         with torch._C.DisableTorchFunction():

@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
 from common import fast_attention, fast_causal, fast_conv
-from common._kernels import attention, causal, conv, fused_conv, launching, wide_head
+from common._kernels import attention, compile_ahead, fused_conv, layers
 
 KIB = 1024
 
@@ -85,7 +85,7 @@ def test_every_kernel_compiles_and_a_new_image_size_needs_no_more(
     fast_conv._encode(encoder, blank(1, 3, 2, 24, dtype=dtype))
 
     assert len(compiled) == at_first
-    assert names(compiled) == kernels_of(conv, attention, wide_head)
+    assert names(compiled) == kernels_of(layers, attention) - {"_rms_kernel"}
     assert_fit(compiled, architecture, 64 * KIB)  # what the smallest supported GPUs have
 
 
@@ -97,7 +97,7 @@ def test_the_causal_kernel_compiles_once_for_stills_and_clips(compile_for):
         fast_causal._Pass(None, 0, triton=True).encode(encoder, blank(*shape, dtype=torch.bfloat16))
         counts.append(len(compiled))
     assert counts[0] == counts[1]
-    assert names(compiled) == kernels_of(causal, wide_head)
+    assert names(compiled) == {"_rms_kernel", "_softmax_kernel"}
     assert_fit(compiled, 90, 64 * KIB)
 
 
@@ -107,7 +107,7 @@ def test_the_fused_path_compiles_ahead_and_once_for_all_sizes(compile_for, tmp_p
     with torch.device("meta"):
         encoder = Encoder(3, 4, ("DownEncoderBlock2D",) * 4, (128, 256, 512, 512)).half()
 
-    launching.compile_ahead(lambda: fast_conv._encode_fused(encoder, blank(2, 3, 512, 512)))
+    compile_ahead(lambda: fast_conv._encode_fused(encoder, blank(2, 3, 512, 512)))
     assert not compiled and len(list(tmp_path.rglob("*.cubin"))) == 13
 
     for shape in ((2, 3, 512, 512), (1, 3, 832, 1216), (3, 3, 200, 384)):
@@ -115,7 +115,7 @@ def test_the_fused_path_compiles_ahead_and_once_for_all_sizes(compile_for, tmp_p
     assembler = capsys.readouterr().out
     assert "_winograd_kernel" in assembler and "instructions are serialized" not in assembler
     assert len(compiled) == 13
-    assert names(compiled) == kernels_of(conv, fused_conv, wide_head)
+    assert names(compiled) == kernels_of(layers, fused_conv) - {"_rms_kernel"}
     assert_fit(compiled, 90, 227 * KIB)
     for kernel in compiled.values():
         if kernel.name in ("_direct_kernel", "_winograd_kernel"):
@@ -126,6 +126,6 @@ def test_the_fused_path_compiles_ahead_and_once_for_all_sizes(compile_for, tmp_p
 
 def test_a_fault_while_compiling_ahead_leaves_later_launches_alone(compile_for):
     compiled = compile_for(80)
-    launching.compile_ahead(lambda: 1 / 0)
-    wide_head.softmax(blank(2, 16), 1.0, torch.float16)
+    compile_ahead(lambda: 1 / 0)
+    layers.softmax(blank(2, 16), 1.0, torch.float16)
     assert names(compiled) == {"_softmax_kernel"}

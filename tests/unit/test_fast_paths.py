@@ -105,7 +105,8 @@ def taken(monkeypatch, with_triton):
     def named(name):
         return lambda encoder, images: passes.append(name) or forward(encoder, images)
 
-    monkeypatch.setattr(pytest.importorskip("common._kernels.launching"), "compile_ahead", lambda fast: None)
+    pytest.importorskip("triton")
+    monkeypatch.setattr("common._kernels.self_check.compile_ahead", lambda fast: None)
     monkeypatch.setattr(fast_conv, "_encode_fused", named("fused"))
     monkeypatch.setattr(fast_conv, "_encode", named("unfused"))
     monkeypatch.setattr(Encoder, "forward", named("stock"))

@@ -63,7 +63,7 @@ def test_flan_t5_with_and_without_padding_rows(flan, caplog, length):
     expected = stock(flan, ids, mask)
     with caplog.at_level(logging.INFO, "featcache"):
         t5 = FastT5(flan)
-    assert caplog.messages == ["T5: fast path (a lean loop over packed tokens)."]
+    assert caplog.messages == ["T5: fast path (packed tokens)."]
     assert worst_row(t5(ids, mask), expected) < 2e-5
     assert worst_row(t5(ids, mask, encode_padding=False), expected * mask[..., None]) < 2e-5
 
@@ -117,7 +117,7 @@ def test_only_distinct_rows_reach_the_linear_layers(encode_padding, rows):
     assert [out.shape[:-1] for out in seen] == [(rows,)]
 
 
-def test_padding_of_mixed_tokens_takes_no_short_cut():
+def test_padding_of_mixed_tokens_is_computed_in_full():
     model, (ids, mask) = tiny(), random_tokens([4, 6, 9], 140)
     ids[1, 120] = 7
     assert worst_row(FastT5(model)(ids, mask), stock(model, ids, mask)) < 2e-5
@@ -176,8 +176,8 @@ def test_autocast_and_gradients_do_not_reach_the_result():
     assert worst_row(result, stock(model, ids, mask)) < 2e-5
 
 
-def test_a_sabotaged_short_cut_is_given_up_though_the_first_batch_has_no_padding(monkeypatch):
-    monkeypatch.setattr(fast_t5, "_reach", lambda encoder: 5)
+def test_a_sabotaged_fast_path_is_given_up_though_the_first_batch_has_no_padding(monkeypatch):
+    monkeypatch.setattr(fast_t5, "_bias_range", lambda encoder: 5)
     model, (ids, mask) = tiny(), random_tokens([9, 8, 4], 40)
     t5 = FastT5(model)
     t5(*random_tokens([40, 40], 40))

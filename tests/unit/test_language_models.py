@@ -5,7 +5,8 @@ import torch
 import transformers
 
 from common import models
-from common._pipelines.language_models import causal_mask, shortened
+from common._pipelines.replay import causal_mask
+from common._pipelines.text_side import shortened
 
 SHAPE = {"hidden_size": 16, "intermediate_size": 32, "head_dim": 8, "vocab_size": 50, "pad_token_id": 0}
 HEADS = {"num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 1}

@@ -77,7 +77,7 @@ def load(path, dtype=torch.float32, **flags):
     return llamagen.load_tokenizer(models.locate_file(path), device="cpu", dtype=dtype, **flags)
 
 
-def hollow(weights):
+def shapes_only(weights):
     """The same names and shapes in a file of a few kilobytes."""
     return {name: torch.zeros(()).expand(tensor.shape) for name, tensor in weights.items()}
 
@@ -111,7 +111,10 @@ def test_another_shape_names_the_flags_that_fit(checkpoint, tmp_path):
     with pytest.raises(UsageError, match="Give --vq-model VQ-16 or VQ-8"):
         load(path, vq_model="VQ-4")
 
-    training = {"model": hollow(weights) | {CODEBOOK: torch.ones(64, 8)}, "args": argparse.Namespace(lr=0.1)}
+    training = {
+        "model": shapes_only(weights) | {CODEBOOK: torch.ones(64, 8)},
+        "args": argparse.Namespace(lr=0.1),
+    }
     torch.save(training, tmp_path / "training.pt")
     model = load(tmp_path / "training.pt", vq_model=vq_model, codebook_size=64)
     assert torch.equal(model.quantize.embedding.weight, torch.ones(64, 8))
@@ -119,7 +122,7 @@ def test_another_shape_names_the_flags_that_fit(checkpoint, tmp_path):
 
 def test_other_checkpoints_are_refused(checkpoint, tmp_path):
     vq_model, _, weights = checkpoint
-    whole, path = hollow(weights), tmp_path / "other.pt"
+    whole, path = shapes_only(weights), tmp_path / "other.pt"
     for content, message in [
         ({"model": {"tok_embeddings.weight": torch.zeros(2, 2)}}, "not a LlamaGen tokenizer.*--vq-ckpt"),
         ([1, 2], "not a LlamaGen tokenizer"),

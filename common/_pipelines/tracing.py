@@ -1,8 +1,8 @@
-"""Run `encode_prompt` with the real tokenizers and hollow encoders, which needs no weights.
+"""Trace `encode_prompt`: run it with the real tokenizers and fake encoders, which needs no weights.
 
-That shows what the pipeline makes of a caption, after its cleaning and templates: the tokens, whether they
-were cut, and the shapes of the results. Where the hollow outputs are labelled, each value of a result also
-says which output and row it came from.
+A trace shows what the pipeline does with a caption, after its cleaning and templates: the tokens, whether
+they were truncated, and the shapes of the results. The fake encoders can also output labels. Then each value
+of a result says which output and which row it came from.
 """
 
 from __future__ import annotations
@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .call import Call
-from .language_models import is_language_model
-from .parts import TextSide
+from .call import PromptCall
+from .text_side import TextSide, is_language_model
 
 # A label is ((call * _OUTPUTS + output) * _ROWS + row), counting outputs from 1. float32 holds it exactly.
 _OUTPUTS, _ROWS = 256, 8192
@@ -48,30 +47,32 @@ class EncoderCall(NamedTuple):
 
 @dataclass
 class Trace:
-    narrow: bool = False  # the encoders' rows are two values wide, which is quicker
+    """The first three fields tell the fake encoders what to output. Tracing fills in the others."""
+
+    narrow: bool = False  # the encoders' rows are two values wide, which is faster
     labelled: bool = False
-    layers: Mapping[str, int] = field(default_factory=dict)  # of the encoders that are shortened
+    layers: Mapping[str, int] = field(default_factory=dict)  # how many to keep, for each shortened encoder
     results: dict[str, Any] = field(default_factory=dict)
     calls: list[EncoderCall] = field(default_factory=list)
-    limit: int = 0  # of the main tokenizer
-    tokens: int = 0  # what that one would have made without its limit
-    unknown: bool = False
+    limit: int = 0  # the main tokenizer's maximum length
+    tokens: int = 0  # the caption's length before that tokenizer truncates it
+    unknown: bool = False  # the caption has a token that the tokenizer does not know
 
 
-class Rehearsal:
-    def __init__(self, side: TextSide, call: Call) -> None:
+class Tracer:
+    def __init__(self, side: TextSide, call: PromptCall) -> None:
         self._call, self._trace, self._process = call, Trace(), os.getpid()
         tokenizers = side.load_tokenizers()
         others = [part for part in tokenizers.values() if not type(part).__name__.startswith("CLIP")]
-        for part in others or tokenizers.values():  # beside another, CLIP cuts most captions by design
-            self._listen_to(getattr(part, "tokenizer", part))  # a processor holds one
+        for part in others or tokenizers.values():  # Beside another tokenizer, CLIP is meant to truncate.
+            self._record_calls(getattr(part, "tokenizer", part))  # a processor holds one
         self._encoders = {
-            part: _Hollow(part, *entry, lambda: self._trace) for part, entry in side.configs().items()
+            part: _FakeEncoder(part, *entry, lambda: self._trace) for part, entry in side.configs().items()
         }
         self._pipe = side.build(tokenizers | self._encoders)
 
     def __call__(self, captions: list[str], trace: Trace | None = None, **changes: Any) -> Trace:
-        """Trace the first caption. An empty `trace` says how the encoders are to answer."""
+        """Trace the first caption. Pass a new `trace` to choose what the fake encoders output."""
         if os.getpid() != self._process:
             torch.set_num_threads(1)  # a forked worker would wait for ever on its parent's threads
         self._trace = trace or Trace()
@@ -84,25 +85,25 @@ class Rehearsal:
         def results(**layers: int) -> dict[str, Any]:
             return self([caption], Trace(narrow=True, labelled=True, layers=layers)).results
 
-        def suffice(part: str, layers: int) -> bool:
+        def are_enough(part: str, layers: int) -> bool:
             try:
                 torch.testing.assert_close(results(**{part: layers}), results(), rtol=0, atol=0)
-            except Exception:  # whatever the pipeline makes of a state that is None
+            except Exception:  # a hidden state that is None can cause any error
                 return False
             return True
 
         read = {part: each.layers for part, each in self._encoders.items() if is_language_model(each.config)}
         for part in read:
-            while read[part] > 1 and suffice(part, read[part] - 1):
+            while read[part] > 1 and are_enough(part, read[part] - 1):
                 read[part] -= 1
         return read
 
-    def _listen_to(self, tokenizer: Any) -> None:
+    def _record_calls(self, tokenizer: Any) -> None:
         tokenize = type(tokenizer).__call__
         # CLIP's unknown token is also its end token, and it has a token for every byte.
         unknown = {tokenizer.unk_token_id} - {tokenizer.eos_token_id, tokenizer.pad_token_id}
 
-        def listening(tokenizer: Any, text: Any, **options: Any) -> Any:
+        def recording(tokenizer: Any, text: Any, **options: Any) -> Any:
             result, trace = tokenize(tokenizer, text, **options), self._trace
             if options.get("truncation") and options.get("max_length"):
                 special = options.get("add_special_tokens", True)
@@ -114,11 +115,11 @@ class Rehearsal:
                     trace.limit, trace.tokens = options["max_length"], len(whole["input_ids"])
             return result
 
-        tokenizer.__class__ = type(type(tokenizer).__name__, (type(tokenizer),), {"__call__": listening})
+        tokenizer.__class__ = type(type(tokenizer).__name__, (type(tokenizer),), {"__call__": recording})
 
 
-class _Hollow(torch.nn.Module):
-    """Answers as an encoder does. Without labels, each hidden state holds its layer's number."""
+class _FakeEncoder(torch.nn.Module):
+    """Has a real encoder's output shapes. Without labels, each hidden state holds its layer's number."""
 
     device, dtype = torch.device("cpu"), torch.float32
 

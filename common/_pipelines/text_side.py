@@ -1,32 +1,34 @@
-"""Find and load a diffusers pipeline's tokenizers and text encoders, and nothing else of it."""
+"""Find and load a pipeline's text side: its tokenizers, and the layers of its text encoders that it reads."""
 
 from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 
 from .. import _libraries, models
 from .._weights import checkpoints, finding
 from ..errors import RunError, UsageError
 from ..models import ModelFiles
-from .language_models import shortened
 
 if TYPE_CHECKING:
     from ..devices import Compute
 
-_VOCABULARIES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json", "vocab.txt")
+_VOCABULARY_FILES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json", "vocab.txt")
 _TOKENIZER_FILES = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     *("chat_template.jinja", "chat_template.json"),
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
-    *_VOCABULARIES,
+    *_VOCABULARY_FILES,
 )
+# Causal decoders whose last hidden state is their last layer's output, after a norm.
+_LANGUAGE_MODELS = ("gemma", "gemma2", "llama", "mistral", "qwen2", "qwen2_5_vl_text", "qwen3")
 
 
 class TextSide:
@@ -47,7 +49,7 @@ class TextSide:
 
     @cached_property
     def encoders(self) -> dict[str, ModelFiles]:
-        """Tens of gigabytes, so they are fetched last, once nothing else can refuse the pipeline."""
+        """The weights can be tens of gigabytes, so they are fetched last, after all other checks."""
         return {part: models.locate(self._source, [part], revision=self._revision) for part in self._configs}
 
     def fetch_all_but_weights(self) -> None:
@@ -67,12 +69,12 @@ class TextSide:
             names = [f"{part}/{name}" for name in _TOKENIZER_FILES]
             files = finding.locate_optional(self._source, names, self._revision)
             # Without a vocabulary, transformers would build an empty one. ByT5 alone needs none.
-            if not files or not (class_name == "ByT5Tokenizer" or files[-1].name in _VOCABULARIES):
+            if not files or not (class_name == "ByT5Tokenizer" or files[-1].name in _VOCABULARY_FILES):
                 raise UsageError(f"{self._source}/{part} has no vocabulary. Give a complete pipeline.")
             self.tokenizers[part] = ModelFiles(f"{self._source}/{part}", files[0].parent, files)
 
     def build(self, parts: Mapping[str, Any]) -> Any:
-        """The pipeline with these parts, and None for all others."""
+        """Build the pipeline with these parts, and None for all others."""
         arguments = {}
         for name, parameter in inspect.signature(self.pipeline_class).parameters.items():
             if name in self._index and name not in self._parts:
@@ -94,9 +96,9 @@ class TextSide:
         }
 
     def load_encoders(self, compute: Compute, layers: Mapping[str, int]) -> dict[str, Any]:
-        """`layers` says how many to load of each language model that is to be shortened."""
+        """`layers` says how many layers to load of each language model. Other encoders load whole."""
         classes = self._classes | {part: shortened(self._classes[part], layers[part]) for part in layers}
-        self._require_room(compute, sum(self._weights(part, classes[part]) for part in self.encoders))
+        self._require_memory(compute, sum(self._count_weights(part, classes[part]) for part in self.encoders))
         encoders = {}
         for part, files in self.encoders.items():
             if classes[part].__name__.endswith("T5EncoderModel"):
@@ -106,10 +108,10 @@ class TextSide:
             # Only hidden states are used. A batch's logits and its key-value cache would take gigabytes.
             model.config.get_text_config().use_cache = False
             if hasattr(model, "lm_head"):
-                model.lm_head = torch.nn.Identity()
+                model.lm_head = nn.Identity()
         return encoders
 
-    def _weights(self, part: str, cls: Any) -> int:
+    def _count_weights(self, part: str, cls: Any) -> int:
         """How many values of this part go to the device."""
         if cls is not self._classes[part]:
             with torch.device("meta"):
@@ -117,19 +119,19 @@ class TextSide:
         paths = (path for path in self.encoders[part].files if path.suffix in (".safetensors", ".bin"))
         return sum(math.prod(shape) for path in paths for shape in checkpoints.read_shapes(path).values())
 
-    def _require_room(self, compute: Compute, weights: int) -> None:
-        """A CPU that runs out of memory kills the process without a word."""
+    def _require_memory(self, compute: Compute, weights: int) -> None:
+        """Check before loading: a process that runs out of host memory is killed with no message."""
         needed = compute.dtype.itemsize * weights
         if needed <= compute.memory:
             return
-        if compute.dtype != compute.run_dtype:  # the float32 retry, which the loop can do without
+        if compute.dtype != compute.run_dtype:  # the float32 retry, which is optional
             raise MemoryError
-        narrower = "Pass --dtype bf16, which halves that, or use" if compute.dtype.itemsize > 2 else "Use"
+        advice = "Pass --dtype bf16, which halves that, or use" if compute.dtype.itemsize > 2 else "Use"
         other = "" if compute.device.type == "cpu" else ", such as --device cpu --dtype bf16"
         raise RunError(
             f"The text encoders of {self.name} need {needed / 1e9:.3g} GB on every rank, and "
             f"{compute.device} has {compute.memory / 1e9:.3g} GB. "
-            f"{narrower} a device with more memory{other}."
+            f"{advice} a device with more memory{other}."
         )
 
 
@@ -148,3 +150,49 @@ def _class_named(library: str, name: str, source: str) -> Any:
             f"If a later version has it, run `pip install -U {library}`."
         )
     return getattr(module, name)
+
+
+def is_language_model(config: Any) -> bool:
+    return config.get_text_config().model_type in _LANGUAGE_MODELS
+
+
+def shortened(model_class: Any, layers: int) -> Any:
+    """A subclass with the first `layers` layers, and no head or vision tower. No other weights are read.
+
+    Its hidden states keep their numbers. The missing ones are None, so that reading one is an error.
+    """
+
+    def __init__(self: Any, config: Any, **options: Any) -> None:
+        model_class.__init__(self, config, **options)
+        path, decoder = next(entry for entry in self.named_modules() if hasattr(entry[1], "embed_tokens"))
+        unread = [f"layers.{number}" for number in range(layers, len(decoder.layers))]
+        if unread:
+            del decoder.layers[layers:]
+            decoder.norm = nn.Identity()  # or it would be applied to what is now the last hidden state
+            unread.append("norm")
+        for parent, name in _modules_outside(self, path):
+            if name != "lm_head" or not config.tie_word_embeddings:  # a tied head has no weights of its own
+                setattr(parent, name, nn.Identity())
+                unread.append(name)
+        # Older releases of transformers read a list from the class, and newer ones a set from the model.
+        patterns = [rf"(^|\.){name}\." for name in unread]
+        patterns += model_class._keys_to_ignore_on_load_unexpected or []
+        type(self)._keys_to_ignore_on_load_unexpected = patterns
+        vars(self).get("_keys_to_ignore_on_load_unexpected", set()).update(patterns)
+
+    def forward(self: Any, *inputs: Any, **options: Any) -> Any:
+        output = model_class.forward(self, *inputs, **options)
+        if layers == (whole := self.config.get_text_config().num_hidden_layers):
+            return output
+        return type(output)(hidden_states=(*output.hidden_states, *[None] * (whole - layers)))
+
+    # transformers looks up many settings by a model's class name and module.
+    members = {"__init__": __init__, "forward": forward, "__module__": model_class.__module__}
+    return type(model_class.__name__, (model_class,), members)
+
+
+def _modules_outside(module: nn.Module, path: str) -> Iterator[tuple[nn.Module, str]]:
+    """The parent and the name of each module that is neither above nor below the one at `path`."""
+    for step in filter(None, path.split(".")):
+        yield from [(module, name) for name, _ in module.named_children() if name != step]
+        module = getattr(module, step)

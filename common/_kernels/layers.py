@@ -1,4 +1,4 @@
-"""Triton kernels for what lies between an encoder's convolutions: bias, residual, GroupNorm, SiLU.
+"""Triton kernels for the layers between an encoder's convolutions: bias, residual, norm, SiLU, attention.
 
 Activations are contiguous (images, pixels..., channels). Image sizes are run-time arguments, so a new size
 compiles nothing. Grids have one axis, since CUDA's other two end at 65,535. Loops are
@@ -16,11 +16,17 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from .launching import launch
+from . import launch
 
 _TILE = 4096  # elements that a program holds at once
 _MAX_BLOCKS = 256  # `measure` gathers an image's statistics in at most this many blocks of pixels
-_MIN_TILES = 8  # to a block, so that the statistics stay small beside the data
+_MIN_TILES = 8  # in a block, so that the statistics are much smaller than the data
+_MAX_LOGITS = 2**26  # that `attend` holds at once: 256 MiB
+_SOFTMAX_WIDTH = 2048  # logits that a program holds at once
+_HAS_OUT_DTYPE = hasattr(torch.ops.aten.bmm, "dtype")  # since torch 2.8
+
+
+# GroupNorm, for the image encoder.
 
 
 class Measured(NamedTuple):
@@ -33,7 +39,7 @@ class Measured(NamedTuple):
 
     @staticmethod
     def allocate(values: Tensor, blocks: int, pending: Tensor | None = None) -> "Measured":
-        """With room for the statistics, which a kernel is to fill."""
+        """Allocate the statistics. A kernel fills them."""
         moments = values.new_empty((len(values), blocks, 2, values.shape[-1]), dtype=torch.float32)
         return Measured(values, pending, moments, moments.new_empty((len(values), blocks)))
 
@@ -184,3 +190,99 @@ def normalise(x: Measured, norm: nn.GroupNorm, *, silu: bool = True, in_place: b
         pixels, tiles, channels, rows, width,
     )  # fmt: skip
     return out
+
+
+# RMS norm, for the causal encoder.
+
+
+@triton.jit(do_not_specialize=["pixels"])
+def _rms_kernel(
+    values, bias, residual, gamma, out, pixels,
+    CHANNELS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    channel = tl.arange(0, WIDTH)[None, :]
+    at, inside = row * CHANNELS + channel, (row < pixels) & (channel < CHANNELS)
+    x = tl.load(values + at, inside, other=0.0).to(tl.float32)
+    if bias is not None:
+        x += tl.load(bias + channel, channel < CHANNELS, other=0.0).to(tl.float32)
+    if residual is not None:
+        x += tl.load(residual + at, inside, other=0.0).to(tl.float32)
+        tl.store(values + at, x.to(values.dtype.element_ty), inside)
+    if out is not None:
+        x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / CHANNELS + 1e-24)
+        x *= tl.load(gamma + channel, channel < CHANNELS, other=0.0).to(tl.float32)
+        tl.store(out + at, (x * tl.sigmoid(x)).to(out.dtype.element_ty), inside)
+
+
+def add_and_activate(
+    values: Tensor, bias: Tensor | None, residual: Tensor | None, gamma: Tensor | None, out: Tensor | None
+) -> None:
+    """Write SiLU(RMS norm) of the three terms' sum to `out`. With a residual, leave the sum in `values`.
+
+    Tensors are contiguous (clips, pixels..., channels), but `out` may have gaps between its clips.
+    """
+    if out is not None and not out.is_contiguous():
+        for clip in range(len(values)):
+            add_and_activate(
+                values[clip], bias, None if residual is None else residual[clip], gamma, out[clip]
+            )
+        return
+    channels, pixels = values.shape[-1], values.shape[:-1].numel()
+    width = triton.next_power_of_2(channels)
+    rows = max(1, _TILE // width)
+    programs = triton.cdiv(pixels, rows)
+    launch(_rms_kernel, programs, values, bias, residual, gamma, out, pixels, channels, rows, width)
+
+
+# Attention with one wide head, as in the middle block of both encoders.
+
+
+@triton.jit
+def _softmax_kernel(logits, out, columns, scale, WIDTH: tl.constexpr):
+    first = tl.program_id(0).to(tl.int64) * columns
+    top = tl.full((), float("-inf"), tl.float32)
+    total = tl.zeros((), tl.float32)
+    step = 0
+    while step * WIDTH < columns:
+        column = step * WIDTH + tl.arange(0, WIDTH)
+        x = tl.load(logits + first + column, column < columns, other=float("-inf")).to(tl.float32)
+        new_top = tl.maximum(top, tl.max(x))
+        total = total * tl.exp((top - new_top) * scale) + tl.sum(tl.exp((x - new_top) * scale))
+        top = new_top
+        step += 1
+    while step > 0:
+        step -= 1
+        column = step * WIDTH + tl.arange(0, WIDTH)
+        x = tl.load(logits + first + column, column < columns, other=float("-inf")).to(tl.float32)
+        weights = tl.exp((x - top) * scale) * (1.0 / total)
+        tl.store(out + first + column, weights.to(out.dtype.element_ty), column < columns)
+
+
+def softmax(logits: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    """softmax(scale * logits) over the last axis, computed in float32 and written once, in `dtype`."""
+    out = torch.empty_like(logits, dtype=dtype)
+    launch(_softmax_kernel, logits.shape[:-1].numel(), logits, out, logits.shape[-1], scale, _SOFTMAX_WIDTH)
+    return out
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """One head as two matrix products, on a few images or rows at once. Fused attention is slower here."""
+    images, tokens, _ = query.shape
+    images_at_once, rows_at_once = max(1, _MAX_LOGITS // tokens**2), max(1, _MAX_LOGITS // tokens)
+    out = torch.empty_like(value)
+    for image in range(0, images, images_at_once):
+        some = slice(image, image + images_at_once)
+        for row in range(0, tokens, rows_at_once):
+            rows = slice(row, row + rows_at_once)
+            weights = softmax(_logits(query[some, rows], key[some]), scale, value.dtype)
+            torch.bmm(weights, value[some], out=out[some, rows])
+    return out
+
+
+def _logits(query: Tensor, key: Tensor) -> Tensor:
+    """In float32: half precision would overflow, or round away the differences that softmax sees."""
+    if _HAS_OUT_DTYPE and query.is_cuda and query.dtype != torch.float32:
+        return torch.bmm(query, key.mT, out_dtype=torch.float32)
+    logits = query.new_empty((*query.shape[:2], key.shape[1]), dtype=torch.float32)
+    return torch.bmm(query.float(), key.float().mT, out=logits)  # Autocast leaves the `out` form alone.

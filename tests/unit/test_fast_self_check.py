@@ -103,6 +103,18 @@ def test_no_room_for_float32_halves_a_batch_and_at_last_ends_the_fast_path(caplo
     assert check.failed == ("does not fit" in caplog.text) == (items == 1)
 
 
+def test_a_fast_path_that_cannot_be_compared_in_float32_is_given_up(caplog):
+    ones = torch.ones(2, 3, dtype=torch.bfloat16)
+
+    def stock(items):
+        if (result := ones[items] * 1).dtype == torch.float32:
+            raise RuntimeError("no float32 kernel")
+        return result
+
+    assert torch.equal(SelfCheck("Encoder").run(lambda: 2 * ones, stock, 2, 0), ones)
+    assert "no float32 kernel" in caplog.text
+
+
 def test_float32_needs_room_for_one_item_only():
     ones = torch.ones(8, 3, dtype=torch.bfloat16)
     answer = ones * (1 + 2 / 128)

@@ -1,1 +1,1 @@
-"""Run from the repository's root, on Linux: python -m benchmarks.speed, .scale or .bookkeeping."""
+"""Run from the repository's root, on Linux: python -m benchmarks.speed, and so on for each public module."""

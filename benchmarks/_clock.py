@@ -25,7 +25,7 @@ class Clock:
 
 
 def now() -> float:
-    """Once the device has done all that it was given, on the clock that dates files."""
+    """Wait for the device, then return the time on the clock that file times use."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.time()

@@ -15,7 +15,7 @@ Against = Annotated[
 
 
 class Cost(NamedTuple):
-    """Of one run. Python's start and the import of torch are not in it."""
+    """The cost of one run, without Python's start and the import of torch."""
 
     items: int  # that reached the model
     seconds: float
@@ -25,7 +25,7 @@ class Cost(NamedTuple):
 
 
 def checkouts(against: Path | None) -> dict[str, Path]:
-    """By the name that a table gives each."""
+    """The checkouts to measure, by their names in a table."""
     if against and not (against / "common/loop.py").is_file():
         raise typer.BadParameter(f"{against} is not a checkout of featcache: it has no common/loop.py.")
     return ({"other": against.resolve()} if against else {}) | {"this": ROOT}

@@ -1,4 +1,4 @@
-"""Images, captions and clips to measure with. No two are equal, as the loop encodes a repeat once."""
+"""Images, captions and clips to measure with. All differ, because the loop encodes equal items only once."""
 
 import io
 import json
@@ -28,7 +28,7 @@ def name(index: int) -> str:
 
 
 def write_folder(folder: Path, suffix: str, count: int, content: Callable[[int], bytes]) -> Path:
-    """Add those of the first `count` files that are missing."""
+    """Write whichever of the first `count` files are missing."""
 
     def add(first: int) -> None:
         for index in range(first, count, 16):
@@ -64,7 +64,7 @@ def caption(index: int, warm_up: int = 0) -> str:
     """About 32 tokens on average, with a long tail.
 
     The warm-up captions come first and are the longest, so a program that sorts by length also starts
-    with them, and what is timed is the whole spread of lengths.
+    with them, and the timed captions cover all lengths.
     """
     draw = random.Random(index)
     if index < warm_up:

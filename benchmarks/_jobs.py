@@ -16,8 +16,8 @@ Device = Literal["cuda", "cpu"]
 class Size(NamedTuple):
     model: str  # a size of the stand-in
     shape: tuple[int, ...]  # an image's side, or a clip's frames, height and width
-    ours: tuple[int, int]  # the items that warm up, at least a batch, and those that are timed
-    baseline: tuple[int, int]  # the first of the same items: at a tenth of the rate, all would take too long
+    ours: tuple[int, int]  # the number of warm-up items (at least a batch), and of timed items
+    baseline: tuple[int, int]  # fewer of the same items, because a baseline is much slower
     batch_size: int = 0  # ours, where the default would leave too few batches
 
 
@@ -25,7 +25,7 @@ class Job(NamedTuple):
     script: str
     flags: str
     baseline: str  # a module of benchmarks.baselines
-    model: str  # of MODELS
+    model: str  # a key of MODELS
     gpu: Size
     cpu: Size
     tiny: Size

@@ -13,7 +13,7 @@ _WORKERS = 2
 
 
 class _Epoch(IterableDataset[int]):
-    """Looks up what an epoch would, without the files. Each worker then gives its private memory."""
+    """Reads the lists as an epoch would, but no files. Each worker then reports its private memory."""
 
     def __init__(self, data: InternalDataSigma) -> None:
         self._data = data

@@ -50,7 +50,7 @@ def describe(device: str, folder: Path) -> str:
 
 
 def gpu_busy() -> float | None:
-    """The share of the last moment in which a kernel ran, by NVML. None without nvidia-smi."""
+    """The GPU's utilisation as NVML reports it. None without nvidia-smi."""
     card = f"--id=GPU-{torch.cuda.get_device_properties(0).uuid}"
     query = ["nvidia-smi", card, "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]
     try:

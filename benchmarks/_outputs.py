@@ -40,7 +40,7 @@ def zero_padding(features: Features) -> Features:
 
 
 def difference(features: Features, reference: Features) -> float:
-    """That of the worst tensor: the relative L2 error or, for integers, the share that differ."""
+    """The worst tensor's relative L2 error or, for integers, the share of values that differ."""
     errors = []
     for key, expected in reference.items():
         if expected.is_floating_point():
@@ -67,7 +67,7 @@ def _read_one(job: Job, output: Path, index: int) -> Features:
 
 
 def _member(output: Path, member: str) -> bytes:
-    """Ours lies in a tar, and a baseline's is a file."""
+    """An output's bytes. Ours is a member of a tar, and a baseline's is a file."""
     for path in sorted(output.glob("*.tar")):
         with tarfile.open(path) as tar:
             if member in tar.getnames() and (file := tar.extractfile(member)):

@@ -22,7 +22,7 @@ class Failed(Exception):
 
 
 class Run(NamedTuple):
-    launched: float  # on the clock that dates files
+    launched: float  # on the clock that file times use
     output: str
 
     @property
@@ -39,7 +39,7 @@ def run_python(
     """Calls `watch` once a second until the program ends."""
     command = [sys.executable, *map(str, arguments)]
     variables = {**os.environ, "HF_HUB_OFFLINE": "1", **(environment or {})}
-    os.sync()  # or this program would wait for the last one's writes
+    os.sync()  # otherwise this program would wait for the previous one's writes
     with tempfile.TemporaryFile("w+") as log:
         launched = time.time()
         with subprocess.Popen(command, cwd=ROOT, env=variables, stdout=log, stderr=log) as child:
@@ -55,7 +55,7 @@ def run_python(
 
 
 def tree_memory(process: psutil.Process) -> int:
-    """Of a process and its workers, with each shared page divided among its users (PSS)."""
+    """The memory of a process and its workers, with each shared page divided among its users (PSS)."""
     total = 0
     for each in [process, *process.children(recursive=True)]:
         with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # it is ending

@@ -20,7 +20,7 @@ from ._processes import Failed, run_python, tree_memory
 from ._scripts import TEXT, path_flags
 from .baselines.plan import Plan
 
-_COMPARED = 4  # the baseline's last items, which are held against ours
+_COMPARED = 4  # the baseline's last items, which are compared with ours
 _CAPTIONS_PER_TAR = 1000  # as the scripts write them. A tar has one writer, so this limits large features.
 
 
@@ -135,7 +135,7 @@ class Bench:
         if (started := figures["started"]) is None:
             raise Failed(f"The warm-up took all {count} items, so none was timed:\n{run.output}")
         ended = _outputs.last_write(self._output)
-        rate = (count - figures["untimed"]) / max(ended - started, 1e-3)  # file times are no finer
+        rate = (count - figures["untimed"]) / max(ended - started, 1e-3)  # the resolution of file times
         shares = [share for moment, share in busy.items() if started < moment < ended]
         return Side(
             rate=rate,

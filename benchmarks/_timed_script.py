@@ -1,4 +1,4 @@
-"""Run a script as it is, with a clock on its batches; then, if asked, its model alone on the same batches."""
+"""Run a script unchanged and time its batches. If asked, then time its model alone on the same batches."""
 
 import json
 import sys
@@ -20,7 +20,7 @@ _CHEAP_TO_COPY = 1 << 20  # bytes
 
 
 class Batches:
-    """The timed batches, to replay. Tokens are kept as they are; pixels cost the same whatever they show."""
+    """The timed batches, to replay. All tokens are kept, but only one batch of pixels for each shape."""
 
     def __init__(self) -> None:
         self._kept: list[tuple[Encode, Tensors]] = []

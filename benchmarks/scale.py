@@ -24,7 +24,7 @@ from ._scripts import LATENTS, path_flags
 from ._tables import Table, choose, figure, size
 
 _PARTS = ("files", "sources", "loader")
-_REPEATS = 3  # of whatever leaves the disk as it was; the median counts
+_REPEATS = 3  # of each run that changes nothing on the disk; the median is reported
 _image = partial(_inputs.plain_image, file_bytes=_inputs.IMAGE_BYTES)
 
 

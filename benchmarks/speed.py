@@ -27,7 +27,7 @@ def main(
         list[str] | None, typer.Argument(help=f"all, or some of {', '.join(JOBS)}. Default: the first seven.")
     ] = None,
     setting: Annotated[Setting | None, typer.Option(help="Default: gpu if there is one, else cpu.")] = None,
-    reference: Annotated[bool, typer.Option("--reference", help="Hold both sides against float32.")] = False,
+    reference: Annotated[bool, typer.Option("--reference", help="Compare both sides with float32.")] = False,
     compiled: Annotated[
         bool, typer.Option("--compile", help="Also run the SD VAE's baseline under torch.compile.")
     ] = False,

@@ -35,5 +35,5 @@ def load_pt(path: StrPath, *keys: str) -> dict[str, torch.Tensor]:
 
 
 def is_litter(name: str) -> bool:
-    """Hidden files, and outputs that an extractor has set aside as stale."""
+    """Whether this is a hidden file, or an output that an extractor has renamed to *.stale."""
     return name.startswith(".") or name.endswith(".stale")

@@ -7,7 +7,7 @@ from ._files import StrPath, reading
 
 
 def load_image(path: StrPath) -> Image.Image:
-    """The first frame in RGB: upright, deep samples scaled to 8 bits, transparency laid over white."""
+    """The first frame in RGB: rotated by EXIF, scaled to 8 bits, with transparency laid over white."""
     with reading(path), open_image(path) as stored:
         stored.load()
         return upright(over_white(*split_alpha(to_8_bits(stored))), orientation_of(stored)).copy()

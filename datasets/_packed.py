@@ -1,7 +1,7 @@
 """Per-item lists that stay small, and that forked DataLoader workers share.
 
 Reading a Python object writes to its reference count, so each worker ends up with its own copy of a list
-of strings. Here the rows lie in one buffer, and a value is built when it is asked for.
+of strings. Here the rows are stored in one buffer, and a value is built when it is asked for.
 """
 
 from __future__ import annotations
@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-_BLOCK = 16  # neighbours repeat their field names and most of a path, so they are compressed together
+_BLOCK = 16  # rows that are compressed together, since they repeat their field names and most of a path
 
 
 class PackedRows:
-    """Rows made of built-in types, end to end in one buffer."""
+    """Rows of built-in types, compressed into one buffer."""
 
     def __init__(self, rows: Iterable[Any]) -> None:
         self._buffer = bytearray()
@@ -46,7 +46,7 @@ class PackedRows:
 
 
 class Column(MutableSequence[Any]):
-    """A list of `value_of(row)` for each packed row; of the rows themselves without `value_of`.
+    """A list of `value_of(row)` for each packed row. Without `value_of`, it lists the rows themselves.
 
     Appended values are kept after the packed ones. Any other edit first unpacks this column.
     """
@@ -117,7 +117,7 @@ class Column(MutableSequence[Any]):
 
 
 def take(values: Sequence[Any], indices: np.ndarray) -> Sequence[Any]:
-    """The values at `indices`; still packed if they were."""
+    """The values at `indices`. Packed values stay packed."""
     if not isinstance(values, Column) or values._plain:
         return [values[index] for index in indices]
     taken = Column(values._rows, values._value_of)

@@ -1,4 +1,4 @@
-"""What the PixArt loaders share: the per-item lists, swapping bad items, and reading features."""
+"""What the PixArt loaders share: the per-item lists, replacing bad items, and reading features."""
 
 from __future__ import annotations
 
@@ -42,9 +42,10 @@ _PER_ITEM_LISTS = (
 
 
 class PixArtData(Dataset[Item]):
-    """PixArt's own subclasses skip `__init__` and set some of the lists, as plain lists.
+    """The base of the PixArt loaders.
 
-    So the public methods use only the original's attributes, and those that have a default here.
+    PixArt's own subclasses skip `__init__`, and set some of the lists as plain lists. So the public
+    methods use only the original's attributes, and those that have a default here.
     """
 
     strict = False
@@ -122,7 +123,7 @@ class PixArtData(Dataset[Item]):
                 setattr(self, name, take(values, kept))
 
     def set_epoch(self, epoch: int) -> None:
-        """For trainers that call it: nothing here depends on the epoch."""
+        """Does nothing. It exists for trainers that call it."""
 
     @staticmethod
     def vae_feat_loader(path: StrPath) -> torch.Tensor:
@@ -132,7 +133,7 @@ class PixArtData(Dataset[Item]):
         return mean + std * torch.randn(mean.shape, dtype=mean.dtype)
 
     def load_ori_img(self, img_path: StrPath) -> torch.Tensor:
-        """A 256 px centre crop, from 0 to 1."""
+        """A 256 px centre crop, with values from 0 to 1."""
         return TF.to_tensor(TF.center_crop(TF.resize(load_image(img_path), 256), 256))
 
     def load_json(self, file_path: StrPath) -> list[Row]:
@@ -151,7 +152,7 @@ class PixArtData(Dataset[Item]):
         return rows
 
     def _kept_rows(self, paths: list[str]) -> Iterator[Row]:
-        # load_json holds a whole list in memory, so it is called only where a subclass has its own.
+        # load_json holds a whole list in memory, so it is called only if a subclass overrides it.
         overridden = type(self).load_json is not PixArtData.load_json
         for path in paths:
             streamed = read_pixart_list(path, self._max_ratio, self._needs_sides)

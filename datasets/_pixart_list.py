@@ -18,7 +18,7 @@ def read_pixart_list(path: StrPath, max_ratio: float, needs_sides: bool) -> Iter
 
 def refuse_shared_names(rows: Sequence[Row], name_of: Callable[[str, str], str]) -> None:
     """Raise if two different images would be given the same features."""
-    # Sorted hashes take 8 bytes an item, where a dictionary of names would take as much as the list.
+    # Sorted hashes take 8 bytes an item. A dictionary of names would take as much memory as the list.
     hashes = np.fromiter((hash(name_of(row["path"], "")) for row in rows), np.int64, len(rows))
     order = np.argsort(hashes, kind="stable")
     repeats = np.flatnonzero(np.diff(hashes[order]) == 0)
@@ -35,7 +35,7 @@ def refuse_shared_names(rows: Sequence[Row], name_of: Callable[[str, str], str])
 
 
 def _clean(row: Row, max_ratio: float, needs_sides: bool) -> Row:
-    """Like the extractors, it asks only for the fields that will be used."""
+    """Check and convert a row. As in the extractors, only the fields that will be used are required."""
     for name in ("ratio", "height", "width"):
         try:
             number = number_field(row, name)

@@ -23,7 +23,7 @@ class Prompt:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """Equal for prompts that can share a batch. A few pipelines have ragged rows and no mask for them."""
+        """Equal for prompts that can share a batch. A few pipelines give varying lengths and no mask."""
         return tuple(
             (name, self.padding[name], *tensor.shape[1:]) if name in self.padding else (name, *tensor.shape)
             for name, tensor in self.tensors.items()
@@ -36,7 +36,7 @@ def load(data: bytes) -> Prompt:
     try:
         tensors = safetensors.torch.load(data)
     except safetensors.SafetensorError as error:
-        raise ValueError(f"it is not a whole safetensors file ({error})") from error
+        raise ValueError(f"it is not a complete safetensors file ({error})") from error
     header = json.loads(
         data[8 : 8 + int.from_bytes(data[:8], "little")]
     )  # the library reads it only from disk

@@ -1,4 +1,4 @@
-"""Which share of the data this process takes."""
+"""This process's rank and the number of ranks, which decide its part of the data."""
 
 from __future__ import annotations
 

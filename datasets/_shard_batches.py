@@ -105,7 +105,7 @@ def _read_caption(file: io.BufferedReader, member: Member) -> str:
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     with suppress(UnicodeError):
         caption = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-        if "\0" not in caption:  # UTF-16 without its mark passes for UTF-8 with these between the letters
+        if "\0" not in caption:  # UTF-16 without a byte-order mark decodes as UTF-8, with NULs in it
             return caption.strip()
     raise ValueError(
         f"the caption {member.name} is neither UTF-8 nor UTF-16 with a byte-order mark. "

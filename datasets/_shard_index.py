@@ -24,7 +24,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class LatentScale:
-    """`scale` and `shift` hold one number, or one for each channel of the latent folded by `patch`."""
+    """`scale` and `shift` hold one number, or one for each channel after pixel_unshuffle by `patch`."""
 
     scale: list[float]
     shift: list[float]
@@ -42,7 +42,7 @@ class LatentScale:
 
 
 def read_index(root: str) -> tuple[list[Shard], LatentScale | None]:
-    """The shards that have samples, and the scale unless they hold only text."""
+    """The shards that have samples, and the latents' scale. Shards with only text have no scale."""
     path = os.path.join(root, "index.json")
     with reading(path), open(path, "rb") as file:
         index = json.load(file)

@@ -18,7 +18,7 @@ Batch = list[Sample]
 
 
 def run_of(shards: Iterable[Shard], start: int, stop: int) -> Iterator[Sample]:
-    """Samples `start` up to `stop` of the shards laid end to end."""
+    """Samples `start` up to `stop`, counted through all the shards in order."""
     for shard in shards:
         if max(start, 0) < min(stop, shard.samples):
             yield from samples_between(shard, start, stop)
@@ -26,7 +26,7 @@ def run_of(shards: Iterable[Shard], start: int, stop: int) -> Iterator[Sample]:
 
 
 class Survey:
-    """Every sample's place and shape, in eight bytes: enough to cut all of them into batches beforehand."""
+    """Every sample's position and shape, in eight bytes, so that all batches can be planned in advance."""
 
     def __init__(self, shards: Sequence[Shard], batch_size: int) -> None:
         self._batch_size = batch_size
@@ -41,7 +41,7 @@ class Survey:
         self.batches = int(np.ceil(self._counts / batch_size).sum())
 
     def samples_of(self, shards: Sequence[Shard], turn: int, batches: range) -> Iterator[Sample]:
-        """The samples of these batches, with the shards laid end to end in a ring that starts at `turn`."""
+        """The samples of these batches. The sequence of samples starts at `turn`, and wraps around."""
         ends = np.cumsum([shard.samples for shard in shards])
         places = (self._places(shards, turn, batches) + turn) % ends[-1]
         for number, group in groupby(places, key=lambda place: ends.searchsorted(place, "right")):
@@ -52,8 +52,11 @@ class Survey:
                     yield next(samples_from(shard, file, offset))
 
     def _places(self, shards: Sequence[Shard], turn: int, batches: range) -> np.ndarray:
-        """A batch is the next `batch_size` samples of a shape. Batches are numbered by their first samples,
-        so that a range of them lies close together. Numbers past the last batch start again."""
+        """The positions of these batches' samples in the sequence.
+
+        A batch is the next `batch_size` samples of one shape. Batches are numbered by their first samples,
+        so that consecutive batches are close together on the disk. Numbers past the last batch wrap around.
+        """
         size = self._batch_size
         shapes = np.roll(np.concatenate([self._shapes[shard] for shard in shards]), -turn)
         by_shape = np.split(np.argsort(shapes, kind="stable"), np.cumsum(self._counts)[:-1])
@@ -74,7 +77,7 @@ def shuffled(samples: Iterable[Sample], buffer_size: int, rng: random.Random) ->
 
 
 def full_batches(samples: Iterable[Sample], size: int) -> Generator[Batch, None, tuple[int, list[Batch]]]:
-    """Yields batches of one shape each. Returns their number, and the unfilled ones from the largest down."""
+    """Yields full batches of one shape each. Returns their number, and the short batches, largest first."""
     waiting: dict[Hashable, Batch] = defaultdict(list)
     count = 0
     for sample in samples:

@@ -1,4 +1,4 @@
-"""Find the samples of a WebDataset tar by their headers, and read a member when it is wanted."""
+"""Find the samples of a WebDataset tar by their headers, and read a member when it is needed."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Member(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Where a sample lies. It holds none of the data, so a buffer of video samples is as small as any."""
+    """Where a sample is stored. It holds no data, so the shuffle buffer stays small even for videos."""
 
     shard: Shard
     key: str
@@ -43,7 +43,7 @@ class Sample(NamedTuple):
 
 @contextmanager
 def opened(shard: Shard) -> Iterator[io.BufferedReader]:
-    """The shard's file. Any error while it is open names it."""
+    """Open the shard's file, and add its path to any error raised while it is open."""
     with reading(shard.path), open(shard.path, "rb") as file:
         if os.fstat(file.fileno()).st_size != shard.size:
             raise ValueError("it has changed since this reader was made")
@@ -66,7 +66,7 @@ def samples_between(shard: Shard, start: int, stop: int) -> Iterator[Sample]:
 
 
 def samples_from(shard: Shard, file: io.BufferedReader, offset: int) -> Iterator[Sample]:
-    """The samples from the header at `offset` on: neighbours with one key, of which one is a feature."""
+    """The samples from `offset` on. A sample is consecutive members with one key, including a feature."""
     for key, group in groupby(_headers(file, offset), key=itemgetter(0)):
         headers = list(group)
         members = {}
@@ -103,19 +103,19 @@ def _headers(file: io.BufferedReader, offset: int) -> Iterator[tuple[str, str, t
         stem, _, suffix = base.partition(".")
         if stem and header.isfile():
             yield folder + slash + stem, suffix, header
-    # tarfile also takes a cut or garbled header for the end.
+    # tarfile treats a truncated or damaged header as the end of the tar.
     file.seek(tar.offset)
     if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise ValueError(f"it is cut short or damaged at byte {tar.offset}")
 
 
 def _prompt_shape(file: io.BufferedReader, member: Member) -> Hashable:
-    """From the member's header alone, which safetensors reads only from a file of its own."""
+    """The prompt's shape, from its header. safetensors cannot read a header from inside a tar."""
     file.seek(member.offset)
     length = int.from_bytes(file.read(8), "little")
     with reading(member.name):
         if length > member.size - 8:
-            raise ValueError("it is not a whole safetensors file")
+            raise ValueError("it is not a complete safetensors file")
         return _parse_prompt_header(file.read(length))
 
 
@@ -133,7 +133,7 @@ def _array_form(file: io.BufferedReader, member: Member) -> tuple[tuple[int, ...
     try:
         return _parse_npy_header(file.readline(_LONGEST_NPY_HEADER), member.size)
     except ValueError as error:
-        raise ValueError(f"{member.name} is not a sound .npy file: {error}") from None
+        raise ValueError(f"{member.name} is not a valid .npy file: {error}") from None
 
 
 @lru_cache(maxsize=4096)  # headers repeat, and numpy takes longer to parse one than to read a small latent

@@ -51,7 +51,7 @@ class AttentionMaps(Dataset[tuple[str, torch.Tensor]]):
 
 
 def _open(path: str) -> Any:
-    """Without a lock: a finished file never changes, and some network file systems have none to give."""
+    """Open without a lock. A finished file never changes, and some network file systems have no locks."""
     import h5py
 
     return h5py.File(path, "r", locking=False)

@@ -17,7 +17,7 @@ _QUIET_LOSS = 0.02  # the share of an epoch that may be left out without a warni
 class BucketBatchSampler(Sampler[list[int]]):
     """Batches of one bucket each, the same number on every rank. Pass it as a DataLoader's `batch_sampler`.
 
-    With `drop_last`, each bucket's short batch is dropped, as are batches that do not share out evenly.
+    With `drop_last`, each bucket's short batch is dropped, as are batches left over among the ranks.
     Without it, short batches stay, and up to `world_size - 1` batches are repeated to even out the ranks.
     """
 
@@ -57,7 +57,7 @@ class BucketBatchSampler(Sampler[list[int]]):
             )
         rng = np.random.default_rng([self._seed, self._epoch])
         buckets = [rng.permutation(bucket) if self._shuffle else bucket for bucket in self._buckets()]
-        # A batch is a bucket's number and a place in it: ten million items need no Python object each.
+        # A batch is kept as a bucket's number and an offset, to avoid a Python object for each item.
         counts = [self._groups(len(bucket), self.batch_size) for bucket in buckets]
         bucket_of = np.repeat(np.arange(len(buckets)), counts)
         start_of = np.concatenate([np.arange(count) * self.batch_size for count in counts])

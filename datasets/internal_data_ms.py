@@ -45,7 +45,7 @@ class InternalDataMSSigma(InternalDataSigma):
 
     def sample_subset(self, ratio: float) -> None:
         super().sample_subset(ratio)
-        if hasattr(self, "ratio_index"):  # not yet there when the constructor takes the subset
+        if hasattr(self, "ratio_index"):  # not yet set when the constructor takes the subset
             self._sort_into_buckets()
 
     def _sort_into_buckets(self) -> None:

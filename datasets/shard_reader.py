@@ -42,8 +42,8 @@ class ShardReader(IterableDataset[dict[str, Any]]):
     a pipeline's prompt tensors under their own names. T is `max_length`, or with None the length of the
     batch's longest caption. Each suffix in `members`, such as "json", adds a list of its bytes.
 
-    The shards are laid end to end, and each worker of each rank reads one run of that sequence. Every rank
-    yields `len(self)` batches. To that end `drop_last` leaves samples out; without it a few batches repeat.
+    The shards are joined into one sequence, and each worker of each rank reads one part of it. Every rank
+    yields `len(self)` batches. For that, `drop_last` leaves samples out. Without it, a few batches repeat.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class ShardReader(IterableDataset[dict[str, Any]]):
         listing = [(os.path.basename(shard.path), shard.samples) for shard in self._shards]
         self._contents = f"{self._samples} samples, checksum {zlib.crc32(ascii(listing).encode()):08x}"
 
-        # Shared with the workers, so that set_epoch reaches those that persist.
+        # Shared with the workers, so that persistent workers see set_epoch.
         self._epoch = torch.tensor(0).share_memory_()
         self._read_by_workers = torch.tensor(False).share_memory_()
         self._progress = _Progress(epoch=0)
@@ -104,8 +104,8 @@ class ShardReader(IterableDataset[dict[str, Any]]):
             return dict(self._resumed)
         if self._read_by_workers and not get_worker_info():
             raise RuntimeError(
-                "DataLoader workers read this ShardReader, and only they know how far. Use torchdata's "
-                "StatefulDataLoader, and save its state_dict()."
+                "DataLoader workers read this ShardReader, and only they know its position. "
+                "Use torchdata's StatefulDataLoader, and save its state_dict()."
             )
         return {**self._settings(), **asdict(self._progress)}
 
@@ -121,7 +121,7 @@ class ShardReader(IterableDataset[dict[str, Any]]):
         return self._samples // (self._batch_size * self.world_size)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        # Not a generator itself: the state must be this pass's even before its first batch.
+        # Not a generator, because state_dict must describe this pass even before its first batch.
         if self._resumed:
             self._require_same_settings(self._resumed)  # it may have been loaded before the workers started
         else:
@@ -141,7 +141,7 @@ class ShardReader(IterableDataset[dict[str, Any]]):
         rng = random.Random(f"{self._seed}:{progress.epoch}")
         if self._shuffle:
             rng.shuffle(shards)
-            turn = rng.randrange(self._samples)  # runs wrap around, so any sample can be the one left over
+            turn = rng.randrange(self._samples)  # start anywhere, so that any sample can be the one left out
         mine = self._batch_numbers()
         start, stop = mine.start * self._batch_size, mine.stop * self._batch_size
         if self._survey:
@@ -156,7 +156,7 @@ class ShardReader(IterableDataset[dict[str, Any]]):
             noise.set_state(torch.frombuffer(bytearray.fromhex(progress.noise), dtype=torch.uint8))
         if self._shuffle:
             samples = shuffled(samples, self._shuffle_buffer, rng)
-        # The order needs only headers, so what was served is passed over unread.
+        # The order needs only headers, so batches that were already served are skipped without reading.
         for group in islice(self._batched(samples, len(mine)), progress.served, None):
             batch = self._load(group, noise)
             progress.served += 1
@@ -169,7 +169,7 @@ class ShardReader(IterableDataset[dict[str, Any]]):
         return range(*(self.rank * len(self) + len(self) * edge // workers for edge in (worker, worker + 1)))
 
     def _batched(self, samples: Iterator[Sample], count: int) -> Iterator[list[Sample]]:
-        """Exactly `count` batches. Mixed shapes leave groups unfilled, and the largest make up the count."""
+        """Exactly `count` batches. With mixed shapes, the largest short batches make up the count."""
         full, unfilled = yield from full_batches(samples, self._batch_size)
         kept, lost = unfilled[: count - full], sum(map(len, unfilled[count - full :]))
         run = count * self._batch_size
@@ -182,7 +182,7 @@ class ShardReader(IterableDataset[dict[str, Any]]):
         yield from kept
 
     def _settings(self) -> dict[str, Any]:
-        """All that decides a worker's batches, but the epoch."""
+        """Everything that decides a worker's batches, except the epoch."""
         worker, workers = _worker_and_count()
         return {
             "world_size": self.world_size,

@@ -1,7 +1,8 @@
 #!/bin/bash
 # VAE latents as a job array: 16 shares of 8 GPUs, each requeued until it has finished.
 # Usage, from the repository's folder: sbatch examples/latents.sbatch --data-path DIR [more flags]
-# One share again: sbatch --array=3 ...; another number of shares: SHARES=4 sbatch --array=0-3 ...
+# To run one share again: sbatch --array=3 ...
+# For another number of shares, change both the count and the array: SHARES=4 sbatch --array=0-3 ...
 # Leave --overwrite out: a requeued share would start again from nothing.
 #SBATCH --job-name=latents
 #SBATCH --array=0-15

@@ -182,7 +182,7 @@ def pipeline(
         elif encoder.endswith("t5"):
             _t5(model, tokenizer, encoder, seed, size, device, wide=kind == "StableDiffusion3")
         else:
-            layers = {"Flux2": 40, "Flux2Klein": 36}.get(kind)  # as published, since they read middle ones
+            layers = {"Flux2": 40, "Flux2Klein": 36}.get(kind)  # as published: they read middle layers
             language_model(model, tokenizer, encoder, seed, size=size, device=device, layers=layers)
         config = transformers.AutoConfig.from_pretrained(model)
         widths[encoder] = config.get_text_config().hidden_size
@@ -198,7 +198,7 @@ def pipeline(
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         network = getattr(diffusers, parts.denoiser)(**denoiser)
-        for weight in network.parameters():  # some start as zeros, which would hide the prompt, or as garbage
+        for weight in network.parameters():  # some start uninitialised, or as zeros that hide the prompt
             if weight.ndim > 1:
                 torch.nn.init.normal_(weight, std=0.2)
     _save(network, folder / name)
@@ -236,7 +236,7 @@ def language_model(
         "head_dim": head_width,
         "intermediate_size": inner,
         "vocab_size": 151936 if size == "real" else len(vocabulary),
-        "initializer_range": 0.2 if size == "tiny" else 0.02,  # or so narrow a model would ignore context
+        "initializer_range": 0.2 if size == "tiny" else 0.02,  # else a narrow model ignores its context
         **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], vocabulary.pad_token_id),
     }
     vision = {"hidden_size": 8, "intermediate_size": 8}
@@ -302,5 +302,5 @@ def _t5(model: Path, tokenizer: Path, kind: str, seed: int, size: str, device: s
 
 
 def _save(part: Any, folder: Path, **options: Any) -> None:
-    with contextlib.redirect_stderr(io.StringIO()):  # the libraries draw a bar
+    with contextlib.redirect_stderr(io.StringIO()):  # the libraries draw a progress bar
         part.save_pretrained(folder, **options)

@@ -59,7 +59,7 @@ _TINY_LTX = {
     "decoder_layers_per_block": [1] * 5,
     "latent_channels": 8,
 }
-# The class, where the published model differs from its defaults, and what makes that tiny.
+# The class, the published model's settings that differ from the defaults, and the tiny model's settings.
 _CAUSAL: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "qwen": ("AutoencoderKLQwenImage", {}, _TINY_WAN),
     "wan": ("AutoencoderKLWan", {}, _TINY_WAN),
@@ -173,7 +173,7 @@ def t5(
     return _mark(Path(folder))
 
 
-_write_t5 = t5  # pyramid's argument hides the name
+_write_t5 = t5  # in pyramid(), the argument t5 hides this function
 
 
 def pyramid(
@@ -302,7 +302,7 @@ def _write_clip_tokenizer(folder: Path, pad_token: str) -> None:
 
 
 def _llamagen_tensor(name: str, shape: list[int], seed: int) -> torch.Tensor:
-    """Seeded by name, with a generator whose numbers no release of numpy changes."""
+    """Random weights seeded by `name`, from a generator that is the same in every release of numpy."""
     values = np.random.RandomState(zlib.crc32(f"{seed}:{name}".encode())).standard_normal(shape)
     if name.endswith(("bias", "codebook_used")):
         values *= 0.05 if name.endswith("bias") else 0
@@ -327,7 +327,7 @@ def _seeded(seed: int, device: str) -> Iterator[None]:
 
 
 def _save(model: Any, folder: Path, **options: Any) -> None:
-    with contextlib.redirect_stderr(io.StringIO()):  # the libraries draw a bar
+    with contextlib.redirect_stderr(io.StringIO()):  # the libraries draw a progress bar
         model.save_pretrained(folder, **options)
 
 

@@ -22,7 +22,7 @@ class Plan:
     device: str
     shape: tuple[int, ...]  # an image's side, or a clip's frames, height and width
     first: int = 0  # the items before this one are left out
-    count: int  # and those from this one on
+    count: int  # the items from this one on are left out too
     warm_up: int
     ten_crop: bool = False
     compiled: bool = False

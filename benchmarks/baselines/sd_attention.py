@@ -52,7 +52,7 @@ def chosen_layers(unet: Any) -> list[Any]:
 
 
 def _keep_scores(layer: Any) -> list[torch.Tensor]:
-    """Only this layer gives up the fused attention kernel, to show its softmax."""
+    """Make this layer keep its softmax in the list returned. The other layers still use the fused kernel."""
     kept, compute = [], layer.get_attention_scores
 
     def compute_and_keep(*arguments: Any) -> torch.Tensor:
@@ -65,7 +65,7 @@ def _keep_scores(layer: Any) -> list[torch.Tensor]:
 
 
 def _noise(name: str, shape: torch.Size) -> torch.Tensor:
-    """The original's is unseeded. This is featcache's, so that the outputs can be compared."""
+    """featcache's seeded noise, so that the outputs can be compared. The original's noise is unseeded."""
     seed = int.from_bytes(hashlib.sha256(f"0:{name}".encode()).digest()[:4], "big")
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 

@@ -22,6 +22,7 @@ class Cost(NamedTuple):
     cpu_seconds: float  # of the launching process, with its threads and without its children
     peak: int  # resident bytes of that process
     worker_peak: int  # of its largest child
+    open_tars: int  # the most that were being written at one time
 
 
 def checkouts(against: Path | None) -> dict[str, Path]:

@@ -5,6 +5,7 @@ It is started by its path and imports nothing from this package, so that it can 
 
 import json
 import math
+import os
 import resource
 import sys
 import time
@@ -28,18 +29,21 @@ def main(script: str, shapes: dict[str, list[int]], batch_size: int, runs: list[
         for name, shape in shapes.items()
     }
     feature_bytes = 2 * sum(map(math.prod, shapes.values()))
-    run_loop, encoded = common.loop.run, []
-
-    def encode(batch: Tensors) -> Tensors:
-        encoded.append(len(next(iter(batch.values()))))
-        return {name: tensor[: encoded[-1]] for name, tensor in features.items()}
+    run_loop, encoded, open_tars = common.loop.run, [], []
 
     def run_without_model(recipe: Recipe, options: Options) -> None:
+        def encode(batch: Tensors) -> Tensors:
+            encoded.append(len(next(iter(batch.values()))))
+            if isinstance(recipe.layout, common.shards.TarShards):
+                open_tars.append(sum(name.endswith(".tmp") for name in os.listdir(recipe.layout.root)))
+            return {name: tensor[: encoded[-1]] for name, tensor in features.items()}
+
         run_loop(replace(recipe, load=lambda _: encode, feature_bytes=feature_bytes), options)
 
     app = import_module(script).app
     for flags in runs:
         encoded.clear()
+        open_tars.clear()
         started, cpu_before = time.perf_counter(), time.process_time()
         with patch.object(common.loop, "run", run_without_model):
             if status := app([*flags, "--device=cpu", f"--batch-size={batch_size}"], standalone_mode=False):
@@ -51,6 +55,7 @@ def main(script: str, shapes: dict[str, list[int]], batch_size: int, runs: list[
             # getrusage's figure for this process would include the one that started it.
             "peak": 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]),
             "worker_peak": 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss,
+            "open_tars": max(open_tars, default=0),
         }
         print(f"Measured: {json.dumps(cost)}", flush=True)
 

@@ -21,7 +21,7 @@ from ._scripts import TEXT, path_flags
 from .baselines.plan import Plan
 
 _COMPARED = 4  # the baseline's last items, which are compared with ours
-_CAPTIONS_PER_TAR = 1000  # as the scripts write them. A tar has one writer, so this limits large features.
+_CAPTIONS_PER_TAR = 1000  # as the scripts write them
 
 
 class Side(NamedTuple):

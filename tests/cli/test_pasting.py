@@ -27,3 +27,11 @@ def test_the_advised_placement_works_with_the_repository_on_the_path(tmp_path, m
     place = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
     assert "4 done" in execute(sys.executable, "extract/extract_vae_latents.py", *flags, **place)
     assert "4 skipped" in execute(sys.executable, "-m", "extract.extract_vae_latents", *flags, **place)
+
+
+def test_ddts_job_runs_without_the_optional_folders(tmp_path, models):
+    optional = shutil.ignore_patterns("_sources", "_pipelines", "_kernels")
+    shutil.copytree(ROOT / "common", tmp_path / "common", ignore=optional)
+    shutil.copy(ROOT / "extract_vae_latents.py", tmp_path)
+    flags = words("--no-fast", data_path=PHOTOS, output="cache", vae=models.vae, image_size=32, device="cpu")
+    assert "4 done" in execute(sys.executable, "extract_vae_latents.py", *flags, cwd=tmp_path)

@@ -65,8 +65,8 @@ def test_an_input_on_a_disk_that_is_not_mounted_is_not_gone(shards):
     pattern = {"data_path": shards.folder / "mnt/*/data/*.tar"}
     shards.run(**pattern)
     away = shutil.move(shards.folder / "mnt/b/data", shards.folder / "away")
-    assert "out of reach" in shards.run("--repair", **pattern) and indexed(shards) == ["a.tar", "b.tar"]
-    assert "b.tar: its input is out of reach" in shards.run("--check", status=1, **pattern)
+    assert "is not mounted" in shards.run("--repair", **pattern) and indexed(shards) == ["a.tar", "b.tar"]
+    assert "b.tar: its input is on a disk that is not mounted" in shards.run("--check", status=1, **pattern)
     shutil.move(away, shards.folder / "mnt/b/data")
     shards.run("--check", **pattern)
 

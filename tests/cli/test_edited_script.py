@@ -1,0 +1,180 @@
+"""A copy of a script is edited between two runs. Its cache must not mix the features of both versions."""
+
+import importlib
+import shutil
+import sys
+
+import pytest
+
+from tests.support import PHOTOS, ROOT, finish, put, run, snapshot
+
+CROP = "common.transforms.adm_crop(image, size)"
+MIRROR = (CROP, f"{CROP}.transpose(0)")
+HARMLESS = ("encoded = 0", "encoded = 1 - 1")
+GAIN = ".flatten(1, 2) * gain"
+
+
+@pytest.fixture
+def copy_of(tmp_path, monkeypatch):
+    """Writes a script with some text replaced, always to one path, and gives its module's name."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def copy_of(script, *edits):
+        text = (ROOT / script).read_text()
+        for old, new in edits:
+            assert old in text
+            text = text.replace(old, new)
+        put(tmp_path / "my_script.py", text)
+        sys.modules.pop("my_script", None)
+        importlib.invalidate_caches()
+        return "my_script"
+
+    yield copy_of
+    sys.modules.pop("my_script", None)
+
+
+@pytest.fixture
+def edited(toy, copy_of):
+    def edited(edits, *arguments, status=0, **flags):
+        toy.trace.unlink(missing_ok=True)
+        script = copy_of("tests/toy_extractor.py", *edits)
+        return run(script, *toy.words(*arguments, **{"num_workers": 0} | flags), status=status)
+
+    return edited
+
+
+def files(toy):
+    return {path: state for path, state in snapshot(toy.output).items() if path.is_file()}
+
+
+@pytest.mark.parametrize("layout", ["files", "hdf5", "shards"])
+def test_another_crop_is_refused_and_changes_nothing(toy, edited, layout):
+    toy.fill(6, layout).run(limit=1)
+    before = files(toy)
+    output = edited([MIRROR], status=2)
+    assert "script now computes other values for" in output and "--overwrite" in output
+    assert files(toy) == before
+    assert "script or common/ has changed" in edited([MIRROR], "--check", limit=1)
+    assert "has changed" not in edited([], "--check", limit=1)
+    edited([])
+    toy.assert_right()
+
+
+@pytest.mark.parametrize("layout", ["files", "hdf5", "shards"])
+def test_a_harmless_edit_is_compared_once(toy, edited, layout):
+    toy.fill(30, layout).run()
+    assert "0 done" in edited([HARMLESS]) and 8 <= len(toy.traced("decode")) <= 9
+    for version in ([HARMLESS], []):
+        assert "has changed" not in edited(version, "--check")
+        assert "0 done" in edited(version) and not toy.trace.exists()
+
+
+def test_comments_docstrings_and_layout_cost_nothing(toy, edited):
+    toy.fill(3).run()
+    edits = [("encoded = 0", "encoded = (\n0)  # so far"), ("A rank stalls", "A rank waits")]
+    assert "has changed" not in edited(edits, "--check") + edited(edits) and not toy.trace.exists()
+
+
+def test_an_edit_inside_common_is_noticed(toy, tmp_path):
+    shutil.copytree(ROOT / "common", tmp_path / "copy/common")
+    script = put(tmp_path / "copy/tests/toy.py", (ROOT / "tests/toy_extractor.py").read_text())
+    with (tmp_path / "copy/common/transforms.py").open("a") as file:
+        file.write("\ndef adm_crop(image, size):\n    return image.transpose(0)\n")
+    toy.fill(3).run()
+    launcher = [
+        sys.executable,
+        "-c",
+        f"import runpy, sys; del sys.argv[1]; runpy.run_path('{script}', run_name='__main__')",
+    ]
+    assert "computes other values" in finish(toy.start(launcher=launcher), status=2)
+
+
+@pytest.mark.parametrize(
+    ("layout", "edit", "cause"),
+    [
+        ("shards", ('{"toy.npy": npy(f)}', '{"toy.npy": npy(f), "more.npy": npy(f)}'), "'more'"),
+        ("shards", ('"toy.npy"', '"renamed.npy"'), "'renamed'"),
+        ("files", ('npy(feature["map"])', 'npy(feature["map"].half())'), "float16"),
+        ("files", (CROP, "image.no_such_crop()"), "now fails: AttributeError"),
+        ("files", (GAIN, f"{GAIN} * 1.05"), "other values"),
+        (
+            "files",
+            ('note(f"decode {item.name}")', 'data = data if "1" in item.key[3:] else b""'),
+            "now fails",
+        ),
+        ("files", (CROP, f'image.transpose(0) if "003" in item.key else {CROP}'), "003.png"),
+    ],
+)
+def test_other_changes_to_what_is_stored_are_refused(toy, edited, layout, edit, cause):
+    toy.fill(6, layout).run()
+    assert cause in edited([edit], status=2)
+
+
+def rounding(seed):
+    """An error of 4% in 16 bits, which differs from run to run, as a large language model's does."""
+    noise = f"torch.randn(24, 8, generator=torch.Generator().manual_seed({seed}))"
+    return GAIN, f"{GAIN} * (1 + 0.04 * (compute.dtype != torch.float32) * {noise})"
+
+
+@pytest.mark.parametrize("room", ["", "narrow, no room"])
+def test_rounding_is_not_taken_for_a_change(toy, edited, room):
+    toy.fill(8)
+    edited([rounding(1)], dtype="bf16")
+    assert "0 done, 8 skipped" in edited([rounding(2)], overflow=room)
+    assert toy.traced("load") == ["torch.bfloat16", "torch.float32"]
+    assert "other values" in edited([rounding(3), MIRROR], overflow=room, status=2)
+
+
+def test_a_partial_overwrite_keeps_nothing_of_a_script_that_differs(toy, edited):
+    toy.fill(6).run()
+    edited([HARMLESS], "--overwrite", limit=2)
+    assert "0 done, 6 skipped" in edited([HARMLESS])
+    assert "4 outputs left from before an --overwrite" in edited([MIRROR], "--overwrite", limit=2)
+    assert "4 stale" in edited([MIRROR], "--check", status=1)
+    edited([], status=2)
+    assert "4 done, 2 skipped" in edited([MIRROR])
+
+
+def test_a_script_that_was_never_compared_replaces_the_old_one(toy, edited):
+    toy.fill(2).run()
+    first, second = sorted(toy.data.glob("*/*.png"))
+    contents = first.read_bytes(), second.read_bytes()
+    first.write_bytes(contents[1]), second.write_bytes(contents[0])
+    assert "2 done" in edited([MIRROR])
+    assert "other values" in edited([], status=2)
+
+
+def test_outputs_of_another_pattern_are_not_taken_on_trust(toy, edited):
+    first, second = ({"data_path": toy.data / name} for name in ("000.tar", "003.tar"))
+    toy.fill(6, "shards").run(**first)
+    assert "cannot be compared" in edited([HARMLESS], status=2, **second)
+    edited([HARMLESS], **first)
+    assert "1 done" in edited([HARMLESS], **second)
+
+
+def test_a_cache_that_notes_no_script_is_trusted_and_then_notes_one(toy, edited):
+    toy.fill(3).run()
+    assert f"remove {toy.record / 'scripts'}" in edited([MIRROR], status=2)
+    shutil.rmtree(toy.record / "scripts")
+    assert "has changed" not in edited([MIRROR], "--check") + edited([MIRROR]) and not toy.trace.exists()
+    assert "A few finished items are computed again" in edited([])
+
+
+def test_a_running_share_stops_when_another_script_takes_the_cache_over(toy, edited):
+    process = toy.fill(8).start_held(shard="0/2")
+    edited([MIRROR], shard="1/2")
+    toy.hold.unlink()
+    assert "with a different script" in finish(process, status=1)
+    assert "4 done, 4 skipped" in edited([MIRROR])
+
+
+@pytest.mark.parametrize("layout", ["ddt", "repa", "webdataset"])
+def test_the_latents_script_notices_another_crop_but_not_another_resize(tmp_path, copy_of, models, layout):
+    flags = {"data_path": PHOTOS, "output": tmp_path / "cache", "vae": models.vae, "layout": layout}
+    flags |= {"image_size": 32, "device": "cpu", "num_workers": 0}
+    run("extract_vae_latents", "--no-fast", **flags)
+    harmless = copy_of("extract_vae_latents.py", ("import os\n", "import os, sys\n"))
+    assert "computed again" in run(harmless, "--fast-resize", **flags)
+    other_crop = copy_of("extract_vae_latents.py", ("adm_crop(image,", "adm_crop(image.rotate(5),"))
+    assert "other values" in run(other_crop, status=2, **flags)

@@ -1,0 +1,86 @@
+"""Several shards are read and written at once."""
+
+import os
+
+import numpy as np
+import pytest
+
+from common._stores.shards import ShardStore
+from tests.support import image_bytes, noise, put_tar, tar_members
+
+WORKERS = {"num_workers": 6, "feature_bytes": 4 << 20, "batch_size": 5}  # three writers; chunks of eight
+
+
+def fill(toy, sizes):
+    """Each sample also has a member that its output keeps."""
+    toy.layout, numbers = "shards", iter(range(sum(sizes)))
+    for shard, size in enumerate(sizes):
+        members = {}
+        for _, n in zip(range(size), numbers, strict=False):
+            members |= {f"{n:03d}.png": image_bytes(noise(n)), f"{n:03d}.bin": bytes([n]) * 97 * n}
+        put_tar(toy.data / f"{shard}.tar", members)
+    return toy
+
+
+def tars(toy):
+    return {path.name: path.read_bytes() for path in toy.output.glob("*.tar")}
+
+
+@pytest.mark.parametrize(("feature_bytes", "writers"), [(4 << 20, 3), (1000, 2)])
+def test_large_features_give_every_writer_a_shard_at_once(toy, monkeypatch, feature_bytes, writers):
+    members = ShardStore.sample_members
+
+    def noting(store, task, feature):
+        with toy.trace.open("a") as file:
+            file.write(f"write {os.getpid()} {task.output}\n")
+        return members(store, task, feature)
+
+    monkeypatch.setattr(ShardStore, "sample_members", noting)
+    monkeypatch.setattr("common._stages.prepare._MOST_CAPTIONS", 8)
+    fill(toy, [60] * 4).run(**WORKERS | {"feature_bytes": feature_bytes}, delay=0.02)
+    before_any_tar_ends = [line.split() for line in toy.traced("write")[:59]]
+    assert [len(set(column)) for column in zip(*before_any_tar_ends, strict=True)] == [writers, writers]
+
+
+def test_the_tars_are_those_of_one_process_that_takes_one_sample_at_a_time(toy):
+    fill(toy, [30, 1, 17, 8, 9, 2, 40]).run(num_workers=0, batch_size=1)
+    expected = tars(toy)
+    toy.run("--overwrite", **WORKERS)
+    assert tars(toy) == expected and len(expected) == 7
+    given, stored = tar_members(toy.data / "6.tar"), tar_members(toy.output / "6.tar")
+    assert [name for name in stored if name.endswith(".bin")] == [
+        name for name in given if name.endswith(".bin")
+    ]
+    assert all(stored[name] == data for name, data in given.items() if name.endswith(".bin"))
+
+
+@pytest.mark.parametrize("good", [0, 1, 20])
+def test_a_shard_that_fails_part_way_is_not_written_and_the_others_are(toy, monkeypatch, good):
+    from common import shard_sources
+    from common.errors import BadItem
+
+    kind = type(shard_sources.shards(str(fill(toy, [25, 25, 25]).data)).unpacker)
+    unpack = kind.unpack
+
+    def failing(unpacker, shard):
+        for number, packed in enumerate(unpack(unpacker, shard)):
+            if shard.key == "1.tar" and number == good:
+                raise BadItem("the disk went away")
+            yield packed
+
+    monkeypatch.setattr(kind, "unpack", failing)
+    output = toy.run(status=1, **WORKERS)
+    assert "2 done, 0 skipped, 1 failed" in output and "1.tar: the disk went away" in output
+    assert sorted(os.listdir(toy.output)) == [".featcache", "0.tar", "2.tar", "index.json"]
+
+
+def test_samples_that_fail_or_overflow_keep_the_others_in_order(toy):
+    white = image_bytes(np.full((8, 8, 3), 255, np.uint8))
+    kinds = {0: b"junk", 5: white, 19: b"junk"}
+    members = {f"{n:02d}.png": kinds.get(n) or image_bytes(noise(n)) for n in range(20)}
+    for name in "ab":
+        put_tar(toy.data / f"{name}.tar", members)
+    output = toy.run(layout="shards", overflow="narrow", dtype="fp16", status=1, **WORKERS)
+    assert "2 done, 0 skipped, 4 failed" in output
+    for name in "ab":
+        assert list(tar_members(toy.output / f"{name}.tar")) == [f"{n:02d}.toy.npy" for n in range(1, 19)]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import math
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -49,17 +48,19 @@ def main(
     cache_dir: Annotated[Path, Option(help="Output folder.")] = Path("sd_self_attn_cache"),
     sd_version: Annotated[str, Option(help="v2.1, v1.5, v1.4, a hub id or a folder.")] = "v2.1",
     attention_layers: Annotated[
-        str, Option(help="Indices into the UNet's attention layers, as they run.")
+        str, Option(help="Indices of the UNet's attention layers, in the order that they run.")
     ] = "-4,-6",
     time_step: Annotated[int, Option(min=0, help="Index into the 50-step schedule; not a timestep.")] = 45,
     thr: Annotated[
-        float, Option(min=0, max=1, help="Zero what is under this part of its column's maximum.")
+        float, Option(min=0, max=1, help="Zero the values under this fraction of their column's maximum.")
     ] = 0.1,
     image_size: Annotated[int, Option(min=1, max=8192, help="Long side, in pixels.")] = 512,
-    prompt: Annotated[str, Option(help="The UNet's conditioning.")] = "",
-    seed: Annotated[int, Option(help="With an image's name, decides its noise.")] = 0,
+    prompt: Annotated[str, Option(help="The text that the UNet is conditioned on.")] = "",
+    seed: Annotated[int, Option(help="The seed and an image's name decide its noise.")] = 0,
     compression: Annotated[Literal["lzf", "none"], Option(help="Plain h5py reads both.")] = "lzf",
-    category: Annotated[list[str] | None, Option(help="Only images that show this; repeatable.")] = None,
+    category: Annotated[
+        list[str] | None, Option(help="Only images with this COCO category; repeatable.")
+    ] = None,
     images: common.options.ImageOptions,
     options: common.options.Options,
 ) -> None:
@@ -99,13 +100,18 @@ def main(
         "tokenizer": locate(["tokenizer"], kind="tokenizer"),
         "scheduler": locate(["scheduler"], kind="scheduler"),
     }
-    teacher = Teacher(
-        image_size=image_size, attention_layers=layers, time_step=time_step, thr=thr, prompt=prompt
-    )
+    # The choices that decide a map. They go to `load_encoder` and into the cache's settings.
+    choices: dict[str, Any] = {
+        "image_size": image_size,
+        "attention_layers": layers,
+        "time_step": time_step,
+        "thr": thr,
+        "prompt": prompt,
+    }
     tokens = (image_size // vae.downscale) ** 2  # the most that any layer has
-    if options.dry_run:  # it loads no model, so it checks the settings against an empty one
+    if options.dry_run:  # a dry run loads no weights, so check the settings against an empty model
         noise_level(models["scheduler"], time_step)
-        _, tokens = choose_layers(empty_unet(unet), teacher, vae)
+        _, tokens = choose_layers(empty_unet(unet), layers, image_size, vae)
     decoder = common.images.Decoder(images, default_exif="ignore", min_side=10)
     resize = partial(common.transforms.resize_longest, size=image_size, fast=images.resizes_fast(options))
 
@@ -118,9 +124,9 @@ def main(
     recipe = common.recipe.Recipe(
         source=source,
         prepare=prepare,
-        load=partial(load_encoder, teacher, vae, models),
+        load=partial(load_encoder, vae, models, **choices),
         layout=common.hdf5.LinkedHdf5(cache_dir, "sd-attention", compress=compression == "lzf"),
-        settings={**asdict(teacher), "seed": seed, **decoder.settings},
+        settings={**choices, "seed": seed, **decoder.settings},
         models=models,
         batch_values=8 * 3 * 512 * 512,
         feature_bytes=2 * tokens**2,
@@ -132,24 +138,23 @@ def main(
     common.loop.run(recipe, options)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Teacher:
-    image_size: int
-    attention_layers: list[int]
-    time_step: int
-    thr: float
-    prompt: str
-
-
 def load_encoder(
-    teacher: Teacher, autoencoder: Autoencoder, models: dict[str, ModelFiles], compute: Compute
+    autoencoder: Autoencoder,
+    models: dict[str, ModelFiles],
+    compute: Compute,
+    *,
+    image_size: int,
+    attention_layers: list[int],
+    time_step: int,
+    thr: float,
+    prompt: str,
 ) -> Encode:
     import torch
     from diffusers import UNet2DConditionModel
 
-    timestep, alpha_bar = noise_level(models["scheduler"], teacher.time_step)
+    timestep, alpha_bar = noise_level(models["scheduler"], time_step)
     unet = common.models.load(UNet2DConditionModel, models["unet"], compute.device, compute.dtype)
-    layers, tokens = choose_layers(unet, teacher, autoencoder)
+    layers, tokens = choose_layers(unet, attention_layers, image_size, autoencoder)
     if (working := 5 * 4 * tokens**2) > compute.memory:  # five float32 matrices at once
         raise common.errors.UsageError(
             f"A map of {tokens:,} x {tokens:,} takes {working / 2**30:.0f} GiB to compute, and "
@@ -157,7 +162,7 @@ def load_encoder(
         )
     vae = autoencoder.load(compute.device, compute.dtype)
     vae.encoder = compute.accelerate(vae.encoder)
-    context = encode_prompt(teacher.prompt, models, compute)
+    context = encode_prompt(prompt, models, compute)
     t = torch.tensor([timestep], device=compute.device)
     maps = common.fast_attention.accelerate_maps(attention_map) if compute.fast else attention_map
 
@@ -172,9 +177,9 @@ def load_encoder(
             unet, layers, noisy.to(compute.dtype), t, context.expand(len(noisy), -1, -1)
         )
         pairs = zip(queries, keys, strict=True)
-        # The threshold could turn NaN into zeros, so the maps' inputs go along for the loop to check.
+        # The threshold could turn NaN into zeros, so the loop also gets the maps' inputs to check.
         return {
-            "map": torch.stack([maps(query, key, layers[0].scale, teacher.thr) for query, key in pairs]),
+            "map": torch.stack([maps(query, key, layers[0].scale, thr) for query, key in pairs]),
             "check": (queries.float() * keys).sum(dim=(1, 2, 3)),
         }
 
@@ -182,7 +187,7 @@ def load_encoder(
 
 
 def attention_map(query: Tensor, key: Tensor, scale: float, thr: float) -> Tensor:
-    """One image's heads, each (N, d), to the product of their sharpened maps."""
+    """The product of the thresholded attention maps of one image's heads. Each head is (N, d)."""
     product = None
     for head_query, head_key in zip(query.float(), key.float(), strict=True):
         attention = (scale * head_query @ head_key.T).softmax(dim=-1)
@@ -195,7 +200,7 @@ def attention_map(query: Tensor, key: Tensor, scale: float, thr: float) -> Tenso
 
 
 def noise_level(files: ModelFiles, time_step: int) -> tuple[int, float]:
-    """The timestep at this index of the model's own schedule, and the share of the signal left there."""
+    """The timestep at this index of the model's own schedule, and the fraction of the signal left there."""
     import diffusers
 
     name = files.config.get("_class_name", "")
@@ -231,11 +236,12 @@ def empty_unet(files: ModelFiles) -> Any:
         return UNet2DConditionModel.from_config(files.config)
 
 
-def choose_layers(unet: Any, teacher: Teacher, autoencoder: Autoencoder) -> tuple[list[Any], int]:
-    """The teacher's attention layers, and the number of tokens that they see."""
+def choose_layers(
+    unet: Any, indices: list[int], image_size: int, autoencoder: Autoencoder
+) -> tuple[list[Any], int]:
+    """The attention layers at these indices, and the number of tokens that they see."""
     if unet.config.addition_embed_type or unet.config.in_channels != autoencoder.channels:
         raise common.errors.UsageError("This UNet needs more than a prompt. Use an SD 1 or SD 2 base model.")
-    indices = teacher.attention_layers
     deepest = len(unet.down_blocks) - 1  # a level counts how often the latent has been halved
     blocks = [*enumerate(unet.down_blocks), *([(deepest, unet.mid_block)] if unet.mid_block else [])]
     blocks += [(deepest - number, block) for number, block in enumerate(unet.up_blocks)]
@@ -249,9 +255,9 @@ def choose_layers(unet: Any, teacher: Teacher, autoencoder: Autoencoder) -> tupl
             raise common.errors.UsageError(f"Attention layer {index} is cross-attention. Try {index - 1}.")
     if len(levels := {every[index][1] for index in indices}) > 1:
         raise common.errors.UsageError(
-            f"Attention layers {indices} differ in resolution. Choose layers of one."
+            f"Attention layers {indices} differ in resolution. Choose layers of one resolution."
         )
-    tokens = math.ceil(teacher.image_size / autoencoder.downscale / 2 ** levels.pop()) ** 2
+    tokens = math.ceil(image_size / autoencoder.downscale / 2 ** levels.pop()) ** 2
     if (stored := 2 * tokens**2) > MAX_MAP_BYTES:
         raise common.errors.UsageError(
             f"A map of {tokens:,} x {tokens:,} takes {stored / 2**30:.1f} GiB, and the limit is "

@@ -1,13 +1,16 @@
-"""VAE latents of images or videos, in the files of DDT, REPA or PixArt, or in WebDataset shards."""
+"""VAE latents of images or videos, in the files of DDT, REPA or PixArt, or in WebDataset shards.
+
+Each layout is one function. `main`, at the end, reads the flags and calls one of them.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Context, Option
 
@@ -25,21 +28,244 @@ if TYPE_CHECKING:
 
     from common.autoencoders import Autoencoder
     from common.devices import Compute
-    from common.images import Decoder
-    from common.items import Item, Sample, Source, Tensors
-    from common.layouts import Files
-    from common.lists import Row
-    from common.recipe import Cached, Encode
+    from common.items import Item, Sample, Tensors
+    from common.recipe import Cached, Encode, Recipe
 
 __all__ = ["app", "main"]  # the rest is the recipe: to read and to copy, not to import
 
+
+def ddt(root: Path, output: Path, cropper: Cropper, vae: Autoencoder) -> Recipe:
+    """DDT's files: OUTPUT/<image path>.pt holds {"mean", "logvar"}, float16 (C, h, w)."""
+
+    def crop(image: Image, _item: Item) -> Image:
+        return common.transforms.adm_crop(image, cropper.size, fast=cropper.fast)
+
+    def encode(model: Any, pixels: Tensor, _crops: Tensor) -> Tensors:
+        mean, logvar = common.autoencoders.posterior(model, pixels)
+        # A deterministic autoencoder has no logvar. -30 is the lowest that diffusers' clamp allows.
+        logvar = mean.new_full(mean.shape, -30) if logvar is None else logvar
+        return {"mean": mean.half(), "logvar": logvar.half()}
+
+    def save(_item: Item, feature: Tensors) -> bytes:
+        return common.formats.pt(feature)
+
+    # The label is not stored, so adding a class makes no file stale.
+    items = (image._replace(key=f"{image.key}.pt", label=0) for image in common.folders.image_folder(root))
+    endings = tuple(f"{extension}.pt" for extension in common.folders.IMAGE_EXTENSIONS)
+    listing = partial(common.layouts.files_under, suffix=endings)
+    return common.recipe.Recipe(
+        source=common.items.Source(items, inputs=[root]),
+        prepare=partial(cropper.prepare, crop),
+        load=partial(load_encoder, vae, encode),
+        layout=common.layouts.Files(
+            output, "ddt", save, listing=listing, classes=common.folders.classes(root)
+        ),
+        settings={},  # a new choice of yours goes here, so that a run with another value is refused
+        models={"vae": vae.files},
+        feature_bytes=2 * latent_values(cropper, vae),
+    )
+
+
+def load_encoder(
+    vae: Autoencoder, encode: Callable[[Any, Tensor, Tensor], Tensors], compute: Compute
+) -> Encode:
+    """Load the model. A layout's `encode` gets it, a batch of pixels in [-1, 1], and the same as uint8."""
+    model = compute.accelerate_vae(vae.load(compute.device, compute.dtype))
+
+    def encode_batch(batch: Tensors) -> Tensors:
+        crops = batch["pixels"]  # (B, H, W, 3), or (B, T, H, W, 3)
+        return encode(model, compute.pixels(crops.flatten(1, -3)).unflatten(2, crops.shape[1:-2]), crops)
+
+    return encode_batch
+
+
+# The other layouts. To drop one from your copy, delete its function and its branch in `main`.
+
+
+def repa(root: Path, output: Path, cropper: Cropper, vae: Autoencoder) -> Recipe:
+    """REPA's files: the latents in OUTPUT/vae-sd, and the crops in OUTPUT/images."""
+
+    def crop(image: Image, _item: Item) -> Image:
+        return common.transforms.adm_crop(image, cropper.size, fast=cropper.fast)
+
+    def encode(model: Any, pixels: Tensor, crops: Tensor) -> Tensors:
+        return {"latent": mean_then_std(model, pixels), "crop": crops}
+
+    images = enumerate(common.folders.image_folder(root))
+    items = (image._replace(key=common.repa.key(number)) for number, image in images)
+    return common.recipe.Recipe(
+        source=common.items.Source(items, inputs=[root]),
+        prepare=partial(cropper.prepare, crop),
+        load=partial(load_encoder, vae, encode),
+        layout=common.repa.files(output),
+        settings={},
+        models={"vae": vae.files},
+        feature_bytes=4 * latent_values(cropper, vae) + 3 * cropper.most_pixels,
+    )
+
+
+def pixart(
+    root: Path,
+    output: Path,
+    cropper: Cropper,
+    vae: Autoencoder,
+    sigma: bool,
+    lists: list[str] | None,
+    image_root: Path | None,
+) -> Recipe:
+    """PixArt's files, alpha's or Sigma's: one .npy for each row of data_info.json."""
+    size, buckets, flip = cropper.size, cropper.buckets, cropper.flip
+    if sigma:
+        folder = f"img_sdxl_vae_features_{size}resolution{'_ms' if buckets else ''}_new{'_flip' * flip}"
+    else:
+        folder = f"img_vae_features_{size}resolution/{'flip' if flip else 'noflip'}"
+    data = common.pixart.InternData(
+        root, sigma=sigma, list_names=lists, multi_scale=bool(buckets), features=output / folder
+    )
+    images = Path(image_root or common.pixart.default_image_root(os.path.abspath(root)))
+    common.folders.require_folder(images, flag="--image-root")
+
+    def items(row: common.lists.Row) -> list[Item]:
+        path = row.path("path")
+        ratio = common.buckets.nearest(buckets, common.pixart.shape_ratio(row)) if buckets else 0.0
+        key = f"{folder}/{data.name(path, '.npy')}"
+        return [common.items.Item(key, os.path.abspath(images / path), ratio=ratio)]
+
+    def crop(image: Image, _item: Item) -> Image:
+        return common.transforms.pixart_crop(image, size, fast=cropper.fast)
+
+    def encode(model: Any, pixels: Tensor, _crops: Tensor) -> Tensors:
+        return {"latent": mean_then_std(model, pixels)}
+
+    def save(_item: Item, feature: Tensors) -> bytes:
+        return common.formats.npy(feature["latent"])
+
+    return common.recipe.Recipe(
+        source=data.source(
+            items, image_size=(lambda path: cropper.decoder.size(images / path)) if buckets else None
+        ),
+        prepare=partial(cropper.prepare, cropper.to_bucket if buckets else crop),
+        load=partial(load_encoder, vae, encode),
+        layout=common.layouts.Files(output, folder.replace("/", "-"), save),
+        settings=data.settings,
+        models={"vae": vae.files},
+        gpu_dtype="fp16" if sigma else "fp32",
+        feature_bytes=4 * latent_values(cropper, vae),
+        disk_advice="--layout webdataset, which is float16",
+    )
+
+
+def webdataset(data_path: str, output: Path, cropper: Cropper, vae: Autoencoder, **reading: Any) -> Recipe:
+    """Tars with <key>.latent.npy added to each sample. `reading` goes to `shard_sources.shards`."""
+
+    def crop(image: Image, _item: Item) -> Image:
+        return common.transforms.adm_crop(image, cropper.size, fast=cropper.fast)
+
+    def encode(model: Any, pixels: Tensor, _crops: Tensor) -> Tensors:
+        return {"latent": mean_then_std(model, pixels).half()}
+
+    def members(feature: Tensors) -> dict[str, bytes]:
+        return {"latent.npy": common.formats.npy(feature["latent"])}
+
+    source = common.shard_sources.shards(data_path, output=output, **reading)
+    facts = common.shard_sources.facts_of(data_path) | vae.scaling()
+    return common.recipe.Recipe(
+        source=source,
+        prepare=partial(cropper.prepare, cropper.to_bucket if cropper.buckets else crop),
+        load=partial(load_encoder, vae, encode),
+        layout=common.shards.TarShards(output, reads="image", members=members, facts=facts),
+        settings={},
+        models={"vae": vae.files},
+        feature_bytes=2 * latent_values(cropper, vae),
+    )
+
+
+# What the layouts share.
+
+
+@dataclass(frozen=True)
+class Cropper:
+    """Decodes an image file, applies a layout's crop, and mirrors the result for --flip."""
+
+    decoder: common.images.Decoder
+    size: int  # the side of a square, or the base size of the buckets
+    buckets: dict[float, tuple[int, int]]  # from height / width to (height, width); empty for squares
+    flip: bool
+    fast: bool  # resize with torch instead of Pillow
+
+    def prepare(self, crop: Callable[[Image, Item], Image], item: Item, data: bytes) -> Sample:
+        from PIL import ImageOps
+
+        def transform(image: Image) -> Image:
+            return ImageOps.mirror(crop(image, item)) if self.flip else crop(image, item)
+
+        return self.decoder.sample(data, transform, listed_ratio=item.ratio)
+
+    def to_bucket(self, image: Image, item: Item) -> Image:
+        """Resize and crop to the nearest aspect bucket."""
+        shape = self.shape_for(item.ratio or image.height / image.width)
+        return common.transforms.bucket_crop(image, shape, self.size, fast=self.fast)
+
+    def shape_for(self, ratio: float) -> tuple[int, int]:
+        return self.buckets[common.buckets.nearest(self.buckets, ratio)]
+
+    @property
+    def most_pixels(self) -> int:
+        return max((height * width for height, width in self.buckets.values()), default=self.size**2)
+
+
+def latent_values(cropper: Cropper, vae: Autoencoder) -> int:
+    """How many numbers the largest crop's posterior has."""
+    return 2 * vae.channels * cropper.most_pixels // vae.downscale**2
+
+
+def mean_then_std(model: Any, pixels: Tensor) -> Tensor:
+    """The posterior as float32 (B, 2C, h, w). A deterministic autoencoder gets a std of 0."""
+    import torch
+
+    mean, logvar = common.autoencoders.posterior(model, pixels)
+    std = torch.zeros_like(mean) if logvar is None else torch.exp(0.5 * logvar.float())
+    return torch.cat([mean.float(), std.float()], dim=1)
+
+
+def stored_posterior(stored: Tensors) -> tuple[Tensor, Tensor]:
+    """One item's mean and std in float64, from any layout's files. For --stats and --preview."""
+    if "mean" in stored:
+        return stored["mean"].double(), (0.5 * stored["logvar"].double()).exp()
+    mean, std = stored["latent" if "latent" in stored else "array"].double().chunk(2)
+    return mean, std
+
+
+def draw_preview(cropper: Cropper, vae: Autoencoder, cached: Iterator[Cached], compute: Compute) -> Figure:
+    model = vae.load(compute.device, compute.dtype)
+
+    def decode(row: Cached) -> tuple[Any, Tensor]:
+        mean, _ = stored_posterior(row.stored)
+        return row.sample.arrays["pixels"], common.autoencoders.decode(model, mean[None])[0]
+
+    return common.preview.reconstructions(cached, cropper.decoder.image, decode)
+
+
+# The command line.
+
 LayoutName = Literal["ddt", "repa", "pixart-alpha", "pixart-sigma", "webdataset"]
+DEFAULT_VAES = {"repa": "stabilityai/sd-vae-ft-mse", "pixart-sigma": "madebyollin/sdxl-vae-fp16-fix"}
+ONLY_FOR = {  # the flags that only some layouts take
+    "multi-scale": ["pixart-sigma", "webdataset"],
+    "size": ["webdataset"],
+    "frames": ["webdataset"],
+    "image-column": ["webdataset"],
+    "caption-column": ["webdataset"],
+    "image-list-json": ["pixart-alpha", "pixart-sigma"],
+    "image-root": ["pixart-alpha", "pixart-sigma"],
+}
 
 
-def layouts_own_size(context: Context, size: int) -> int:
+def default_image_size(context: Context, size: int) -> int:
+    """REPA trains at 256 px."""
     source = context.get_parameter_source("image_size")
     is_given = source is not None and source.name == "COMMANDLINE"
-    return size if is_given else LAYOUTS[context.params.get("layout", "ddt")].image_size
+    return 256 if context.params.get("layout") == "repa" and not is_given else size
 
 
 def main(
@@ -47,7 +273,7 @@ def main(
     data_path: Annotated[
         str,
         Option(
-            help="Image folder; PixArt's InternData folder; for shards also tars, zips, parquet or a pattern."
+            help="An image folder, or PixArt's InternData. For webdataset also tars, zips, parquet or a glob."
         ),
     ],
     output: Annotated[
@@ -60,24 +286,27 @@ def main(
     image_size: Annotated[
         int,
         Option(
-            min=1, max=8192, callback=layouts_own_size, help="Side of the crop; for repa, 256 by default."
+            min=1,
+            max=8192,
+            callback=default_image_size,
+            help="The crop's side. For repa, the default is 256.",
         ),
     ] = 512,
-    layout: Annotated[LayoutName, Option(help="Whose files to write.")] = "ddt",
+    layout: Annotated[LayoutName, Option(help="The format to write, named after its trainer.")] = "ddt",
     flip: Annotated[bool, Option("--flip", help="Encode the mirrored image.")] = False,
     multi_scale: Annotated[
         bool, Option("--multi-scale", help="Aspect buckets (pixart-sigma, webdataset).")
     ] = False,
     size: Annotated[
-        str | None, Option(metavar="HxW", help="A crop of this height and width, for shards.")
+        str | None, Option(metavar="HxW", help="webdataset: crop to this height and width.")
     ] = None,
     frames: Annotated[
-        int | None, Option(min=1, help="Read videos too, and encode their first N frames, for shards.")
+        int | None, Option(min=1, help="webdataset: read videos too, and encode their first N frames.")
     ] = None,
     fps: Annotated[float | None, Option(help="Resample videos to this rate. Default: every frame.")] = None,
     image_column: Annotated[str | None, Option(help="The table's column of images or videos.")] = None,
     caption_column: Annotated[
-        str | None, Option(help="The captions' column, field of the .json, or suffix in a tar.")
+        str | None, Option(help="The captions' table column, .json field, or suffix in a tar.")
     ] = None,
     image_list_json: Annotated[
         list[str] | None, Option(help="PixArt's lists; repeatable. Default: data_info.json.")
@@ -87,7 +316,7 @@ def main(
     ] = None,
     stats: Annotated[
         Path | None,
-        Option(metavar="FILE.json", help="Write each channel's mean and deviation over the cache, and stop."),
+        Option(metavar="FILE.json", help="Write each channel's mean and std over the cache, and stop."),
     ] = None,
     images: common.options.ImageOptions,
     options: common.options.Options,
@@ -95,75 +324,51 @@ def main(
     """Cache each image's or video's VAE posterior, unscaled and unsampled.
 
     ddt:          OUTPUT/<image path>.pt, {"mean", "logvar"}, float16 (C, h, w)
-    pixart-*:     a .npy an image, float32 (2C, h, w), mean then std
-    repa:         such a .npy in OUTPUT/vae-sd, and the crop in OUTPUT/images
-    webdataset:   tars whose samples gain <key>.latent.npy, the same in float16;
+    pixart-*:     one .npy per image, float32 (2C, h, w), mean then std
+    repa:         the same .npy in OUTPUT/vae-sd, and the crop in OUTPUT/images
+    webdataset:   tars with <key>.latent.npy added, the same array in float16;
                   with --frames, (2C, t, h, w)
 
     torchrun --nproc-per-node 8 extract_vae_latents.py --data-path imagenet/train
     """
-    row = LAYOUTS[layout]
-    refuse_other_layouts_flags(
-        row,
-        multi_scale=multi_scale,
-        size=size,
-        frames=frames,
-        image_column=image_column,
-        caption_column=caption_column,
-        image_list_json=image_list_json,
-        image_root=image_root,
+    check_flags(locals())
+    vae = vae or DEFAULT_VAES.get(layout, "stabilityai/sd-vae-ft-ema")
+    model = common.autoencoders.describe(vae, config=vae_config, revision=options.revision)
+    is_shards = layout == "webdataset"  # they need not match an original script's pixels or buckets
+    side, buckets = crop_shapes(model, image_size, size, frames, multi_scale, any_size=is_shards)
+    decoder = common.images.Decoder(images, default_exif="ignore" if layout == "ddt" else "apply")
+    cropper = Cropper(decoder, side, buckets, flip, images.resizes_fast(options, by_default=is_shards))
+    size_name = "{}x{}".format(*cropper.shape_for(1)) if size else image_size
+    output = output or default_output(
+        data_path, layout, f"{frames}x{size_name}" if frames else size_name, flip
     )
-    if fps is not None and not frames:
-        raise common.errors.UsageError("--fps is for videos. Give --frames too.")
-    if frames and not vae:
-        raise common.errors.UsageError("--frames needs --vae: the autoencoder of your video model.")
-    if size and multi_scale:
-        raise common.errors.UsageError("--size is one shape. For buckets, give --image-size in its place.")
-    if row.reads_a_folder:  # before a model is fetched for nothing
-        common.folders.require_folder(Path(data_path))
 
-    autoencoder = common.autoencoders.describe(vae or row.vae, config=vae_config, revision=options.revision)
-    is_shards = layout == "webdataset"  # which have no original whose exact pixels to keep
-    make_crop = partial(Crop, flip=flip, fast=images.resizes_fast(options, by_default=is_shards))
-    if multi_scale:  # a transformer cuts latents into 2×2 patches
-        multiple = 2 * autoencoder.downscale if row.any_buckets else None
-        crop = make_crop(image_size, buckets=common.buckets.table(image_size, multiple=multiple))
-    elif size or frames:
-        height, width = common.buckets.parse_size(size or f"{image_size}x{image_size}")
-        crop = make_crop(min(height, width), buckets={height / width: (height, width)})
+    if layout == "ddt":
+        recipe = ddt(Path(data_path), output, cropper, model)
+    elif layout == "repa":
+        recipe = repa(Path(data_path), output, cropper, model)
+    elif layout == "webdataset":
+        columns = {"image_column": image_column, "caption_column": caption_column}
+        recipe = webdataset(data_path, output, cropper, model, videos=bool(frames), **columns)
     else:
-        crop = make_crop(image_size, square=row.square)
-    for height, width in crop.shapes:
-        autoencoder.check_size(height, width)
-    size_name = "{}x{}".format(*crop.shapes[0]) if size else image_size
+        recipe = pixart(
+            Path(data_path), output, cropper, model, layout == "pixart-sigma", image_list_json, image_root
+        )
 
-    decoder = common.images.Decoder(images, default_exif=row.exif)
-    output = output or default_output(row, data_path, f"{frames}x{size_name}" if frames else size_name, flip)
-    sources = {"image_column": image_column, "caption_column": caption_column, "videos": bool(frames)}
-    job = Job(data_path, output, crop, decoder, autoencoder, image_list_json, image_root, sources)
-    cache = row.open(job)
-
-    pixels = max(height * width for height, width in crop.shapes)
-    values = 2 * autoencoder.channels * pixels // autoencoder.downscale**2
     settings = {"layout": layout, "image_size": size_name, "flip": flip, "multi_scale": multi_scale}
-    recipe = common.recipe.Recipe(
-        source=cache.source,
-        prepare=partial(prepare, job),
-        load=partial(load_encoder, autoencoder, row.feature),
-        layout=cache.files,
-        settings={**settings, **decoder.settings, **autoencoder.settings, **cache.settings},
-        models={"vae": autoencoder.files},
-        gpu_dtype=row.gpu_dtype if autoencoder.takes_fp16 else "fp32",
-        feature_bytes=row.value_bytes * values + row.pixel_bytes * pixels,
-        sample_bytes=3 * pixels,
-        disk_advice=row.disk_advice,
+    recipe = replace(
+        recipe,
+        settings={**settings, **decoder.settings, **model.settings, **recipe.settings},
+        gpu_dtype=recipe.gpu_dtype if model.takes_fp16 else "fp32",
+        sample_bytes=3 * cropper.most_pixels,
+        disk_advice=recipe.disk_advice or "a smaller --image-size",
         input_advice=images.input_advice(options, by_default=is_shards),
         order=(lambda item: round(100 * item.ratio)) if multi_scale else None,  # so that batches fill
-        preview=partial(draw_preview, job),
+        preview=partial(draw_preview, cropper, model),
     )
     if frames:
         recipe = common.video.for_clips(
-            recipe, autoencoder, frames=frames, fps=fps, shape_for=crop.shape_for, flip=flip
+            recipe, model, frames=frames, fps=fps, shape_for=cropper.shape_for, flip=flip
         )
     if stats:
         common.latent_stats.write(stats, recipe, options, stored_posterior)
@@ -171,245 +376,44 @@ def main(
         common.loop.run(recipe, options)
 
 
-def refuse_other_layouts_flags(row: Layout, **flags: object) -> None:
-    for flag, value in flags.items():
-        if value and flag not in row.flags:
-            takers = " or ".join(name for name, other in LAYOUTS.items() if flag in other.flags)
-            raise common.errors.UsageError(f"--{flag.replace('_', '-')} needs --layout {takers}.")
+def check_flags(given: dict[str, Any]) -> None:
+    """Refuse a wrong command before a model is downloaded. `given` holds the arguments of `main`."""
+    for flag, layouts in ONLY_FOR.items():
+        if given[flag.replace("-", "_")] and given["layout"] not in layouts:
+            raise common.errors.UsageError(f"--{flag} needs --layout {' or '.join(layouts)}.")
+    if given["fps"] is not None and not given["frames"]:
+        raise common.errors.UsageError("--fps is for videos. Give --frames too.")
+    if given["frames"] and not given["vae"]:
+        raise common.errors.UsageError("--frames needs --vae: the autoencoder of your video model.")
+    if given["size"] and given["multi_scale"]:
+        raise common.errors.UsageError("--size is one shape. For buckets, give --image-size in its place.")
+    if given["layout"] != "webdataset":
+        common.folders.require_folder(Path(given["data_path"]))
 
 
-def default_output(row: Layout, data_path: str, size: str | int, flip: bool) -> Path:
+def crop_shapes(
+    vae: Autoencoder, side: int, size: str | None, frames: int | None, multi_scale: bool, *, any_size: bool
+) -> tuple[int, dict[float, tuple[int, int]]]:
+    """The `size` and `buckets` of a Cropper. Without `any_size`, only PixArt's bucket tables are allowed."""
+    buckets = {}
+    if multi_scale:  # a transformer cuts latents into 2×2 patches
+        buckets = common.buckets.table(side, multiple=2 * vae.downscale if any_size else None)
+    elif size or frames:
+        height, width = common.buckets.parse_size(size) if size else (side, side)
+        side, buckets = min(height, width), {height / width: (height, width)}
+    for height, width in buckets.values() or [(side, side)]:
+        vae.check_size(height, width)
+    return side, buckets
+
+
+def default_output(data_path: str, layout: str, size: str | int, flip: bool) -> Path:
     if not os.path.isdir(data_path):
         raise common.errors.UsageError(
             f"{data_path} is not a folder, so there is no default output. Give --output."
         )
-    return Path(row.output.format(data=os.path.abspath(data_path), size=size, flip="_flip" * flip))
+    suffix = f"_{size}_{'repa' if layout == 'repa' else 'latent'}{'_flip' * flip}"
+    return Path(os.path.abspath(data_path) + ("" if layout.startswith("pixart") else suffix))
 
-
-# From a file to pixels.
-
-
-@dataclass(frozen=True)
-class Crop:
-    """To cover the nearest bucket if there are any, else to a square in the layout's way."""
-
-    size: int
-    flip: bool
-    fast: bool
-    buckets: dict[float, tuple[int, int]] | None = None
-    square: Literal["adm", "pixart"] = "adm"
-
-    @property
-    def shapes(self) -> list[tuple[int, int]]:
-        return list(self.buckets.values()) if self.buckets else [(self.size, self.size)]
-
-    def shape_for(self, ratio: float) -> tuple[int, int]:
-        return self.buckets[common.buckets.nearest(self.buckets, ratio)] if self.buckets else self.shapes[0]
-
-    def __call__(self, image: Image, ratio: float) -> Image:
-        from PIL import ImageOps
-
-        if self.buckets:
-            shape = self.shape_for(ratio or image.height / image.width)
-            image = common.transforms.bucket_crop(image, shape, self.size, fast=self.fast)
-        elif self.square == "pixart":
-            image = common.transforms.pixart_crop(image, self.size, fast=self.fast)
-        else:
-            image = common.transforms.adm_crop(image, self.size, fast=self.fast)
-        return ImageOps.mirror(image) if self.flip else image
-
-
-def prepare(job: Job, item: Item, data: bytes) -> Sample:
-    return job.decoder.sample(data, partial(job.crop, ratio=item.ratio), listed_ratio=item.ratio)
-
-
-# From pixels to what is stored.
-
-
-def load_encoder(
-    autoencoder: Autoencoder, feature: Callable[[Posterior], Tensors], compute: Compute
-) -> Encode:
-    vae = compute.accelerate_vae(autoencoder.load(compute.device, compute.dtype))
-
-    def encode(batch: Tensors) -> Tensors:
-        crops = batch["pixels"]  # (B, H, W, 3), or (B, T, H, W, 3)
-        pixels = compute.pixels(crops.flatten(1, -3)).unflatten(2, crops.shape[1:-2])
-        return feature(Posterior(*common.autoencoders.posterior(vae, pixels), crops))
-
-    return encode
-
-
-class Posterior(NamedTuple):
-    """A batch's, in the forms that the layouts store."""
-
-    mean: Tensor
-    logvar: Tensor | None  # None from a deterministic autoencoder
-    crops: Tensor
-
-    def mean_and_logvar(self) -> Tensors:
-        logvar = self.mean.new_full(self.mean.shape, -30) if self.logvar is None else self.logvar
-        return {"mean": self.mean.half(), "logvar": logvar.half()}  # -30 is the least that the clamp allows
-
-    def mean_then_std(self) -> Tensor:
-        import torch
-
-        std = torch.zeros_like(self.mean) if self.logvar is None else torch.exp(0.5 * self.logvar.float())
-        return torch.cat([self.mean.float(), std.float()], dim=1)
-
-
-def stored_posterior(stored: Tensors) -> tuple[Tensor, Tensor]:
-    """One item's mean and std in float64, from any layout's files."""
-    if "mean" in stored:
-        return stored["mean"].double(), (0.5 * stored["logvar"].double()).exp()
-    mean, std = stored["latent" if "latent" in stored else "array"].double().chunk(2)
-    return mean, std
-
-
-def draw_preview(job: Job, cached: Iterator[Cached], compute: Compute) -> Figure:
-    vae = job.autoencoder.load(compute.device, compute.dtype)
-
-    def decode(row: Cached) -> tuple[Any, Tensor]:
-        mean, _ = stored_posterior(row.stored)
-        return row.sample.arrays["pixels"], common.autoencoders.decode(vae, mean[None])[0]
-
-    return common.preview.reconstructions(cached, job.decoder.image, decode)
-
-
-# The layouts: for each a function that lists the items and names their files, and a row of LAYOUTS.
-
-
-class Job(NamedTuple):
-    data_path: str
-    output: Path
-    crop: Crop
-    decoder: Decoder
-    autoencoder: Autoencoder
-    list_names: list[str] | None  # PixArt's
-    image_root: Path | None  # PixArt's
-    sources: dict[str, Any]  # how to read shards
-
-
-class Cache(NamedTuple):
-    source: Source
-    files: Files
-    settings: Mapping[str, Any] = {}  # what the record must hold of the files' names
-
-
-def ddt_cache(job: Job) -> Cache:
-    root = Path(job.data_path)
-    # The label is not stored, so a new class makes nothing stale.
-    items = (image._replace(key=f"{image.key}.pt", label=0) for image in common.folders.image_folder(root))
-    endings = tuple(f"{extension}.pt" for extension in common.folders.IMAGE_EXTENSIONS)
-    files = common.layouts.Files(
-        job.output,
-        "ddt",
-        lambda _, feature: common.formats.pt(feature),
-        listing=partial(common.layouts.files_under, suffix=endings),
-        classes=common.folders.classes(root),
-    )
-    return Cache(common.items.Source(items, inputs=[root]), files)
-
-
-def repa_cache(job: Job) -> Cache:
-    root = Path(job.data_path)
-    images = enumerate(common.folders.image_folder(root))
-    items = (image._replace(key=common.repa.key(number)) for number, image in images)
-    return Cache(common.items.Source(items, inputs=[root]), common.repa.files(job.output))
-
-
-def pixart_cache(job: Job, *, sigma: bool) -> Cache:
-    size, buckets, flip = job.crop.size, job.crop.buckets, job.crop.flip
-    if sigma:
-        folder = f"img_sdxl_vae_features_{size}resolution{'_ms' if buckets else ''}_new{'_flip' * flip}"
-    else:
-        folder = f"img_vae_features_{size}resolution/{'flip' if flip else 'noflip'}"
-    data = common.pixart.InternData(
-        Path(job.data_path),
-        sigma=sigma,
-        list_names=job.list_names,
-        multi_scale=bool(buckets),
-        features=job.output / folder,
-    )
-    root = Path(job.image_root or common.pixart.default_image_root(os.path.abspath(job.data_path)))
-    common.folders.require_folder(root, flag="--image-root")
-
-    def item(row: Row) -> list[Item]:
-        path = row.path("path")
-        ratio = common.buckets.nearest(buckets, common.pixart.shape_ratio(row)) if buckets else 0.0
-        key = f"{folder}/{data.name(path, '.npy')}"
-        return [common.items.Item(key, os.path.abspath(root / path), ratio=ratio)]
-
-    def save(_item: Item, feature: Tensors) -> bytes:
-        return common.formats.npy(feature["latent"])
-
-    source = data.source(item, image_size=(lambda path: job.decoder.size(root / path)) if buckets else None)
-    return Cache(source, common.layouts.Files(job.output, folder.replace("/", "-"), save), data.settings)
-
-
-def shard_cache(job: Job) -> Cache:
-    source = common.shard_sources.shards(job.data_path, output=job.output, **job.sources)
-    files = common.shards.TarShards(
-        job.output,
-        reads="image",
-        members=lambda feature: {"latent.npy": common.formats.npy(feature["latent"])},
-        facts=common.shard_sources.facts_of(job.data_path) | job.autoencoder.scaling(),
-    )
-    return Cache(source, files)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Layout:
-    open: Callable[[Job], Cache]
-    feature: Callable[[Posterior], Tensors] = lambda posterior: {"latent": posterior.mean_then_std()}
-    square: Literal["adm", "pixart"] = "adm"  # the transform, without buckets
-    value_bytes: int = 4  # on disk, for each value of the feature
-    pixel_bytes: int = 0  # and for each pixel of the crop
-    flags: tuple[str, ...] = ()  # which of those that only some layouts take
-    vae: str = "stabilityai/sd-vae-ft-ema"
-    image_size: int = 512
-    exif: Literal["apply", "ignore"] = "apply"
-    gpu_dtype: Literal["fp32", "fp16"] = "fp16"
-    output: str = "{data}_{size}_latent{flip}"
-    reads_a_folder: bool = True
-    any_buckets: bool = False  # its loader is not bound to PixArt's five tables
-    disk_advice: str = "a smaller --image-size"
-
-
-LAYOUTS = {
-    "ddt": Layout(open=ddt_cache, feature=Posterior.mean_and_logvar, value_bytes=2, exif="ignore"),
-    "repa": Layout(
-        open=repa_cache,
-        feature=lambda posterior: {"latent": posterior.mean_then_std(), "crop": posterior.crops},
-        pixel_bytes=3,
-        vae="stabilityai/sd-vae-ft-mse",
-        image_size=256,
-        output="{data}_{size}_repa{flip}",
-    ),
-    "pixart-alpha": Layout(
-        open=partial(pixart_cache, sigma=False),
-        square="pixart",
-        flags=("image_list_json", "image_root"),
-        gpu_dtype="fp32",
-        output="{data}",
-        disk_advice="--layout webdataset, which is float16",
-    ),
-    "pixart-sigma": Layout(
-        open=partial(pixart_cache, sigma=True),
-        square="pixart",
-        flags=("image_list_json", "image_root", "multi_scale"),
-        vae="madebyollin/sdxl-vae-fp16-fix",
-        output="{data}",
-        disk_advice="--layout webdataset, which is float16",
-    ),
-    "webdataset": Layout(
-        open=shard_cache,
-        feature=lambda posterior: {"latent": posterior.mean_then_std().half()},
-        value_bytes=2,
-        flags=("multi_scale", "size", "frames", "image_column", "caption_column"),
-        reads_a_folder=False,
-        any_buckets=True,
-    ),
-}
 
 app = common.cli.app(main)
 

@@ -36,20 +36,20 @@ DOWNSCALE = {"VQ-16": 16, "VQ-8": 8}
 VECTORS_AT_ONCE = 8192  # their distances to 16,384 codes take 0.5 GB
 GAP_WARNING = (
     "each failed item leaves a gap in the numbering, and LlamaGen's loader expects every index "
-    "from 0 to 1,281,166. Mend or remove those images, and run again."
+    "from 0 to 1,281,166. Fix or remove those images, and run again."
 )
 
 
 def main(
     *,
     data_path: Annotated[Path, Option(help="The data set's folder.")],
-    code_path: Annotated[Path, Option(help="Output folder. LlamaGen's loader wants 'flip' in its name.")],
+    code_path: Annotated[Path, Option(help="Output folder. LlamaGen's loader needs 'flip' in its name.")],
     vq_model: Annotated[Literal["VQ-16", "VQ-8"], Option(help="The tokenizer's architecture.")] = "VQ-16",
     vq_ckpt: Annotated[
         str | None, Option(help="A file, or owner/repo/file on the hub. Default: LlamaGen's.")
     ] = None,
     codebook_size: Annotated[int, Option(min=1, help="Entries in the codebook.")] = 16384,
-    codebook_embed_dim: Annotated[int, Option(min=1, help="Width of an entry.")] = 8,
+    codebook_embed_dim: Annotated[int, Option(min=1, help="Width of a codebook entry.")] = 8,
     dataset: Annotated[Dataset, Option(help="How the images are listed.")] = "imagenet",
     image_size: Annotated[int, Option(min=1, max=8192, help="LlamaGen uses 256, 384, 448 and 512.")] = 256,
     ten_crop: Annotated[
@@ -58,7 +58,7 @@ def main(
     crop_range: Annotated[
         float, Option(min=1, max=8, help="Ten crops come from an image this much larger.")
     ] = 1.1,
-    global_seed: Annotated[int, Option(help="Accepted; nothing here is random.")] = 0,
+    global_seed: Annotated[int, Option(help="Has no effect, as nothing here is random.")] = 0,
     debug: Annotated[bool, Option("--debug", help="One process, and no workers.")] = False,
     images: common.options.ImageOptions,
     options: common.options.Options,
@@ -83,7 +83,7 @@ def main(
     common.folders.require_folder(data_path)
     source = DATASETS[dataset](data_path)
     numbered = (item._replace(key=f"{index}.npy") for index, item in enumerate(source.items))
-    source = replace(source, items=numbered, partial=False)  # a second list would take the same numbers
+    source = replace(source, items=numbered, partial=False)  # a second list would reuse the numbers
     decoder = common.images.Decoder(images)
     crop_size = int(image_size * crop_range) if ten_crop else image_size
     crop = partial(common.transforms.adm_crop, size=crop_size, fast=images.resizes_fast(options))
@@ -206,7 +206,7 @@ def make_encoder(tokenizer: Any, size: int, ten_crop: bool, compute: Compute) ->
         # Among unit vectors, the nearest is the one with the largest dot product.
         with common.devices.matmul_precision("highest"):
             codes = torch.cat([(some @ codebook.T).argmax(dim=1) for some in vectors.split(VECTORS_AT_ONCE)])
-        # A code cannot be NaN, so its vector goes along for the loop to check.
+        # A code cannot be NaN, so the loop also gets its vector to check.
         return {
             "codes": codes.view(*crops.shape[:2], -1),
             "check": vectors.reshape(len(crops), -1).sum(dim=1),

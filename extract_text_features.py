@@ -75,16 +75,19 @@ def t5_recipe(
 
     def load(compute: Compute) -> Encode:
         import torch
+        import transformers
 
-        model = common.models.load_t5(models["t5"], compute.device, compute.dtype)
-        t5 = common.fast_t5.FastT5(model, fast=compute.fast)
-        pooled_by = {name: load_clip(models[name], compute, projected=len(clips) == 2) for name in clips}
+        device, dtype = compute.device, compute.dtype
+        t5 = common.fast_t5.FastT5(common.models.load_t5(models["t5"], device, dtype), fast=compute.fast)
+        kind = "CLIPTextModelWithProjection" if len(clips) == 2 else "CLIPTextModel"  # SD3's, or FLUX's
+        encoders = [common.models.load(getattr(transformers, kind), models[n], device, dtype) for n in clips]
         stored = getattr(torch, stored_dtype) if stored_dtype else compute.run_dtype
         # In fp16, T5's `wo` layers stay float32 for its range, not its precision, so TF32 is enough.
-        use_tf32 = compute.device.type == "cuda" and compute.dtype == torch.float16
+        use_tf32 = device.type == "cuda" and dtype == torch.float16
 
         def encode(batch: Tensors) -> Tensors:
-            pooled = [pooled_by[name](compute.upload(batch[name])) for name in clips]
+            outputs = [clip(compute.upload(batch[name])) for name, clip in zip(clips, encoders, strict=True)]
+            pooled = [output.text_embeds if len(clips) == 2 else output.pooler_output for output in outputs]
             with common.devices.matmul_precision("high" if use_tf32 else "highest"):
                 embed = t5(batch["input_ids"], batch["attention_mask"], bool(batch["encode_padding"].any()))
             features = {"prompt_embed": embed.to(stored), "prompt_attention_mask": batch["attention_mask"]}
@@ -289,15 +292,6 @@ def locate_models(
         models[f"{name}_tokenizer"] = locate([f"tokenizer{suffix}", *top], kind="tokenizer")
         models[name] = t5 if name == "t5" else locate([f"text_encoder{suffix}"])
     return models
-
-
-def load_clip(files: ModelFiles, compute: Compute, *, projected: bool) -> Callable[[Any], Any]:
-    """A function from tokens to CLIP's pooled output. SD3's two CLIPs project it, and FLUX's one does not."""
-    from transformers import CLIPTextModel, CLIPTextModelWithProjection
-
-    kind = CLIPTextModelWithProjection if projected else CLIPTextModel
-    clip = common.models.load(kind, files, compute.device, compute.dtype)
-    return lambda tokens: clip(tokens).text_embeds if projected else clip(tokens).pooler_output
 
 
 def key_under(root: Path, path: str | Path) -> str:

@@ -1,4 +1,4 @@
-"""Aspect-ratio buckets: PixArt's for training, and their like at other sizes.
+"""Aspect-ratio buckets: PixArt's training tables, and similar ones for other sizes.
 
 The tables in diffusers are shorter ones, for sampling.
 """
@@ -30,7 +30,7 @@ _BASE_2880 = {
     3.12: (4992, 1600), 3.68: (5184, 1408), 3.82: (5376, 1408), 3.95: (5568, 1408), 4.0: (5760, 1408),
 }
 # fmt: on
-# For other sizes: the shapes that cameras and screens have, and some between, upright and on their side.
+# For other sizes: the ratios of cameras and screens, and some in between, as portrait and as landscape.
 _LONG_SIDES = (1.1, 1.25, 4 / 3, 1.5, 1.6, 16 / 9, 2, 2.2, 2.4, 2.7, 3, 3.5, 4)
 _RATIOS = sorted([1, *_LONG_SIDES, *(1 / ratio for ratio in _LONG_SIDES)])
 
@@ -38,8 +38,8 @@ _RATIOS = sorted([1, *_LONG_SIDES, *(1 / ratio for ratio in _LONG_SIDES)])
 def table(base_size: int, *, multiple: int | None = None) -> dict[float, tuple[int, int]]:
     """From height / width to (height, width), for buckets of about base_size² pixels.
 
-    PixArt's five sizes get its tables. Any other needs the `multiple` that the sides are to be of, which is
-    two latent cells. So does a table of PixArt's whose sides are no whole number of cells.
+    PixArt's five sizes get its tables. For any other size, each side is a multiple of `multiple`, which is
+    two latent cells. The same holds if PixArt's sides are not a whole number of latent cells.
     """
     if base_size in (256, 512, 1024, 2048, 2880):
         base, factor = (_BASE_2880, 1) if base_size == 2880 else (_BASE_256, base_size // 256)

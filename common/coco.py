@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from . import atomic, lists
-from ._lists.json_rows import invalid_json, open_text
+from ._json_rows import invalid_json, open_text
 from .errors import BadItem, UsageError
 from .items import Item, Source
 
@@ -26,7 +26,7 @@ def source(annotations: Path, image_root: Path, categories: Sequence[str] = ()) 
 
 def _images(annotations: Path, image_root: Path, categories: Sequence[str]) -> Iterator[Item]:
     dataset = _read(annotations, slim=True)
-    wanted = _showing(dataset, categories, annotations) if categories else None
+    wanted = _images_with(dataset, categories, annotations) if categories else None
     for index, image in enumerate(dataset["images"]):
         row = lists.Row(image, index, f"{annotations}, image {index + 1}")
         try:
@@ -39,12 +39,14 @@ def _images(annotations: Path, image_root: Path, categories: Sequence[str]) -> I
 
 
 def _copy_without(annotations: Path, rows: Collection[int], destination: Path) -> None:
-    """Write the annotations again, less some images and what refers to them."""
+    """Write the annotations again, without some images and their annotations."""
     dataset = _read(annotations, slim=False)
     dataset["images"] = [image for index, image in enumerate(dataset["images"]) if index not in rows]
     ids = {str(image.get("id")) for image in dataset["images"] if isinstance(image, dict)}
     if "annotations" in dataset:
-        dataset["annotations"] = [note for note in dataset["annotations"] if str(note.get("image_id")) in ids]
+        dataset["annotations"] = [
+            entry for entry in dataset["annotations"] if str(entry.get("image_id")) in ids
+        ]
     atomic.write(destination.absolute(), json.dumps(dataset).encode())
 
 
@@ -54,7 +56,7 @@ def _name(row: lists.Row, image_root: Path) -> str:
     if row.get("file_name") is None and url is not None:
         return "/".join(row.path("coco_url").split("/")[-2:])
     name = posixpath.normpath(row.path("file_name"))
-    # LVIS v0.5 gives COCO 2014's names to the files of 2017: COCO_val2014_<the name in the URL>.
+    # LVIS v0.5 uses COCO 2014's names for the files of 2017: COCO_val2014_<the name in the URL>.
     if isinstance(url, str) and name.endswith(f"_{posixpath.basename(url)}"):
         names = (name, posixpath.basename(url), "/".join(url.split("/")[-2:]))
         return next((found for found in names if (image_root / found).exists()), name)
@@ -71,7 +73,7 @@ def _read(path: Path, *, slim: bool) -> dict[str, Any]:
             dataset = json.load(file, object_hook=without_masks if slim else None)
     except json.JSONDecodeError as error:
         cause = invalid_json(error.msg, error.doc, error.pos)
-        raise UsageError(f"{path}, line {error.lineno}: {cause}. Mend it there.") from None
+        raise UsageError(f"{path}, line {error.lineno}: {cause}. Fix it there.") from None
     except UnicodeError as error:
         raise UsageError(f"{path} is not valid text ({error}). Save it as UTF-8.") from None
     except OSError as error:
@@ -83,16 +85,16 @@ def _read(path: Path, *, slim: bool) -> dict[str, Any]:
     return dataset
 
 
-def _showing(dataset: dict[str, Any], categories: Sequence[str], path: Path) -> set[str]:
+def _images_with(dataset: dict[str, Any], categories: Sequence[str], path: Path) -> set[str]:
     from pycocotools.coco import COCO
 
     coco = COCO()
     try:
-        # Panoptic files keep their categories a level down, where pycocotools' index does not look.
+        # Panoptic files keep their categories in segments_info, where pycocotools does not look.
         shown = [
-            (str(note["image_id"]), str(part["category_id"]))
-            for note in dataset.get("annotations", [])
-            for part in note.get("segments_info", [note])
+            (str(entry["image_id"]), str(part["category_id"]))
+            for entry in dataset.get("annotations", [])
+            for part in entry.get("segments_info", [entry])
             if "category_id" in part
         ]
         coco.dataset = {

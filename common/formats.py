@@ -1,10 +1,11 @@
-"""Tensors to the bytes of .pt, .npy, .npz and .png files, and back without unpickling anything else."""
+"""Tensors to the bytes of .pt, .npy, .npz and .png files, and back. Loading unpickles only tensors."""
 
 from __future__ import annotations
 
 import io
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,37 +19,29 @@ if TYPE_CHECKING:
 def pt(tensors: Tensors) -> bytes:
     import torch
 
-    buffer = io.BytesIO()
     # torch.save stores all the memory behind a view, which here would be the whole batch.
     own = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
-    torch.save(own, buffer)
-    return buffer.getvalue()
+    return _written(partial(torch.save, own))
 
 
 def npy(array: torch.Tensor | np.ndarray) -> bytes:
-    buffer = io.BytesIO()
-    np.save(buffer, _plain(array), allow_pickle=False)
-    return buffer.getvalue()
+    return _written(partial(np.save, arr=_plain(array), allow_pickle=False))
 
 
 def npz(arrays: Mapping[str, torch.Tensor | np.ndarray], *, compress: bool = False) -> bytes:
-    buffer = io.BytesIO()
     save = np.savez_compressed if compress else np.savez
-    save(buffer, **{name: _plain(array) for name, array in arrays.items()})  # type: ignore[arg-type]
-    return buffer.getvalue()
+    return _written(partial(save, **{name: _plain(array) for name, array in arrays.items()}))  # type: ignore
 
 
 def png(pixels: torch.Tensor | np.ndarray) -> bytes:
     """uint8 (H, W, 3), uncompressed, which is quickest to write and to read."""
     from PIL import Image
 
-    buffer = io.BytesIO()
-    Image.fromarray(_plain(pixels)).save(buffer, "PNG", compress_level=0)
-    return buffer.getvalue()
+    return _written(partial(Image.fromarray(_plain(pixels)).save, format="PNG", compress_level=0))
 
 
 def load(data: bytes) -> Tensors:
-    """Read any of the four, told apart by content. A lone array gets the name "array"."""
+    """Read any of the four formats, told apart by content. A single array gets the name "array"."""
     import torch
 
     buffer = io.BytesIO(data)
@@ -57,15 +50,21 @@ def load(data: bytes) -> Tensors:
     if data.startswith(b"\x89PNG"):
         from PIL import Image
 
-        Image.open(io.BytesIO(data), formats=["PNG"]).verify()  # decoding does not check the sums
+        Image.open(io.BytesIO(data), formats=["PNG"]).verify()  # decoding does not verify the checksums
         return {"array": torch.from_numpy(np.array(Image.open(buffer, formats=["PNG"])))}
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         is_npz = all(name.endswith(".npy") for name in archive.namelist())
-        if not is_npz and (damaged := archive.testzip()):  # torch.load does not check the sums
+        if not is_npz and (damaged := archive.testzip()):  # torch.load does not verify the checksums
             raise ValueError(f"{damaged} does not match its checksum")
     if is_npz:
         return {name: torch.from_numpy(array) for name, array in np.load(buffer, allow_pickle=False).items()}
     return dict(torch.load(buffer, map_location="cpu", weights_only=True))
+
+
+def _written(save: Callable[[io.BytesIO], object]) -> bytes:
+    buffer = io.BytesIO()
+    save(buffer)
+    return buffer.getvalue()
 
 
 def _plain(array: torch.Tensor | np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Image files to pixels, as people have them: any mode, any orientation, whatever the extension says."""
+"""Decodes image files to RGB pixels, whatever their mode, orientation or file extension."""
 
 import io
 import os
@@ -6,25 +6,27 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
 from typing import Literal
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageCms, UnidentifiedImageError
 
-from . import _libraries
-from ._pixels import decoding
-from ._pixels.colour_profiles import to_srgb
+from . import _decoding, _libraries
 from .errors import BadItem
 from .items import Item, Sample
 from .options import ImageOptions
 
-MAX_PIXELS = decoding.MAX_PIXELS
+MAX_PIXELS = _decoding.MAX_PIXELS
 MAX_ASPECT_RATIO = 100
 
-_PNG_TAIL_BYTES = 1 << 17  # where metadata after the pixels is looked for
+_PNG_TAIL_BYTES = 1 << 17  # a PNG may have its metadata after the pixels
+_PROFILE_MODES = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}
+_SAME_COLOUR = 3  # levels out of 255; the many sRGB profiles differ a little
 _SIDES_SWAPPED = (
     "Warning: the list has height and width swapped, so much of the image is cut away "
-    "(--clean-list FILE puts them right; then run with that list)"
+    "(--clean-list FILE fixes them; then run with that list)"
 )
 _EXIF_IGNORED = "Warning: EXIF orientation ignored (--exif apply turns them upright)"
 
@@ -38,7 +40,7 @@ class Decoder:
     min_side: int = 1
 
     def __post_init__(self) -> None:
-        _libraries.require("PIL")  # or its errors would be put down to the images
+        _libraries.require("PIL")  # or an old Pillow's errors would look like bad images
 
     @property
     def settings(self) -> dict[str, object]:
@@ -53,7 +55,7 @@ class Decoder:
     def sample(
         self, data: bytes, transform: Callable[[Image.Image], Image.Image], *, listed_ratio: float = 0.0
     ) -> Sample:
-        """A sample whose "pixels" are uint8 (H, W, 3). `listed_ratio` is a list's height / width for it."""
+        """A sample whose "pixels" are uint8 (H, W, 3). `listed_ratio` is its height / width in a list."""
         sample = Sample({})
         image = self._decode(data, sample)
         if listed_ratio and (listed_ratio - 1) * (image.height - image.width) < 0:
@@ -62,15 +64,15 @@ class Decoder:
         return sample
 
     def size(self, path: str | os.PathLike[str]) -> tuple[int, int]:
-        """The (width, height) that a file decodes to, from its header wherever that tells."""
+        """The (width, height) that a file decodes to, from its header alone where possible."""
         with open(path, "rb") as file, _as_bad_item():
             file.seek(max(0, os.fstat(file.fileno()).st_size - _PNG_TAIL_BYTES))
             has_late_exif = b"exif" in file.read().lower()
-            image = decoding.open_image(file)
+            image = _decoding.open_image(file)
             _check_size(*image.size, self.min_side)
             if image.format == "TIFF" or (image.format == "PNG" and has_late_exif):
                 image.load()
-            turned = self.settings["exif"] == "apply" and decoding.orientation_of(image) > 4
+            turned = self.settings["exif"] == "apply" and _decoding.orientation_of(image) > 4
         return (image.height, image.width) if turned else image.size
 
     def image(self, data: bytes) -> Image.Image:
@@ -81,27 +83,27 @@ class Decoder:
         if not data:
             raise BadItem("the file is empty")
         with _as_bad_item():
-            stored = decoding.open_image(io.BytesIO(data))
+            stored = _decoding.open_image(io.BytesIO(data))
             _check_size(*stored.size, self.min_side)
-            is_deep = _has_deep_samples(stored)
+            is_16_bit = _has_16_bits(stored)
             stored.load()
             if self.options.raw_pixels:
                 return stored
-            image = decoding.to_8_bits(stored)
-        if is_deep:
+            image = _decoding.to_8_bits(stored)
+        if is_16_bit:
             sample.notes.append("16-bit samples scaled to 8 bits")
             sample.unlike_original = image is not stored
-        image, alpha = decoding.split_alpha(image)
+        image, alpha = _decoding.split_alpha(image)
         if profile := stored.info.get("icc_profile"):
             image = self._with_profile(image, profile, sample)
         if alpha is not None:
             sample.notes.append("Transparency laid over white")
             sample.unlike_original = True
-        return self._oriented(decoding.over_white(image, alpha), decoding.orientation_of(stored), sample)
+        return self._oriented(_decoding.over_white(image, alpha), _decoding.orientation_of(stored), sample)
 
     def _with_profile(self, image: Image.Image, profile: bytes, sample: Sample) -> Image.Image:
         try:
-            convert = to_srgb(profile, image.mode == "CMYK")
+            convert = _to_srgb(profile, image.mode == "CMYK")
         except (ValueError, TypeError):  # a damaged TIFF tag need not even be bytes
             sample.notes.append("Colour profile ignored, as it cannot be read")
             return image
@@ -117,10 +119,31 @@ class Decoder:
         if orientation != 1 and self.settings["exif"] == "apply":
             sample.notes.append("EXIF orientation applied")
             sample.unlike_original = True
-            return decoding.upright(image, orientation)
+            return _decoding.upright(image, orientation)
         if orientation != 1 and self.options.exif is None:
             sample.notes.append(_EXIF_IGNORED)
         return image
+
+
+@lru_cache(64)  # a data set has few profiles
+def _to_srgb(profile: bytes, is_cmyk: bool) -> Callable[[Image.Image], Image.Image] | None:
+    """The conversion from an ICC profile, or None if it changes nothing. A bad profile raises ValueError."""
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        mode = _PROFILE_MODES.get(source.profile.xcolor_space)
+        if mode is None or (mode == "CMYK") != is_cmyk:
+            raise ValueError("the profile is for other channels than the image has")
+        transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (OSError, ImageCms.PyCMSError) as error:
+        raise ValueError(str(error)) from None
+
+    def convert(image: Image.Image) -> Image.Image:
+        return transform.apply(image.convert(mode))
+
+    colours = np.array([list(product(range(32, 256, 48), repeat=3))], np.uint8)
+    probe = Image.fromarray(colours).convert(mode)
+    change = np.asarray(convert(probe), int) - np.asarray(probe.convert("RGB"))
+    return convert if np.abs(change).max() > _SAME_COLOUR else None
 
 
 @contextmanager
@@ -138,8 +161,8 @@ def _as_bad_item() -> Iterator[None]:
         raise BadItem(f"cannot be decoded: {error}") from None
 
 
-def _has_deep_samples(unloaded: Image.Image) -> bool:
-    """Pillow gives deep colour images an 8-bit mode, so only their decoder's arguments tell."""
+def _has_16_bits(unloaded: Image.Image) -> bool:
+    """Pillow gives 16-bit colour images an 8-bit mode, so only their decoder's arguments show it."""
     if unloaded.format == "BMP":  # there, 16 bits are a whole pixel
         return False
     return unloaded.mode.startswith("I") or any(

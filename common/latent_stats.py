@@ -1,4 +1,4 @@
-"""Each channel's mean and deviation over a cache of latents, which a new autoencoder's trainer needs."""
+"""Each channel's mean and std over a cache of latents, which training with a new autoencoder needs."""
 
 import json
 from collections.abc import Callable
@@ -21,7 +21,7 @@ def write(
     options: Options,
     posterior: Callable[[Tensors], tuple[torch.Tensor, torch.Tensor]],
 ) -> None:
-    """Write {"count", "mean", "std"} of the latent as a trainer samples it. Every cell weighs the same.
+    """Write {"count", "mean", "std"} of the latent as a trainer samples it. All cells have equal weight.
 
     `posterior` gives a stored feature's mean and std, channels first, in float64.
     """
@@ -30,7 +30,7 @@ def write(
             "--stats reads the cache and stops. Drop --check, --dry-run, --preview, --repair, --overwrite "
             "and --clean-list."
         )
-    _require_ours_to_replace(path)
+    _require_safe_to_replace(path)
     if not Ranks.from_environment().leads:
         return
     count = cells = 0
@@ -39,7 +39,7 @@ def write(
         mean, std = (part.flatten(1) for part in posterior(stored))
         count, cells = count + 1, cells + mean.shape[1]
         sums = sums + mean.sum(1)
-        squares = squares + (mean**2 + std**2).sum(1)  # what the sample's square comes to on average
+        squares = squares + (mean**2 + std**2).sum(1)  # the expected square of a sampled latent
     if not count:
         raise UsageError(f"{recipe.layout.root} has no finished item. Run without --stats first.")
     mean = sums / cells
@@ -49,8 +49,8 @@ def write(
     say("\n".join([f"Wrote {path}, from {counted(count, 'latent')}.", *remarks]))
 
 
-def _require_ours_to_replace(path: Path) -> None:
-    """A slip of the hand must not cost a list or an index.json."""
+def _require_safe_to_replace(path: Path) -> None:
+    """A typing mistake must not overwrite a list or an index.json."""
     if path.suffix.lower() != ".json":
         raise UsageError(f"--stats {path}: give a name that ends in .json.")
     if path.exists():

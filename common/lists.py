@@ -1,4 +1,4 @@
-"""Lists of inputs as a source: a JSON array or JSON Lines, whichever the file holds."""
+"""Lists of inputs as a source: a JSON array or JSON Lines, told apart by the file's content."""
 
 import json
 import os
@@ -9,14 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from . import _json_rows
 from ._disk.files import PendingFile
-from ._lists import json_rows
 from ._messages import counted, remarks
 from .errors import BadItem, UsageError
 from .items import Item, Source
 
-MAX_ROW_CHARACTERS = json_rows.MAX_ROW_CHARACTERS
-MAX_NESTING = 64  # always read; Python's recursion limit decides how much deeper a row may be
+MAX_ROW_CHARACTERS = _json_rows.MAX_ROW_CHARACTERS
+MAX_NESTING = 64  # a row this deep is always read; beyond it, Python's recursion limit decides
 
 _Value = TypeVar("_Value")
 
@@ -31,14 +31,14 @@ class Row:
     problem: str = ""
 
     def get(self, field: str) -> Any:
-        return _checked(json_rows.as_object, self.value).get(field)
+        return _checked(_json_rows.as_object, self.value).get(field)
 
     def text(self, field: str | None) -> str:
         """With no field, the row itself is the text."""
-        return _checked(json_rows.text_field, self.value, field)
+        return _checked(_json_rows.text_field, self.value, field)
 
     def path(self, field: str | None) -> str:
-        path = _checked(json_rows.path_field, self.value, field)
+        path = _checked(_json_rows.path_field, self.value, field)
         try:
             os.fsencode(path)
         except UnicodeEncodeError:
@@ -47,7 +47,7 @@ class Row:
 
     def number(self, field: str) -> float | None:
         """A positive number, or None if the row has none."""
-        return _checked(json_rows.number_field, self.value, field)
+        return _checked(_json_rows.number_field, self.value, field)
 
 
 def _checked(read: Callable[..., _Value], *arguments: Any) -> _Value:
@@ -60,7 +60,7 @@ def _checked(read: Callable[..., _Value], *arguments: Any) -> _Value:
 def rows(path: Path) -> Iterator[Row]:
     """A file's rows, as they are read. A broken line has a `problem`; a broken array is a UsageError."""
     try:
-        for index, row in enumerate(json_rows.rows(path)):
+        for index, row in enumerate(_json_rows.rows(path)):
             yield Row(row.value, index, row.origin, row.problem)
     except OSError as error:
         raise UsageError(f"Cannot read the list {path}: {error.strerror}. Check its path.") from None
@@ -73,9 +73,9 @@ def source(
 ) -> Source:
     """The items that `make` gives for each row. A bad row becomes an item that fails, and names its line.
 
-    `mend` may edit a row's value on its way to --clean-list, and then says what it did, for the summary.
+    `mend` may fix a row's value before --clean-list writes it. It returns what it did, for the summary.
     """
-    for path in lists:  # so that a wrong path is told before any model is fetched
+    for path in lists:  # so that a wrong path is reported before any model is downloaded
         if next(rows(path), None) is None:
             remarks.append(f"Warning: {path} has no rows.")
     return Source(_items(lists, make), lists, partial(_copy_without, lists, mend))
@@ -94,13 +94,13 @@ def _items(lists: Sequence[Path], make: Callable[[Row], Iterable[Item]]) -> Iter
 
 
 def _copy_without(
-    lists: Sequence[Path], mend: Callable[[Row], str] | None, left_out: Collection[int], destination: Path
+    lists: Sequence[Path], fix: Callable[[Row], str] | None, left_out: Collection[int], destination: Path
 ) -> None:
-    """Join the lists, less some rows, as JSON Lines if the name ends in .jsonl and else as an array."""
+    """Join the lists without some rows: as JSON Lines if the name ends in .jsonl, otherwise as an array."""
     changes: Counter[str] = Counter()
 
     def line_of(row: Row) -> bytes:
-        if mend and (change := mend(row)):
+        if fix and (change := fix(row)):
             changes[change] += 1
         return json.dumps(row.value).encode()
 

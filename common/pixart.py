@@ -10,7 +10,7 @@ from pathlib import Path
 
 from . import folders, lists
 from ._disk.files import read_shared
-from ._lists.feature_names import (
+from ._feature_names import (
     Naming,
     alpha_name,
     default_image_root,
@@ -32,7 +32,7 @@ class InternData:
     """The rows of PixArt's lists. `name(path, suffix)` names a row's features; `settings` go in the recipe.
 
     `list_names` are relative to `root` (to its `partition` for alpha). `features` is the folder to be
-    written. A Sigma folder keeps the names that it has, and a new one gets those of PixArt's own loader,
+    written. An existing Sigma folder keeps its file names. A new one gets those of PixArt's own loader,
     which depend on `multi_scale`.
     """
 
@@ -60,18 +60,18 @@ class InternData:
     ) -> Source:
         """What `make` gives for each row that the loader keeps.
 
-        With `image_size`, from a row's path to (width, height), --clean-list mends swapped sides.
+        With `image_size`, from a row's path to (width, height), --clean-list fixes swapped sides.
         """
-        dropped, unfound, example = 0, 0, ""
+        dropped, not_found, example = 0, 0, ""
 
         def unless_dropped(row: lists.Row) -> Iterable[Item]:
-            nonlocal dropped, unfound, example
+            nonlocal dropped, not_found, example
             if (row.number("ratio") or shape_ratio(row)) > self._max_ratio:
                 dropped += 1
                 return ()
             path = normal_path(row.path("path"))
             if not self._pixart_finds(path):
-                unfound, example = unfound + 1, example or path
+                not_found, example = not_found + 1, example or path
             return [item._replace(subject=path) for item in make(row)]
 
         def items() -> Iterator[Item]:
@@ -80,17 +80,17 @@ class InternData:
                 remarks.append(
                     f"Left out, as the loader drops ratios above {self._max_ratio}: {counted(dropped, 'row')}"
                 )
-            if unfound:
-                remarks.append(self._unfound_warning(unfound, example))
+            if not_found:
+                remarks.append(self._not_found_warning(not_found, example))
 
-        mend = (lambda row: _mend_sides(row, image_size)) if image_size else None
-        listed = lists.source(self._lists, unless_dropped, mend=mend)
+        fix = (lambda row: _fix_sides(row, image_size)) if image_size else None
+        listed = lists.source(self._lists, unless_dropped, mend=fix)
         return replace(listed, items=items())
 
     def _naming_in(self, features: Path) -> Naming:
         if not any(feature_stems(features)):
             return self._loaders_naming
-        # The record knows even when the files are another list's. The loop reports a damaged one.
+        # The record says which names are used, even for another list. The loop reports a damaged record.
         with suppress(OSError, ValueError, LookupError, TypeError):
             record = json.loads(read_shared(features.parent / ".featcache" / features.name / "record.json"))
             return alpha_name if "names" in record["settings"] else sigma_name
@@ -107,7 +107,7 @@ class InternData:
         name = posixpath.basename(path)
         return self._multi_scale or (name.endswith(".png") and name.count(".png") == 1)
 
-    def _unfound_warning(self, count: int, example: str) -> str:
+    def _not_found_warning(self, count: int, example: str) -> str:
         if self.name is self._loaders_naming or "/" not in example:
             cause = "It expects every path to end in .png."
         else:
@@ -123,20 +123,20 @@ class InternData:
 
 
 def shape_ratio(row: lists.Row) -> float:
-    """Height / width, as the multi-scale loader takes it."""
+    """Height / width, as the multi-scale loader computes it."""
     height, width = row.number("height"), row.number("width")
     if ratio := height / width if height and width else row.number("ratio"):
         return ratio
     raise BadItem('the row has neither "ratio" nor "height" and "width"')
 
 
-def _mend_sides(row: lists.Row, image_size: _ImageSize) -> str:
+def _fix_sides(row: lists.Row, image_size: _ImageSize) -> str:
     """Swap the sides of a row that lists a portrait as a landscape, or the reverse."""
     try:
         width, height = image_size(row.path("path"))
         if (shape_ratio(row) - 1) * (height - width) >= 0:
             return ""
-    except (BadItem, OSError):  # a row that the loader drops need have no image
+    except (BadItem, OSError):  # a row that the loader drops may have no image
         return ""
     if row.number("height") and row.number("width"):
         row.value["height"], row.value["width"] = row.value["width"], row.value["height"]

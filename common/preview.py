@@ -1,4 +1,4 @@
-"""Sheets that show what a cache holds."""
+"""The figures that --preview draws of a cache."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -14,47 +14,45 @@ from .recipe import Cached
 _ROWS = 4
 _STRIP = 5  # frames
 _CELL_INCHES = 3.0
-_POINTS = ((0.5, 0.5), (0.25, 0.25), (0.75, 0.7))  # x and y, as parts of the unpadded image
+_POINTS = ((0.5, 0.5), (0.25, 0.25), (0.75, 0.7))  # x and y, as fractions of the unpadded image
 _DOT = {"boxstyle": "circle", "facecolor": "red", "edgecolor": "white"}
 
 
+@torch.no_grad()
 def reconstructions(
     cached: Iterator[Cached],
     original: Callable[[bytes], Image.Image],
     decode: Callable[[Cached], tuple[np.ndarray, torch.Tensor]],
 ) -> Figure:
-    """`decode` gives the crop, uint8 (H, W, 3), and the cache decoded, (3, H, W) in [-1, 1]."""
+    """`decode` gives the crop, uint8 (H, W, 3), and the decoded cache, (3, H, W) in [-1, 1]."""
     rows = list(islice(cached, _ROWS))
     figure, cells = _grid(len(rows), 3, "Each input, its crop, and the cache decoded")
     for row, (left, middle, right) in zip(rows, cells, strict=True):
-        with torch.no_grad():
-            crop, decoded = decode(row)
-        pixels = _to_bytes(decoded)
+        crop, decoded = decode(row)
         image = original(row.data)
         title = f"{_name(row)}\ninput, {image.width} x {image.height}"
         image.thumbnail((768, 768))
         _show(left, np.asarray(image), title)
         _show(middle, crop, f"crop, {crop.shape[1]} x {crop.shape[0]}")
-        _show(right, pixels, f"decoded, PSNR {_psnr(pixels, crop):.1f} dB")
+        _show_decoded(right, decoded, crop)
     return figure
 
 
+@torch.no_grad()
 def strips(cached: Iterator[Cached], decode: Callable[[Cached], torch.Tensor]) -> Figure:
-    """Frames from all along each clip, over the cache decoded, which `decode` gives as (3, T, H, W)."""
+    """Evenly spaced frames of each clip, above the decoded cache, which `decode` gives as (3, T, H, W)."""
     rows = list(islice(cached, _ROWS // 2))
     figure, cells = _grid(2 * len(rows), _STRIP, "Frames of each clip, and below them the cache decoded")
     for axes in cells.flat:
         axes.set_axis_off()
     for row, upper, lower in zip(rows, cells[::2], cells[1::2], strict=True):
         frames = row.sample.arrays["pixels"]
-        with torch.no_grad():
-            decoded = decode(row)[:, -len(frames) :]  # CogVideoX gives 8k + 5 frames three more in front
+        decoded = decode(row)[:, -len(frames) :]  # for 8k + 5 frames, CogVideoX adds three at the start
         numbers = np.linspace(0, len(frames) - 1, min(_STRIP, len(frames))).round().astype(int)
         for column, number in enumerate(numbers):
-            pixels = _to_bytes(decoded[:, number])
             name = "" if column else _name(row)
             _show(upper[column], frames[number], f"{name}\nframe {number + 1} of {len(frames)}")
-            _show(lower[column], pixels, f"decoded, PSNR {_psnr(pixels, frames[number]):.1f} dB")
+            _show_decoded(lower[column], decoded[:, number], frames[number])
     return figure
 
 
@@ -99,14 +97,11 @@ def token_lengths(captions: Iterable[tuple[int, bool]], max_length: int) -> Figu
     return figure
 
 
-def _to_bytes(decoded: torch.Tensor) -> np.ndarray:
-    """(3, H, W) in [-1, 1] to uint8 (H, W, 3)."""
-    return ((decoded.float().clamp(-1, 1) + 1) * 127.5).round().permute(1, 2, 0).byte().cpu().numpy()
-
-
-def _psnr(pixels: np.ndarray, original: np.ndarray) -> float:
+def _show_decoded(axes: Axes, decoded: torch.Tensor, original: np.ndarray) -> None:
+    """`decoded` is (3, H, W) in [-1, 1], and `original` is uint8 (H, W, 3)."""
+    pixels = ((decoded.float().clamp(-1, 1) + 1) * 127.5).round().permute(1, 2, 0).byte().cpu().numpy()
     error = np.mean((pixels.astype(np.float64) - original) ** 2)
-    return float(10 * np.log10(255**2 / max(error, 1e-10)))
+    _show(axes, pixels, f"decoded, PSNR {10 * np.log10(255**2 / max(error, 1e-10)):.1f} dB")
 
 
 def _grid(rows: int, columns: int, title: str) -> tuple[Figure, np.ndarray]:

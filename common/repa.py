@@ -35,21 +35,21 @@ def _pair(number: int) -> list[str]:
 
 
 def _paths(path: str) -> list[str]:
-    """The pair that a file belongs to. A file of another name stands alone."""
+    """The latent and the image that a file belongs to. A file with any other name has no partner."""
     digits = re.search(r"(\d{8})\.\w+$", path)
     pair = _pair(int(digits[1])) if digits else []
     return pair if path in pair else [path]
 
 
 def _listing(root: Path) -> Iterator[str]:
-    """Hidden files too: the loader takes them, and each would shift every later pair."""
+    """Lists hidden files too: the loader reads them, and each would shift every later pair."""
     taken = {".npy", *Image.registered_extensions()}
     for top in _FOLDERS:
         for folder, _, names in os.walk(root / top):
             inside = Path(folder).relative_to(root).as_posix()
             for path in (f"{inside}/{name}" for name in names if os.path.splitext(name)[1].lower() in taken):
                 first = _paths(path)[0]
-                if first == path or not os.path.exists(root / first):  # a pair once
+                if first == path or not os.path.exists(root / first):  # list each pair once
                     yield first
 
 

@@ -1,6 +1,6 @@
 """Resizing and cropping, pixel for pixel as the originals do it. Each returns an RGB image.
 
-With `fast`, torch resizes in Pillow's place. That is several times faster, and a few values round otherwise.
+With `fast`, torch resizes instead of Pillow. It is several times faster, but a few values round differently.
 """
 
 import warnings
@@ -62,7 +62,7 @@ def _rgb(image: Image.Image) -> Image.Image:
 def _resize(
     image: Image.Image, width: int, height: int, resample: Image.Resampling, fast: bool, halvings: int = 0
 ) -> Image.Image:
-    """First halve the image so many times with a box filter."""
+    """Halve the image `halvings` times with a box filter, then resize it."""
     if width * height > MAX_PIXELS:
         raise BadItem(f"resized to {width} x {height} it would pass {MAX_PIXELS // 10**6} megapixels")
     fast = fast and image.size != (width, height) and _torch_has(resample, image)
@@ -76,7 +76,7 @@ def _resize(
     from torch.nn.functional import interpolate
 
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that the array is read-only: it is only read, and a copy is slow
+        warnings.simplefilter("ignore")  # about the read-only array: we only read it, and a copy is slow
         pixels = torch.from_numpy(np.asarray(image))[None].permute(0, 3, 1, 2)
     for _ in range(halvings):
         pixels = interpolate(pixels, scale_factor=0.5, mode="bilinear")

@@ -1,4 +1,4 @@
-"""What --frames adds to the recipe for latents. Nothing imports this for images."""
+"""What --frames adds to the recipe for latents. A job on images never imports this, so it needs no PyAV."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from . import autoencoders
-from ._pixels.video_frames import Decoder, is_still
+from ._video_frames import ClipReader, is_still
 from .items import Item, Sample
 from .recipe import Cached, Recipe
 
@@ -28,17 +28,17 @@ def for_clips(
 ) -> Recipe:
     """A recipe for shards of image latents, changed so that a sample's "pixels" are uint8 (T, H, W, 3).
 
-    `shape_for` gives the (height, width) to cover and crop to, for a video of some height / width.
+    `shape_for` maps a video's height / width to the (height, width) to resize and crop it to.
     """
     autoencoder.check_frames(frames)
-    decoder = Decoder(frames, autoencoder.frame_step, fps, shape_for)
+    reader = ClipReader(frames, autoencoder.frame_step, fps, shape_for)
 
     def prepare(item: Item, data: bytes) -> Sample:
         if is_still(data):  # a clip of one frame
             sample = recipe.prepare(item, data)
             sample.arrays["pixels"] = sample.arrays["pixels"][None]
         else:
-            sample = decoder.sample(item, data)
+            sample = reader.sample(item, data)
             if flip:
                 sample.arrays["pixels"] = sample.arrays["pixels"][:, :, ::-1].copy()
         return sample

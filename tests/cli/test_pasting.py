@@ -19,19 +19,14 @@ def test_a_script_beside_another_common_says_how_to_place_it(tmp_path, script, t
     assert "Traceback" not in output
 
 
-def test_the_advised_placement_works_with_the_repository_on_the_path(tmp_path, models):
+def test_the_advised_placement_works_even_without_the_optional_folders(tmp_path, models):
     put(tmp_path / "common/__init__.py", "raise SystemExit('the wrong common was imported')")
     shutil.copytree(ROOT / "common", tmp_path / "extract/common")
     shutil.copy(ROOT / "extract_vae_latents.py", tmp_path / "extract")
     flags = words(data_path=PHOTOS, output="cache", vae=models.vae, image_size=32, device="cpu")
     place = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
-    assert "4 done" in execute(sys.executable, "extract/extract_vae_latents.py", *flags, **place)
-    assert "4 skipped" in execute(sys.executable, "-m", "extract.extract_vae_latents", *flags, **place)
-
-
-def test_ddts_job_runs_without_the_optional_folders(tmp_path, models):
-    optional = shutil.ignore_patterns("_sources", "_pipelines", "_kernels")
-    shutil.copytree(ROOT / "common", tmp_path / "common", ignore=optional)
-    shutil.copy(ROOT / "extract_vae_latents.py", tmp_path)
-    flags = words("--no-fast", data_path=PHOTOS, output="cache", vae=models.vae, image_size=32, device="cpu")
-    assert "4 done" in execute(sys.executable, "extract_vae_latents.py", *flags, cwd=tmp_path)
+    assert "3 done" in execute(sys.executable, "extract/extract_vae_latents.py", *flags, "--limit=3", **place)
+    for optional in ("_sources", "_pipelines", "_kernels"):
+        shutil.rmtree(tmp_path / "extract/common" / optional)
+    output = execute(sys.executable, "-m", "extract.extract_vae_latents", *flags, "--no-fast", **place)
+    assert "1 done" in output and "3 skipped" in output

@@ -254,7 +254,7 @@ def test_wrong_usage(tmp_path, models, clip, kind, flags, message):
 
 def test_only_video_needs_pyav(tmp_path, monkeypatch, wan):
     monkeypatch.setitem(sys.modules, "av", None)
-    for name in ("video", "_pixels.video_frames"):
+    for name in ("video", "_video_frames"):
         monkeypatch.delitem(sys.modules, f"common.{name}", raising=False)
     monkeypatch.delitem(vars(common), "video", raising=False)
     put(tmp_path / "in/still.png", image_bytes(noise(0, 32, 64)))

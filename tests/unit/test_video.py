@@ -15,14 +15,14 @@ from tests.support import put
 pytest.importorskip("av")
 import av
 
-from common._pixels import video_frames as video
+from common import _video_frames as video
 
 SCALE = "-vf scale=out_color_matrix={}:out_range={}"
 THUMBNAIL = f"-f lavfi -i testsrc2=size=16x16:duration=1 -map 1 -map 0 {H264}"
 
 
 def decode(path, size=(48, 64), frames=9, fps=None, step=4):
-    return video.Decoder(frames, step, fps, lambda ratio: size).sample(Item("", str(path)), b"")
+    return video.ClipReader(frames, step, fps, lambda ratio: size).sample(Item("", str(path)), b"")
 
 
 def assert_shown(sample, expected, mean=0.5):
@@ -62,7 +62,7 @@ def test_frames_are_those_that_ffmpeg_shows(tmp_path, name, options):
     sample = decode(path)
     assert_shown(sample, clips.shown(path, 48, 64)[:9])
     assert not sample.notes
-    from_memory = video.Decoder(9, 4, None, lambda ratio: (48, 64)).sample(Item(""), path.read_bytes())
+    from_memory = video.ClipReader(9, 4, None, lambda ratio: (48, 64)).sample(Item(""), path.read_bytes())
     assert_shown(from_memory, sample.arrays["pixels"], mean=0)
 
 
@@ -79,7 +79,7 @@ def test_frames_are_those_that_ffmpeg_shows(tmp_path, name, options):
 def test_a_phones_rotation_and_mirroring_are_followed(tmp_path, plain, matrix, turn):
     path, expected = with_matrix(plain, tmp_path, *matrix), turn(clips.shown(plain, 48, 64)[:9])
     size, ratios = expected.shape[1:3], []
-    decoder = video.Decoder(9, 4, None, lambda ratio: ratios.append(ratio) or size)
+    decoder = video.ClipReader(9, 4, None, lambda ratio: ratios.append(ratio) or size)
     sample = decoder.sample(Item("", str(path)), b"")
     assert_shown(sample, expected)
     assert_shown(sample, clips.shown(path, *size)[:9])

@@ -11,7 +11,7 @@ Naming = Callable[[str, str], str]
 """From a row's path and a suffix to a file's name."""
 
 _FILES_SAMPLED = 1000
-_CLEAR_LEAD = 200
+_CLEAR_LEAD = 200  # stop once one rule matches this many more files than the other
 
 
 def alpha_name(path: str, suffix: str) -> str:
@@ -39,9 +39,9 @@ def normal_path(path: str) -> str:
 
 
 def naming_in(folder: str | os.PathLike[str], paths: Iterable[str], default: Naming) -> Naming:
-    """The rule that accounts for more of a folder's files, given the rows' paths.
+    """The naming rule that matches more of a folder's files, given the rows' paths.
 
-    It is chosen for the whole folder: row by row, a missing `a_1` would be taken for another row's `1`.
+    One rule is chosen for the whole folder. Row by row, another row's `1` could replace a missing `a_1`.
     """
     sample = set(islice(feature_stems(folder), _FILES_SAMPLED))
     other = sigma_name if default is alpha_name else alpha_name
@@ -56,7 +56,7 @@ def naming_in(folder: str | os.PathLike[str], paths: Iterable[str], default: Nam
 
 
 def feature_stems(folder: str | os.PathLike[str]) -> Iterator[str]:
-    """The features under a folder, without their suffixes. Unlike os.walk, it lists only what is asked."""
+    """The features under a folder, without their suffixes. Unlike os.walk, it lists them lazily."""
     if not os.path.isdir(folder):
         return
     with os.scandir(folder) as entries:

@@ -1,23 +1,23 @@
-"""Video files to frames, as the ffmpeg program shows them. Only this module needs PyAV."""
+"""Decodes video files to the frames that the ffmpeg program shows. Only this module needs PyAV."""
 
 from __future__ import annotations
 
 import io
 import math
+import os
 import re
 import struct
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from ..errors import BadItem, UsageError
-from ..items import Item, Sample
-from .video_ends import missing_end
+from .errors import BadItem, UsageError
+from .items import Item, Sample
 
 try:
     import av
@@ -26,11 +26,12 @@ except ImportError as error:
 if int(av.__version__.split(".")[0]) < 15:
     raise UsageError(f"--frames needs PyAV 15 or later, not {av.__version__}. Run `pip install -U av`.")
 
-_MAX_PIXELS = 8192 * 4352  # in a frame of a file
+_MAX_PIXELS = 8192 * 4352  # in one frame of an input file
 _MAX_HOURS = 4
-_MAX_CLIP_BYTES = 1 << 30  # of the frames that one sample holds
+_MAX_CLIP_BYTES = 1 << 30  # in all the frames of one sample
+_MAX_HEADERS = 100_000  # so that a file with nothing but headers cannot stall a worker
 
-# Whatever its name, FFmpeg would take a text file for a playlist, and open what that names.
+# Only these: FFmpeg would read a text file of any name as a playlist, and open the files that it lists.
 _CONTAINERS = "mov,matroska,avi,gif,mpegts,mpeg,flv,ogg,asf"
 # How JPEG, PNG, WebP, AVIF, BMP, TIFF and PPM begin.
 _STILL = re.compile(
@@ -39,7 +40,7 @@ _STILL = re.compile(
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG, as H.273 numbers them
 _SHORT = "Shorter than --frames, so cut to the largest count that the autoencoder takes"
 
-_Timed = tuple[Any, Fraction, Fraction]
+_Timed = tuple[Any, Fraction, Fraction]  # a frame, its start and its end
 
 
 def is_still(data: bytes) -> bool:
@@ -48,21 +49,21 @@ def is_still(data: bytes) -> bool:
 
 
 @dataclass(frozen=True)
-class Decoder:
-    """Reads the start of a video: `frames` frames, or of a shorter one the most that is k * step + 1.
+class ClipReader:
+    """Reads the start of a video: `frames` frames, or the largest k * step + 1 that a shorter video has.
 
-    `size_for` gives the (height, width) to cover and crop to, for a video of some height / width.
+    `shape_for` maps a video's height / width to the (height, width) to resize and crop it to.
     """
 
     frames: int
     step: int
     fps: float | None
-    size_for: Callable[[float], tuple[int, int]]
+    shape_for: Callable[[float], tuple[int, int]]
 
     def __post_init__(self) -> None:
         if self.fps is not None and not 0.01 <= self.fps <= 1000:
             raise UsageError(f"--fps {self.fps:g} is not between 0.01 and 1000.")
-        height, width = self.size_for(1)
+        height, width = self.shape_for(1)
         if self.frames * height * width * 3 > _MAX_CLIP_BYTES:
             raise UsageError(
                 f"{self.frames:,} frames of {height}×{width} are more than the limit of "
@@ -72,7 +73,7 @@ class Decoder:
     def sample(self, item: Item, data: bytes) -> Sample:
         """A sample whose "pixels" are uint8 (T, H, W, 3). Without `data`, the video is the item's file."""
         notes: set[str] = set()
-        with _damage_named(), io.BytesIO(data) if data or not item.path else open(item.path, "rb") as file:
+        with _as_bad_item(), io.BytesIO(data) if data or not item.path else open(item.path, "rb") as file:
             pixels = self._read(file, notes)
         if len(pixels) < self.frames:
             pixels = pixels[: len(pixels) - (len(pixels) - 1) % self.step]
@@ -84,20 +85,18 @@ class Decoder:
             stream = _video_stream(container)
             with closing(_decoded(container, stream, notes)) as timed:
                 chosen = _resampled(timed, self.fps, notes) if self.fps else (frame for frame, *_ in timed)
-                first = next(chosen, None)
-                if first is None:
+                if (first := next(chosen, None)) is None:
                     raise BadItem("its video stream holds no frame")
-                view = _View(first, stream.sample_aspect_ratio or Fraction(1), self.size_for)
-                pixels = np.empty((self.frames, *view.size, 3), np.uint8)
-                pixels[0], count = view.of(first), 1
-                for count, frame in enumerate(islice(chosen, self.frames - 1), 2):
-                    pixels[count - 1] = view.of(frame)
+                converter = _FrameConverter(first, stream.sample_aspect_ratio or Fraction(1), self.shape_for)
+                pixels = np.empty((self.frames, *converter.size, 3), np.uint8)
+                for count, frame in enumerate(islice(chain([first], chosen), self.frames), 1):
+                    pixels[count - 1] = converter.convert(frame)
         return pixels[:count]
 
 
 @contextmanager
-def _damage_named() -> Iterator[None]:
-    """FFmpeg skips the damaged stretches of an .mkv or .webm, and says so only in its log."""
+def _as_bad_item() -> Iterator[None]:
+    """Fail the item if FFmpeg raises, or if it logs that it skipped a damaged part of an .mkv or .webm."""
     av.logging.set_level(max(av.logging.get_level() or 0, av.logging.ERROR))
     av.logging.set_skip_repeated(False)  # or a second file with the same damage would pass
     with av.logging.Capture() as log:
@@ -105,15 +104,15 @@ def _damage_named() -> Iterator[None]:
             yield
         except av.FFmpegError as error:
             raise BadItem(f"cannot be decoded: {error.strerror}") from None
-    for level, speaker, message in log:
-        if level <= av.logging.ERROR and speaker.startswith("matroska"):
+    for level, module, message in log:
+        if level <= av.logging.ERROR and module.startswith("matroska"):
             raise BadItem(f"the file is damaged or cut short: {message.strip()}")
 
 
 def _open(file: BinaryIO) -> Any:
     if not file.read(1):
         raise BadItem("the file is empty")
-    if problem := missing_end(file):
+    if problem := _missing_end(file):
         raise BadItem(f"the file is cut short: {problem}")
     file.seek(0)
     try:
@@ -125,14 +124,14 @@ def _open(file: BinaryIO) -> Any:
 
 
 def _video_stream(container: Any) -> Any:
-    """Of several, the one that ffmpeg takes: the default one, or else the largest."""
-    marks = av.stream.Disposition
-    streams = [each for each in container.streams.video if not each.disposition & marks.attached_pic]
+    """The stream that ffmpeg would choose: the default one, or else the largest."""
+    flags = av.stream.Disposition
+    streams = [each for each in container.streams.video if not each.disposition & flags.attached_pic]
     if not streams:
         raise BadItem("the file has no video stream")
     if not (streams := [each for each in streams if each.codec_context]):
         raise BadItem("PyAV has no decoder for its video stream")
-    stream = max(streams, key=lambda each: (bool(each.disposition & marks.default), each.width * each.height))
+    stream = max(streams, key=lambda each: (bool(each.disposition & flags.default), each.width * each.height))
     if (hours := (container.duration or 0) / av.time_base / 3600) > _MAX_HOURS:
         raise BadItem(f"{hours:.1f} hours is more than the limit of {_MAX_HOURS}; cut it into clips")
     _check_size(stream.codec_context.width, stream.codec_context.height)
@@ -148,7 +147,7 @@ def _check_size(width: int, height: int) -> None:
 
 
 def _decoded(container: Any, stream: Any, notes: set[str]) -> Generator[_Timed, None, None]:
-    """Each frame with the times, in seconds, at which it appears and is due to go."""
+    """Each frame with the times, in seconds, at which it starts and ends."""
     end = Fraction(0)
     for number, frame in enumerate(container.decode(stream)):
         if frame.is_corrupt:
@@ -192,21 +191,21 @@ def _nearest(number: Fraction) -> int:
     return math.floor(number + Fraction(1, 2))
 
 
-class _View:
-    """Turns a video's frames into upright RGB with square pixels, covering `size` and cropped to it."""
+class _FrameConverter:
+    """Turns a video's frames into upright RGB with square pixels, resized and cropped to `size`."""
 
     def __init__(
-        self, first: Any, pixel_aspect: Fraction, size_for: Callable[[float], tuple[int, int]]
+        self, first: Any, pixel_aspect: Fraction, shape_for: Callable[[float], tuple[int, int]]
     ) -> None:
         self._turns = _turns(first)
         self._pixel_aspect = pixel_aspect
-        self.size = size_for(float(self._ratio(first)))
+        self.size = shape_for(float(self._ratio(first)))
         self._graph: Any = None
         self._format: tuple[Any, ...] = ()
 
-    def of(self, frame: Any) -> np.ndarray:
+    def convert(self, frame: Any) -> np.ndarray:
         format = frame.width, frame.height, frame.format.name, frame.colorspace, frame.color_range
-        if format != self._format:  # as happens within a recorded call or screen
+        if format != self._format:  # it can change within a recording of a call or a screen
             self._graph, self._format = self._filters(frame), format
         self._graph.push(frame)
         return self._graph.pull().to_ndarray()
@@ -221,7 +220,7 @@ class _View:
         cover = max(width, int(height / ratio)), max(height, int(width * ratio))
         _check_size(*cover)
         across, down = cover[::-1] if "transpose" in self._turns else cover
-        # Scaling to an odd width, FFmpeg packs RGB without vector code. Planes give the same values sooner.
+        # At an odd width, FFmpeg has no SIMD code for packed RGB. Planar RGB gives the same values faster.
         in_planes = across % 2 and across != frame.width
         graph = av.filter.Graph()
         source = f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1000"
@@ -248,3 +247,59 @@ def _turns(frame: Any) -> list[str]:
         raise BadItem("it is to be shown turned by an angle that is no multiple of 90 degrees")
     needed = {"transpose": b or c, "hflip": a + c < 0, "vflip": b + d < 0}
     return [name for name, is_needed in needed.items() if is_needed]
+
+
+def _missing_end(file: BinaryIO) -> str:
+    """Why the file seems truncated, or "". FFmpeg would play a truncated file as a shorter clip."""
+    size = file.seek(0, os.SEEK_END)
+    head = _read_at(file, 0, 128)
+    if head.startswith(b"GIF8"):
+        has_mark = _read_at(file, max(0, size - 128), 128).rstrip(b"\0\r\n ").endswith(b"\0;")
+        return "" if has_mark else "it lacks a GIF's end mark"
+    if head.startswith(b"\x1aE\xdf\xa3"):
+        stated = _matroska_end(head)
+    else:
+        stated = _riff_end(file) if head.startswith(b"RIFF") else _mp4_end(file)
+    return f"it has {size:,} bytes, and its headers count {stated:,}" if stated > size else ""
+
+
+def _matroska_end(head: bytes) -> int:
+    """The segment's length follows its id. The length's leading zeros say how many bytes it has."""
+    before, segment, after = head.partition(b"\x18S\x80g")
+    width = 9 - after[0].bit_length() if after else 0
+    unknown = (1 << 7 * width) - 1
+    length = int.from_bytes(after[:width], "big") & unknown
+    return 0 if length == unknown else len(before + segment) + width + length
+
+
+def _riff_end(file: BinaryIO) -> int:
+    end = 0
+    for _ in range(_MAX_HEADERS):
+        header = _read_at(file, end + end % 2, 8)
+        if header[:4] != b"RIFF" or header[4:] == b"\xff" * 4:
+            break
+        end += end % 2 + 8 + int.from_bytes(header[4:], "little")
+    return end
+
+
+def _mp4_end(file: BinaryIO) -> int:
+    """Where the last box with frames or their index ends. Cameras append other data after it."""
+    position = end = 0
+    for _ in range(_MAX_HEADERS):
+        header = _read_at(file, position, 16)
+        length, kind = int.from_bytes(header[:4], "big"), header[4:8]
+        if length == 1:
+            length = int.from_bytes(header[8:], "big")
+        if length < 8 or not kind.isalnum():
+            break
+        position += length
+        if kind in (b"mdat", b"moov", b"moof"):
+            end = position
+    return end
+
+
+def _read_at(file: BinaryIO, position: int, count: int) -> bytes:
+    if position > file.seek(0, os.SEEK_END):
+        return b""
+    file.seek(position)
+    return file.read(count)

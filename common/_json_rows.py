@@ -1,6 +1,6 @@
 """Streams the rows of a JSON list. `common/` and `datasets/` hold equal copies of this file.
 
-A list is any run of JSON arrays and bare rows, which covers JSON Lines and files that were joined.
+A list is any sequence of JSON arrays and bare rows, which covers JSON Lines and files that were joined.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def rows(path: str | os.PathLike[str]) -> Iterator[ListedRow]:
 
 
 def read_rows(path: str | os.PathLike[str], parse: Callable[[Row], _Parsed]) -> Iterator[_Parsed]:
-    """`parse(row)` for each row, which must be an object. A ValueError ends it, and gains the line."""
+    """`parse(row)` for each row, which must be an object. A ValueError stops it, and names the line."""
     row = None
     for row in rows(path):
         try:
@@ -63,7 +63,7 @@ def open_text(path: str | os.PathLike[str]) -> IO[str]:
 
 
 def invalid_json(cause: str, text: str, place: int) -> str:
-    """The parser's cause, with the text that it stopped at: that shows a comment or a stray comma."""
+    """The parser's error and the text where it stopped, which shows a comment or an extra comma."""
     found = text[place : place + 20].partition("\n")[0]
     return f"not valid JSON ({cause.removesuffix(' at')} at {ascii(found) if found else 'the end'})"
 
@@ -132,7 +132,7 @@ class _Scanner:
             if not (problem or in_array or _ROW_END.match(self._text, end)):
                 problem = invalid_json("Extra data", self._text, end)
             if problem == _TOO_LONG or (problem and in_array):
-                raise ValueError(f"{origin}: {problem}. Mend the list there.")
+                raise ValueError(f"{origin}: {problem}. Fix the list there.")
             if problem:
                 self._skip_line()
                 yield ListedRow(None, origin, problem)

@@ -1,1 +1,0 @@
-"""Reading JSON lists, and naming their features. `datasets/` holds a copy of each file."""

@@ -1,1 +1,0 @@
-"""Decoding images and videos."""

@@ -17,7 +17,7 @@ _BITS_PER_SAMPLE, _PHOTOMETRIC, _ORIENTATION = 258, 262, 274
 
 
 def open_image(file: str | os.PathLike[str] | IO[bytes]) -> Image.Image:
-    """Read the header. Pillow's own limits, which are global, are raised to admit sound files."""
+    """Read the header. Pillow's own limits, which are global, are raised so that valid files pass."""
     if Image.MAX_IMAGE_PIXELS is not None:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
     PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
@@ -49,7 +49,7 @@ def upright(image: Image.Image, orientation: int) -> Image.Image:
 
 
 def to_8_bits(image: Image.Image) -> Image.Image:
-    """Scale deep grey samples, which Pillow's own conversion clips at 255. Other images pass."""
+    """Scale grey images of more than 8 bits, which Pillow's own conversion clips at 255. Other images pass."""
     if image.mode == "F":
         raise ValueError("floating-point samples have no known range; convert it to 8 or 16 bits")
     if not image.mode.startswith("I"):

@@ -49,7 +49,7 @@ def upright(image: Image.Image, orientation: int) -> Image.Image:
 
 
 def to_8_bits(image: Image.Image) -> Image.Image:
-    """Scale grey images of more than 8 bits, which Pillow's own conversion clips at 255. Other images pass."""
+    """Scale a 12- or 16-bit grey image, which Pillow would clip at 255. Other images pass."""
     if image.mode == "F":
         raise ValueError("floating-point samples have no known range; convert it to 8 or 16 bits")
     if not image.mode.startswith("I"):

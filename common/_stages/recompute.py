@@ -8,8 +8,10 @@ from __future__ import annotations
 import heapq
 import os
 import random
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from itertools import islice
+from statistics import median_low
 
 import numpy as np
 import torch
@@ -31,7 +33,9 @@ _COMPARED = 8  # samples
 _UNEQUAL_CODES = 0.1  # TF32 and fp16 each change about one code in a hundred; another model changes all
 _FAR = 5  # one row or one sample may differ by this many tolerances
 _SCRIPT_TOLERANCE = 0.02
-_UNMEASURED_ROUNDING = 0.05  # where float32 does not fit on the device
+_UNMEASURED_ROUNDING = 0.1  # where float32 does not fit on the device
+
+_Errors = dict[str, dict[Task, float]]  # by the name of a tensor, then by sample
 
 
 def adopt(cache: Cache, task: Task, sink: Sink) -> Written | None:
@@ -115,28 +119,44 @@ def _effect_on(stored: dict[Task, Tensors], cache: Cache, encoder: Encoder) -> s
         if isinstance(sample := task.prepared(cache.recipe.prepare), str):
             return f"{task.item.name} now fails: {sample}"
         samples.append((task, sample))
-    computed, errors = {}, {}
-    for task, ours in _computed(cache, encoder, samples).items():
-        if isinstance(ours, str) or _other_form(stored[task], ours):
-            cause = ours if isinstance(ours, str) else _other_form(stored[task], ours)
+    computed = _computed(cache, encoder, samples)
+    for task, ours in computed.items():
+        if cause := ours if isinstance(ours, str) else _other_form(stored[task], ours):
             return f"the output of {task.item.name} is not what the script now computes: {cause}"
-        computed[task], errors[task] = ours, _error(stored[task], ours)
-
-    def agree(tolerance: float) -> bool:
-        beyond = [error for error in errors.values() if not error <= tolerance]
-        return 2 * len(beyond) <= len(errors) and all(error <= _FAR * tolerance for error in beyond)
-
-    tolerance = _SCRIPT_TOLERANCE
-    if not agree(tolerance) and cache.header.settings["dtype"] != "fp32":
+    errors = _errors(stored, computed)
+    differing = _differing(errors, rounding={})
+    if differing and cache.header.settings["dtype"] != "fp32":
         # 16-bit results vary with the device and the batch. float32 shows by how much, for this model.
-        exact = _computed(cache, encoder, samples, in_float32=True).items()
-        tolerance += _FAR * max(
-            _UNMEASURED_ROUNDING if isinstance(values, str) else _error(computed[task], values)
-            for task, values in exact
-        )
+        exact = _computed(cache, encoder, samples, in_float32=True)
         encoder.unload_float32()
-    worst = max(errors, key=errors.__getitem__)
-    return "" if agree(tolerance) else f"the script now computes other values for {worst.item.name}"
+        measured = {name: max(each.values()) for name, each in _errors(computed, exact).items()}
+        differing = _differing(errors, dict.fromkeys(errors, _UNMEASURED_ROUNDING) | measured)
+    return f"the script now computes other values for {differing.item.name}" if differing else ""
+
+
+def _differing(errors: _Errors, rounding: dict[str, float]) -> Task | None:
+    """The worst sample, if most samples differ by more than rounding explains, or one by far more."""
+    for name, each in errors.items():
+        tolerance = _SCRIPT_TOLERANCE + 3 * rounding.get(name, 0)
+        worst = max(each, key=each.__getitem__)
+        if median_low(each.values()) > tolerance or each[worst] > _FAR * tolerance:
+            return worst
+    return None
+
+
+def _errors(ones: Mapping[Task, Tensors | str], others: Mapping[Task, Tensors | str]) -> _Errors:
+    """Relative errors. A share of unequal codes counts as the error that does similar harm."""
+    errors: _Errors = defaultdict(dict)
+    for task, one in ones.items():
+        if isinstance(one, str) or isinstance(other := others[task], str):
+            continue
+        for name, tensor in one.items():
+            if tensor.is_floating_point() or tensor.dtype == torch.uint8:  # pixels are amounts too
+                error = (tensor.double() - other[name]).norm() / tensor.double().norm().clamp(min=1e-12)
+            else:
+                error = (tensor != other[name]).double().mean() * _SCRIPT_TOLERANCE / _UNEQUAL_CODES
+            errors[name][task] = float(error.nan_to_num())
+    return errors
 
 
 def _computed(
@@ -150,17 +170,6 @@ def _computed(
             encoder.in_float32(batch) if in_float32 else encoder.finish(encoder.start(batch))
         )
     }
-
-
-def _error(theirs: Tensors, ours: Tensors) -> float:
-    """The largest relative error among a feature's tensors. Unequal codes count as the error of like harm."""
-
-    def error(one: torch.Tensor, other: torch.Tensor) -> float:
-        if other.is_floating_point() or other.dtype == torch.uint8:  # pixels are amounts too
-            return float((one.double() - other.double()).norm() / other.double().norm().clamp(min=1e-12))
-        return float((one != other).double().mean()) * _SCRIPT_TOLERANCE / _UNEQUAL_CODES
-
-    return max((error(theirs[name], tensor) for name, tensor in ours.items() if tensor.numel()), default=0.0)
 
 
 def _difference(theirs: Tensors, ours: Tensors, tolerance: float) -> str:

@@ -26,7 +26,17 @@ class Columns:
     unread: tuple[str, ...]  # bytes other than the image's, which a .json cannot hold
     videos: bool  # whether its images seem to be videos
 
+    @property
+    def identity(self) -> str:
+        """Stored stamps and digests cover this text. Any change to it makes every table's cache stale."""
+        roles = {"images": self.image, "captions": self.caption, "labels": self.label}
+        text = ", ".join(f'{role} from "{name}"' if name else f"no {role}" for role, name in roles.items())
+        unread = ", ".join(name[:40] for name in self.unread[:20])
+        more = f" and {len(self.unread) - 20:,} more" if len(self.unread) > 20 else ""
+        return f"{text}; not read: {unread or 'none'}{more}" if self.unread else text
+
     def __str__(self) -> str:
+        """For the summary."""
         roles = {"images": self.image, "captions": self.caption, "labels": self.label}
         text = ", ".join(f'{role} from "{name}"' if name else f"no {role}" for role, name in roles.items())
         return f"{text}; not read: {listed(self.unread)}" if self.unread else text

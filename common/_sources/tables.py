@@ -114,7 +114,7 @@ class Tables:
             return input_stamp(shard)
         table, span = self._rows_of(shard)
         files = Item("", "/", members=(table.path, *named_files(table, span)))
-        return self.wanted.marked(input_stamp(files), table.columns, *span)
+        return self.wanted.marked(input_stamp(files), table.columns.identity, *span)
 
     def digest(self, shard: Item) -> int:
         table, span = self._rows_of(shard)
@@ -124,7 +124,7 @@ class Tables:
                 hasher.update(json.dumps(row, default=str).encode())
             rows = hasher.intdigest()
         return combine(
-            rows, table.columns, span[0], *shard.members, *map(file_hash, named_files(table, span))
+            rows, table.columns.identity, span[0], *shard.members, *map(file_hash, named_files(table, span))
         )
 
     def _rows_of(self, shard: Item) -> tuple[Table, tuple[int, ...]]:

@@ -419,6 +419,14 @@ def test_ambiguous_and_missing_columns_are_listed(tmp_path):
     assert changed(identities(path, **flags), identities(path, **flags | {"caption_column": "text"}))
 
 
+def test_a_tables_digest_is_the_released_one(tmp_path):
+    put_all(tmp_path, {"0.png": b"image", "a.txt": "a cat\n"})
+    columns = {"file_name": ["0.png"], "text": ["a cat"], "label": [3], "masks": [[b"x"]]}
+    put_parquet(tmp_path / "a.parquet", columns)
+    assert identities(tmp_path / "a.parquet", prompts=True)["a-00000.tar"][1] == 2072680061272493599
+    assert identities(tmp_path / "a.txt", prompts=True)["a-00000.tar"][1] == 15075885317246502905
+
+
 WRITERS = {
     "csv": lambda frame, path: frame.to_csv(path),
     "tsv": lambda frame, path: frame.to_csv(path, sep="\t", index=False, encoding="utf-16"),

@@ -1,32 +1,29 @@
-"""What the webdataset layout reads: archives, tables or a folder of images, cut into shards."""
+"""The input of the webdataset layout: finds what --data-path holds, and hands it to the right reader."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from . import folders
 from ._messages import remarks
-from ._sources import (
-    caches,
-    finding,
-    image_folder,
-    labels,
-    metadata_folder,
-    pairing,
-    splits,
-    tables,
-    tars,
-    zips,
-)
+from ._sources import inputs, names, tables, tars, trees
 from ._sources.samples import Wanted
-from ._sources.unused import Unused
-from .errors import UsageError
-from .items import Source
+from .errors import BadItem, UsageError
+from .folders import IMAGE_EXTENSIONS
+from .items import Item, Source, Unpacker
 
 SAMPLES_PER_SHARD = 1000
+
+_KINDS = {  # if a folder or a pattern has several kinds, the first is read
+    "tars": (".tar", *tars.COMPRESSIONS),
+    "zips": (".zip",),
+    "parquet files": (".parquet",),
+    "images": IMAGE_EXTENSIONS + names.VIDEO_EXTENSIONS,
+    "tables": (".csv", ".tsv", ".jsonl"),
+    "lists": (".txt",),
+    "others": (".json", ".arrow", ".xlsx", ".xls", ".ods", ".gz", ".zst", ".7z", ".rar"),
+}
 
 
 def shards(
@@ -38,79 +35,134 @@ def shards(
     prompts: bool = False,
     videos: bool = False,
 ) -> Source:
-    """One item a shard, and the unpacker that reads them.
+    """One item for each shard, and the unpacker that reads them.
 
-    `prompts` also accepts captions without images, and `videos` takes videos for images.
-    Class folders give labels only with `output`, the cache, as one that was made without them stays so.
+    `prompts` also accepts captions without images, and `videos` accepts videos as well as images.
+    Class folders give labels only if `output` names the cache, since a cache made without labels gets none.
     """
     image, caption = ((name or "").strip().lower().lstrip(".") for name in (image_column, caption_column))
     wanted = Wanted(image, caption, prompts, videos)
     location = os.path.abspath(data_path)
-    if not os.path.isdir(data_path):
-        paths = finding.matches(str(data_path))
+    if not inputs.is_folder(data_path):
+        paths = inputs.matching(str(data_path))
         return _from_files(location, paths, paths, wanted)
-    if paths := finding.plain_tars_in(location):
-        return _from_files(location, paths, finding.files_under(location), wanted)
-    return _from_folder(location, wanted, output)
+    if paths := tars.in_folder(location):
+        return _from_files(location, paths, _data_files(location), wanted)
+    listing = inputs.listing(Path(location))
+    if paths := _archives_or_parquet(location, listing, wanted):
+        return _from_files(location, paths, _data_files(location), wanted)
+    items, unpacker = _read_folder(location, listing, wanted, output)
+    return Source(items, [Path(location)], unpacker=unpacker, location=location)
 
 
 def facts_of(data_path: str) -> dict[str, Any]:
-    """What the indexes of these tars say that stays true of shards made from them."""
-    if os.path.isdir(data_path):
-        return caches.facts(finding.plain_tars_in(os.path.abspath(data_path)))
-    kind, paths = finding.first_kind(finding.matches(str(data_path)))
-    return caches.facts(paths) if kind == "tars" else {}
+    """The facts in these tars' indexes that also hold for shards made from them."""
+    if inputs.is_folder(data_path):
+        return tars.facts(tars.in_folder(os.path.abspath(data_path)))
+    kind, paths = _first_kind(inputs.matching(str(data_path)))
+    return tars.facts(paths) if kind == "tars" else {}
 
 
 def _from_files(location: str, candidates: list[str], found: Iterable[str], wanted: Wanted) -> Source:
-    """Read the `candidates` of one kind, and count the rest of what was `found` at the location."""
-    kind, paths = finding.first_kind(candidates)
-    chosen, unused = set(paths), Unused()
-    for path in found:
-        if path not in chosen:
-            unused.add(path.removeprefix(f"{location}/"))
-    unused.report(f"the {len(paths):,} {kind}" if len(paths) > 1 else f"the samples in {paths[0]}")
-    splits.warn(location, paths)
-    source = partial(Source, inputs=list(map(Path, paths)), location=location)
+    """Read one kind of the `candidates`, and report the other files that were `found` at the location."""
+    kind, paths = _first_kind(candidates)
+    chosen = set(paths)
+    names.report_unread(
+        [path.removeprefix(f"{location}/") for path in found if path not in chosen],
+        f"the {len(paths):,} {kind}" if len(paths) > 1 else f"the samples in {paths[0]}",
+    )
+    names.warn_of_splits(location, paths)
+    unpacker: Unpacker
+    labels = None
     if kind == "tars":
-        items = list(map(tars.item, caches.vouched_for(paths)))
-        return source(items, unpacker=tars.Tars(wanted), partial=True)
-    if kind == "zips":
-        # Several zips would each number their own classes.
-        classes = zips.labels_of(paths[0], wanted) if len(paths) == 1 else labels.Labels()
-        classes.report()
-        items = [item for path in paths for item in zips.items(path, wanted, SAMPLES_PER_SHARD)]
-        return source(items, unpacker=zips.Zips(wanted, classes), partial=not classes.classes)
-    return source(
-        tables.items(paths, wanted, SAMPLES_PER_SHARD), unpacker=tables.Tables(wanted), partial=True
-    )
+        items, unpacker = tars.items(paths), tars.TarUnpacker(wanted)
+    elif kind == "zips":
+        items, labels = _read_zips(paths, wanted)
+        unpacker = trees.TreeUnpacker(trees.ZipTree, wanted, labels)
+    else:
+        items, unpacker = tables.items(paths, wanted, SAMPLES_PER_SHARD), tables.TableUnpacker(wanted)
+    # Other files may add to the cache, unless their class numbers could clash with these.
+    return Source(items, list(map(Path, paths)), unpacker=unpacker, location=location, partial=not labels)
 
 
-def _from_folder(root: str, wanted: Wanted, output: Path | None) -> Source:
-    tree = folders.walk(Path(root))
-    filled = pairing.image_folders(tree, replace(wanted, image_column=""))
-    if paths := finding.containers_in(root, tree, has_images=bool(filled)):
-        return _from_files(root, paths, finding.files_under(root), wanted)
-    splits.warn(root, filled)
-    source = partial(Source, inputs=[Path(root)], location=root)
-    if rows := metadata_folder.items(root, tree, wanted, SAMPLES_PER_SHARD):
-        return source(rows, unpacker=tables.Tables(wanted))
-    if not pairing.has_images(pairing.paths_in(tree), wanted):
-        raise _nothing_to_read(root, tree, wanted)
-    classes = labels.from_folders(tree, wanted) if output else labels.Labels()
-    if classes.classes and output and caches.lacks_labels(Path(output)):
+def _read_zips(paths: list[str], wanted: Wanted) -> tuple[list[Item], trees.Labels | None]:
+    items: list[Item] = []
+    labels = None
+    for path in paths:
+        listing: trees.Listing = []
+        with suppress(BadItem, OSError):
+            listing = trees.ZipTree(path).listing()
+        # Several zips would each number their own classes, and a zip of one folder may be one of several.
+        has_classes = len(paths) == 1 and len(trees.image_folders(listing, wanted)) > 1
+        if has_classes and (labels := trees.labels_of(listing, wanted)):
+            labels.report()
+        if unread := trees.metadata_tables(listing):
+            remarks.append(
+                f"Warning: {unread[0]} in {path} is not read. Unpack the zip for its captions and labels."
+            )
+        prefix = f"{names.stem(path)}-"
+        failing = Item(f"{prefix}00000.tar", path)  # for a zip that is damaged or has no images
+        items += list(trees.items(path, listing, wanted, SAMPLES_PER_SHARD, prefix)) or [failing]
+    return items, labels
+
+
+def _read_folder(
+    root: str, listing: trees.Listing, wanted: Wanted, output: Path | None
+) -> tuple[Iterable[Item], Unpacker]:
+    if items := tables.metadata_items(root, listing, wanted, SAMPLES_PER_SHARD):
+        return items, tables.TableUnpacker(wanted)
+    if not trees.image_folders(listing, wanted):
+        raise UsageError(
+            f"No images in {root}. Looked for {' '.join(trees.image_extensions(wanted))}, and found "
+            f"{names.counted_files(list(trees.paths_in(listing)))}. "
+            f"Give a table or a list by its own name, and archives in subfolders as '{root}/**/*.tar'."
+        )
+    labels = trees.labels_of(listing, wanted) if output else None
+    if labels and tars.lacks_labels(str(output)):
         remarks.append(f"No labels are stored, as {output} was made without them. A new --output gets them.")
-        classes = labels.Labels()
-    classes.report()
-    items = image_folder.items(root, tree, wanted, SAMPLES_PER_SHARD)
-    return source(items, unpacker=image_folder.Folder(wanted, classes))
+        labels = None
+    elif labels:
+        labels.report()
+    unpacker = trees.TreeUnpacker(trees.FolderTree, wanted, labels)
+    return trees.items(root, listing, wanted, SAMPLES_PER_SHARD), unpacker
 
 
-def _nothing_to_read(root: str, tree: pairing.Tree, wanted: Wanted) -> UsageError:
-    found = Unused()
-    for name in pairing.paths_in(tree):
-        found.add(name)
-    return UsageError(
-        f"No images in {root}. Looked for {' '.join(pairing.image_extensions(wanted))}, and found {found}. "
-        f"Give a table or a list by its own name, and archives in subfolders as '{root}/**/*.tar'."
-    )
+def _first_kind(paths: list[str]) -> tuple[str, list[str]]:
+    """The kind to read, and its files. Files of no known kind are read as tars."""
+    for kind, endings in _KINDS.items():
+        if chosen := [path for path in paths if path.lower().endswith(endings)]:
+            if kind == "images":
+                raise UsageError(
+                    f"{chosen[0]} is one image or video. Give --data-path the folder that holds them."
+                )
+            if kind == "others":
+                raise UsageError(
+                    f"{chosen[0]}: shards are not made from {names.extension(chosen[0])} files. "
+                    "Save it as .parquet, .csv or .jsonl, or unpack it."
+                )
+            return kind, chosen
+    return "tars", paths
+
+
+def _archives_or_parquet(root: str, listing: trees.Listing, wanted: Wanted) -> list[str]:
+    """The files to read in place of a folder's images. Images give way only to parquet that embeds images."""
+    has_images = trees.image_folders(listing, Wanted(videos=wanted.videos))
+    archives = [name for name in listing[0][1] if name.lower().endswith(_KINDS["tars"] + _KINDS["zips"])]
+    if archives and not has_images:
+        return [os.path.join(root, name) for name in archives]
+    parquet = [name for name in trees.paths_in(listing) if names.extension(name) == ".parquet"]
+    if parquet and has_images:
+        try:
+            from ._sources.parquet import embeds_files
+        except UsageError:  # a folder of images needs no pyarrow
+            return []
+        if not any(embeds_files(os.path.join(root, name)) for name in parquet):
+            return []
+    names.refuse_splits(root, parquet)
+    return [os.path.join(root, name) for name in parquet]
+
+
+def _data_files(folder: str) -> Iterator[str]:
+    """The files under a folder, without the index of one of our caches."""
+    is_cache = tars.index_of(folder)
+    return (path for path in inputs.files_under(folder) if not (is_cache and path.endswith("/index.json")))

@@ -1,1 +1,1 @@
-"""The kinds of input that shards are made from, one to a file."""
+"""Readers for the inputs that shards are made from: tars, folders, zips and tables."""

@@ -1,6 +1,6 @@
 """Parquet files, as Hugging Face's datasets and pandas write them, streamed a page at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,9 +8,8 @@ import xxhash
 
 from .._messages import size as size_text
 from ..errors import BadItem, UsageError, cause_of
-from . import columns
-from .samples import Wanted
-from .text_tables import Row
+from . import inputs
+from .samples import TableRow, Wanted, choose_columns
 
 try:
     import pyarrow as pa
@@ -20,17 +19,19 @@ except ImportError:
 
 MAX_ROW_GROUP_BYTES = 2 << 30
 
-_MOST_CUTS = 64  # in one row group, as each piece is decoded from the group's start
+_MOST_CUTS = 64  # in one row group, because each piece is decoded from the start of the group
 
 
 def embeds_files(path: str) -> bool:
+    """Whether a column holds the bytes of images or videos."""
     try:
-        return any(_is_file(field.type) for field in pq.read_schema(path))
+        with inputs.open_file(path) as file:
+            return any(_is_file(field.type) for field in pq.read_schema(file))
     except (pa.ArrowException, OSError, UnicodeError):
         return False
 
 
-class Parquet:
+class ParquetTable:
     """A span is (first row, rows, first row group, rows to skip in it)."""
 
     def __init__(self, path: str, wanted: Wanted) -> None:
@@ -38,16 +39,16 @@ class Parquet:
         self._metadata: Any = None
         with self._opened() as file:
             self._metadata = file.metadata
-            self._leaves = [file.schema.column(index).path for index in range(len(file.schema))]
+            self._column_paths = [file.schema.column(index).path for index in range(len(file.schema))]
             fields = (field for field in file.schema_arrow if not field.name.startswith("__index_level_"))
             self._types = {field.name: field.type for field in fields}
         embedded = [name for name, kind in self._types.items() if _is_file(kind)]
         binary = [name for name, kind in self._types.items() if _holds_bytes(kind)]
-        self.columns = columns.choose(path, list(self._types), wanted, self._example, embedded, binary)
+        self.columns = choose_columns(path, list(self._types), wanted, self._example, embedded, binary)
         self._embeds = self.columns.image in embedded
 
     def spans(self, size: int) -> Iterator[tuple[int, ...]]:
-        """Whole row groups, to at least `size` rows. Only a large group without images is cut."""
+        """Whole row groups, with at least `size` rows in all. Only a large group without images is cut."""
         first = count = 0
         start = 0, 0
         for group in range(self._metadata.num_row_groups):
@@ -62,7 +63,7 @@ class Parquet:
         if count:
             yield first, count, *start
 
-    def rows(self, span: tuple[int, ...]) -> Iterator[Row]:
+    def rows(self, span: tuple[int, ...]) -> Iterator[TableRow]:
         _, count, _, skip = span
         names = [name for name in self._types if name not in self.columns.unread]
         for batch in self._batches(self._groups(span), names, 16 if self._embeds else 1024):
@@ -74,18 +75,18 @@ class Parquet:
         raise BadItem("the parquet file is damaged (it holds fewer rows than its footer says)")
 
     def may_name_files(self, span: tuple[int, ...]) -> bool:
-        """Hugging Face stores a path alone where it leaves out the bytes."""
+        """Where Hugging Face leaves out an image's bytes, it stores the path of its file."""
         if not self._embeds:
             return bool(self.columns.image)
-        leaves = (chunk for name, chunk in self._chunks(span) if name == f"{self.columns.image}.bytes")
-        return any(not leaf.is_stats_set or leaf.statistics.null_count != 0 for leaf in leaves)
+        chunks = (chunk for name, chunk in self._chunks(span) if name == f"{self.columns.image}.bytes")
+        return any(not chunk.is_stats_set or chunk.statistics.null_count != 0 for chunk in chunks)
 
     def stored_hash(self, span: tuple[int, ...]) -> int | None:
-        """Images are hashed as they lie in the file, which saves decoding their pages again."""
+        """Hash embedded images as they are stored, which is quicker than decoding the rows."""
         if not self._embeds:
             return None
         hasher = xxhash.xxh3_64()
-        with open(self.path, "rb", buffering=0) as file:
+        with inputs.open_file(self.path) as file:
             for name, chunk in self._chunks(span):
                 hasher.update(name.encode())
                 file.seek(max(0, chunk.dictionary_page_offset or chunk.data_page_offset))
@@ -106,9 +107,9 @@ class Parquet:
     def _chunks(self, span: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
         """Each column's name, and its part of each row group."""
         for group in map(self._metadata.row_group, self._groups(span)):
-            yield from zip(self._leaves, map(group.column, range(group.num_columns)), strict=False)
+            yield from zip(self._column_paths, map(group.column, range(group.num_columns)), strict=False)
 
-    def _batches(self, groups: Iterator[int], names: list[str], rows: int) -> Iterator[Any]:
+    def _batches(self, groups: Iterable[int], names: list[str], rows: int) -> Iterator[Any]:
         with self._opened() as file:
             for group in groups:
                 if (size := self._metadata.row_group(group).total_byte_size) > MAX_ROW_GROUP_BYTES:
@@ -121,27 +122,22 @@ class Parquet:
     def _example(self, name: str) -> Any:
         if pa.types.is_integer(self._types[name]):
             return 0
-        groups = iter(range(min(1, self._metadata.num_row_groups)))
-        batch = next(self._batches(groups, [name], 100), None)
+        batch = next(self._batches(range(min(1, self._metadata.num_row_groups)), [name], 100), None)
         values = (row[name] for row in _as_rows(batch) if isinstance(row, dict)) if batch else ()
         return next((value for value in values if value not in (None, "")), None)
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
-        with open(self.path, "rb"):  # for the usual message, if it is missing or forbidden
-            pass
-        try:
-            with pq.ParquetFile(
-                self.path, metadata=self._metadata, buffer_size=1 << 20, pre_buffer=False
-            ) as file:
-                yield file
-        except MemoryError:
-            raise
-        except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise BadItem(f"the parquet file is damaged or cut short ({cause_of(error)})") from None
+        with inputs.open_file(self.path) as raw:
+            try:
+                yield pq.ParquetFile(raw, metadata=self._metadata, buffer_size=1 << 20, pre_buffer=False)
+            except MemoryError:
+                raise
+            except (pa.ArrowException, OSError, UnicodeError) as error:
+                raise BadItem(f"the parquet file is damaged or cut short ({cause_of(error)})") from None
 
 
-def _as_rows(batch: Any) -> Iterator[Row]:
+def _as_rows(batch: Any) -> Iterator[TableRow]:
     try:
         yield from batch.to_pylist()
     except (ValueError, OverflowError) as error:  # such as text that is not UTF-8

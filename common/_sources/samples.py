@@ -1,36 +1,26 @@
-"""Making one sample from its members: which is the image, which the caption, and how large they may be."""
+"""Finding a sample's image and caption, among its files or a table's columns, and reading them."""
 
 import json
-import posixpath
 import re
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from .._disk.identity import MAX_INPUT_BYTES, combine
-from .._messages import some
-from ..errors import BadItem
+from ..errors import BadItem, UsageError
 from ..folders import IMAGE_EXTENSIONS
 from ..items import Packed
+from . import inputs
+from .names import VIDEO_EXTENSIONS, extension, is_video, listed
 
-VIDEO_EXTENSIONS = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".gif")
-VIDEO_WEIGHT = 32  # a video fills a shard as this many images do, so that a few hundred keep many ranks busy
+VIDEO_WEIGHT = 32  # in a shard, a video counts as this many images, so a few hundred keep many ranks busy
 CAPTION_NAMES = ("text", "caption", "prompt")
 MAX_CAPTION_BYTES = 1 << 20
 CAPTION_TOO_LONG = "its caption is larger than the limit of 1 MiB"
+NO_IMAGES = "none"  # as --image-column: read only the captions of a table
 
 
-class Member(NamedTuple):
-    """A part of a sample that has not been read yet."""
-
-    suffix: str
-    size: int
-    read: Callable[[], bytes]  # BadItem fails the sample; any other error, the shard
-    path: str = ""  # if it is a file of its own
-
-
-@dataclass(frozen=True)
-class Wanted:
+class Wanted(NamedTuple):
     """What a run asks of its source. Column names are in lower case."""
 
     image_column: str = ""
@@ -40,47 +30,80 @@ class Wanted:
 
     @property
     def extensions(self) -> tuple[str, ...]:
-        """Best first: a .jpg beside a video is its thumbnail, and a .png beside a .jpg its mask."""
+        """Best first: a .jpg beside a video is its thumbnail, and a .png beside a .jpg is its mask."""
         return VIDEO_EXTENSIONS + IMAGE_EXTENSIONS if self.videos else IMAGE_EXTENSIONS
 
-    def marked(self, identity: int, *added: object) -> int:
-        """A stamp or digest that also covers the column flags and `added`. Without either it is unchanged."""
+    @property
+    def caption_names(self) -> tuple[str, ...]:
+        """What the caption may be called as a column, or as a field of a .json."""
+        return (self.caption_column,) if self.caption_column else CAPTION_NAMES
+
+    def hashed_with(self, identity: int, *added: object) -> int:
+        """Make a stamp or digest cover the column flags and `added`. Without either, it stays the same."""
         if self.image_column or self.caption_column or added:
             return combine(identity, self.image_column, self.caption_column, *added)
         return identity
 
 
-def pack(key: str, members: Sequence[Member], wanted: Wanted) -> Packed:
-    """Read a sample's members, in their order. Its caption, wherever it was, becomes the member "txt"."""
-    try:
-        by_suffix = {member.suffix: member for member in members}
-        if len(by_suffix) < len(members):
-            found = listed([member.suffix for member in members])
-            raise BadItem(f"two samples have this key (its members: {found})")
-        image, caption = _image_suffix(by_suffix, wanted), _caption_suffix(by_suffix, wanted)
-        video = by_suffix[image].path if f".{image}" in VIDEO_EXTENSIONS else ""
-        if video:
-            del by_suffix[image]
-        if caption and by_suffix[caption].size > MAX_CAPTION_BYTES:
-            raise BadItem(CAPTION_TOO_LONG)
-        if sum(member.size for member in by_suffix.values()) > MAX_INPUT_BYTES:
-            raise BadItem("the sample is larger than the limit of 1 GiB")
-        contents = {suffix: member.read() for suffix, member in by_suffix.items()}
-        if caption:
-            contents["txt"] = contents[caption]
-        elif wanted.caption_column:
-            contents["txt"] = caption_in_json(contents, [wanted.caption_column])
-        return Packed(key, contents, image, video)
-    except BadItem as error:
-        return Packed(key, {}, problem=str(error))
+# Samples made of files
 
 
-def caption_in_json(members: dict[str, bytes], names: Sequence[str]) -> bytes:
-    """The one field of a sample's .json that has one of these names."""
+class SampleFile(NamedTuple):
+    """One file of a sample, in a folder or an archive. It has not been read yet."""
+
+    suffix: str
+    size: int
+    read: Callable[[], bytes]
+    path: str = ""  # empty inside an archive
+
+    @classmethod
+    def at(cls, path: str) -> "SampleFile":
+        return cls(extension(path)[1:], inputs.stat(path).st_size, partial(inputs.read, path), path)
+
+
+def image_and_caption(
+    suffixes: Collection[str], wanted: Wanted, caption_suffixes: Collection[str] = CAPTION_NAMES
+) -> tuple[str, str]:
+    """The suffixes of a sample's image and caption. Each is "" if it is missing or ambiguous."""
+
+    def choose(flag: str, usual: Iterable[str], others: list[str]) -> str:
+        """The first of the usual suffixes that is there, or else the only other one."""
+        if flag:  # "input" also chooses "input.jpg"
+            usual, others = [flag], [suffix for suffix in suffixes if suffix.rpartition(".")[0] == flag]
+        return next((suffix for suffix in usual if suffix in suffixes), others[0] if len(others) == 1 else "")
+
+    images = [suffix for suffix in suffixes if suffix.endswith(wanted.extensions)]
+    captions = [suffix for suffix in suffixes if suffix.endswith(".txt") or suffix in caption_suffixes]
+    return (
+        choose(wanted.image_column, (ending[1:] for ending in wanted.extensions), images),
+        choose(wanted.caption_column, ["txt"], captions),
+    )
+
+
+def pack(key: str, files: Sequence[SampleFile], wanted: Wanted) -> Packed:
+    """Read a sample's files in their order, or raise BadItem. Its caption becomes the member "txt"."""
+    by_suffix = {file.suffix: file for file in files}
+    if len(by_suffix) < len(files):
+        raise BadItem(f"two samples have this key (its members: {listed([file.suffix for file in files])})")
+    image, caption = image_and_caption(by_suffix, wanted)
+    if video_path := by_suffix[image].path if f".{image}" in VIDEO_EXTENSIONS else "":
+        del by_suffix[image]  # the decoder reads only the part that it needs
+    if caption and by_suffix[caption].size > MAX_CAPTION_BYTES:
+        raise BadItem(CAPTION_TOO_LONG)
+    if sum(file.size for file in by_suffix.values()) > MAX_INPUT_BYTES:
+        raise BadItem("the sample is larger than the limit of 1 GiB")
+    members = {suffix: file.read() for suffix, file in by_suffix.items()}
+    if caption or wanted.caption_column:
+        members["txt"] = members[caption] if caption else caption_in_json(members, wanted)
+    return Packed(key, members, image, video_path)
+
+
+def caption_in_json(members: dict[str, bytes], wanted: Wanted) -> bytes:
+    """The caption of a sample that has no file for it."""
     fields = json_fields(members)
-    found = [name for name in fields if name.lower() in names]
+    found = [name for name in fields if name.lower() in wanted.caption_names]
     if len(found) != 1:
-        caption = "a .txt caption" if len(names) > 1 else f'the caption "{names[0]}"'
+        caption = f'the caption "{wanted.caption_column}"' if wanted.caption_column else "a .txt caption"
         within = f"; fields of its .json: {listed(fields)}" if fields else ""
         raise BadItem(
             f"the sample lacks {caption} (its members: {listed(members)}{within}; --caption-column names one)"
@@ -102,53 +125,91 @@ def caption_bytes(value: object, name: str) -> bytes:
     """A caption from a table's column, or from a field of a .json."""
     if not isinstance(value, str):
         raise BadItem(f'its caption "{name}" is {json.dumps(value, default=str)[:40]}, not text')
-    return value.encode(errors="surrogatepass")  # so that `split` refuses what was not Unicode
+    return value.encode(errors="surrogatepass")  # invalid text stays invalid, so `split` refuses it
 
 
-def marked_encoding(start: bytes) -> str:
-    """What a text's byte-order mark says, and UTF-8 without one."""
+def encoding_of(start: bytes) -> str:
+    """The encoding that a text's byte-order mark names, or UTF-8 if it has no mark."""
     encoding = json.detect_encoding(start)
-    return "utf-8" if encoding.endswith(("-le", "-be")) else encoding  # those are guesses
+    return "utf-8" if encoding.endswith(("-le", "-be")) else encoding  # these two are guesses without a mark
 
 
-def sample_key(name: str) -> str:
-    """The key for a file's path. WebDataset ends a key at the first dot, and skips a top `__folder__`."""
-    return re.sub(r"^_+(?=_[^/]*__/)", "", posixpath.splitext(name)[0].replace(".", "_"))
+# Samples made of a table's rows
+
+TableRow = dict[str, Any] | BadItem  # an unreadable row stays in the table, as its error
 
 
-def extension(name: str) -> str:
-    return posixpath.splitext(name)[1].lower()
+class NoSuchColumn(UsageError):
+    pass
 
 
-def is_video(name: str) -> bool:
-    return name.lower().endswith(VIDEO_EXTENSIONS)
+class Columns(NamedTuple):
+    """Which columns hold what. Names are as the table spells them, or "" for none."""
+
+    image: str
+    caption: str
+    label: str
+    unread: tuple[str, ...]  # other columns of bytes, which a .json cannot hold
+    videos: bool  # whether the image column seems to hold videos
+
+    @property
+    def identity(self) -> str:
+        """Stored stamps and digests cover this text. Any change to it makes every table's cache stale."""
+        roles = {"images": self.image, "captions": self.caption, "labels": self.label}
+        text = ", ".join(f'{role} from "{name}"' if name else f"no {role}" for role, name in roles.items())
+        unread = ", ".join(name[:40] for name in self.unread[:20])
+        more = f" and {len(self.unread) - 20:,} more" if len(self.unread) > 20 else ""
+        return f"{text}; not read: {unread or 'none'}{more}" if self.unread else text
+
+    def __str__(self) -> str:
+        """For the summary."""
+        roles = {"images": self.image, "captions": self.caption, "labels": self.label}
+        text = ", ".join(f'{role} from "{name}"' if name else f"no {role}" for role, name in roles.items())
+        return f"{text}; not read: {listed(self.unread)}" if self.unread else text
 
 
-def listed(names: Collection[str]) -> str:
-    return some([name[:40] for name in list(names)[:20]], len(names)) or "none"
+def choose_columns(
+    path: str,
+    names: Sequence[str],
+    wanted: Wanted,
+    example: Callable[[str], Any],
+    embedded: Collection[str] = (),
+    binary: Collection[str] = (),
+) -> Columns:
+    """`example` gives a column's first value. `embedded` columns hold files, and `binary` ones any bytes."""
 
+    def called(*choices: str) -> list[str]:
+        return [name for name in names if name.strip().lower() in choices]
 
-def _image_suffix(suffixes: Collection[str], wanted: Wanted) -> str:
+    def only(found: list[str], role: str, flag: str, required: bool) -> str:
+        advice = f"Its columns: {listed(names)}. Name one with --{role}-column."
+        if len(found) > 1:
+            raise UsageError(f"{path} has more than one {role} column ({listed(found)}). {advice}")
+        if not found and (flag or required):
+            raise NoSuchColumn(f"{path} has no {role} column{flag and f' named {flag}'}. {advice}")
+        return found[0] if found else ""
+
+    def holds_paths(name: str) -> bool:
+        cell = example(name)
+        return (
+            isinstance(cell, str) and "://" not in cell and cell.strip().lower().endswith(wanted.extensions)
+        )
+
+    captions = called(*wanted.caption_names)
     if wanted.image_column:
-        return _named(suffixes, wanted.image_column)
-    plain = (ending[1:] for ending in wanted.extensions if ending[1:] in suffixes)
-    return next(plain, "") or _only([suffix for suffix in suffixes if suffix.endswith(wanted.extensions)])
+        images = called(wanted.image_column)
+    else:
+        others = (name for name in names if name not in captions and name not in binary)
+        images = list(embedded) or called("file_name") or list(filter(holds_paths, others))
+    image_flag = "" if wanted.image_column == NO_IMAGES else wanted.image_column
+    image = only(images, "image", image_flag, required=not wanted.prompts)
+    caption = only(captions, "caption", wanted.caption_column, required=wanted.prompts)
+    label = next((name for name in called("label") if whole_number(example(name)) is not None), "")
+    videos = "video" in image.lower() if image in embedded else bool(image) and is_video(str(example(image)))
+    return Columns(image, caption, label, tuple(name for name in binary if name != image), videos)
 
 
-def _caption_suffix(suffixes: Collection[str], wanted: Wanted) -> str:
-    if wanted.caption_column:
-        return _named(suffixes, wanted.caption_column)
-    if "txt" in suffixes:
-        return "txt"
-    return _only([suffix for suffix in suffixes if suffix.endswith(".txt") or suffix in CAPTION_NAMES])
-
-
-def _named(suffixes: Collection[str], name: str) -> str:
-    """The flag may give "input.jpg" as "input"."""
-    if name in suffixes:
-        return name
-    return _only([suffix for suffix in suffixes if suffix.rpartition(".")[0] == name])
-
-
-def _only(suffixes: list[str]) -> str:
-    return suffixes[0] if len(suffixes) == 1 else ""
+def whole_number(value: object) -> int | None:
+    """Also reads a cell's text, and the floats that pandas makes of a column with gaps."""
+    text = str(int(value) if isinstance(value, bool) else value).strip()
+    return int(match[1]) if (match := re.fullmatch(r"(-?\d{1,18})([.,]0+)?", text)) else None

@@ -1,4 +1,4 @@
-"""Shards from the rows of tables, whatever their format."""
+"""Shards from the rows of tables in any format, given by name or found as a folder's metadata."""
 
 import io
 import json
@@ -6,23 +6,21 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import xxhash
 from PIL import Image
 
-from .._disk.identity import combine, input_stamp
-from .._messages import remarks
+from .._disk.identity import combine
+from .._messages import counted, remarks, some
 from ..errors import BadItem, UsageError, cause_of
 from ..items import Item, Packed
-from . import text_tables
-from .columns import NO_IMAGES, Columns, whole_number
-from .image_folder import file_hash, file_member
-from .samples import VIDEO_WEIGHT, Wanted, caption_bytes, extension, pack, sample_key
+from . import inputs, samples, text_tables, trees
+from .names import extension, report_unread, sample_key, stem, warn_of_splits
+from .samples import Columns, NoSuchColumn, SampleFile, TableRow, Wanted
 
-_CAPTIONS_ALONE = f" (--image-column {NO_IMAGES} reads the captions alone)"
+_CAPTIONS_ALONE = f" (--image-column {samples.NO_IMAGES} reads the captions alone)"
 _TEXT_TABLES = {
     ".csv": text_tables.Csv,
     ".tsv": text_tables.Csv,
@@ -32,102 +30,146 @@ _TEXT_TABLES = {
 
 
 class Table(Protocol):
-    """One file of rows. A span says where a shard's rows lie, and starts with the number of the first."""
+    """One file of rows. A span says where a shard's rows are, and starts with the number of the first row."""
 
     path: str
     columns: Columns
 
     def spans(self, size: int) -> Iterator[tuple[int, ...]]: ...
 
-    def rows(self, span: tuple[int, ...]) -> Iterator[text_tables.Row]: ...
+    def rows(self, span: tuple[int, ...]) -> Iterator[TableRow]: ...
 
     def may_name_files(self, span: tuple[int, ...]) -> bool:
-        """False saves reading the rows to find their images' files."""
+        """If not, the rows need not be read to find the files of their images."""
 
     def stored_hash(self, span: tuple[int, ...]) -> int | None:
-        """A hash of these rows' bytes, where that is quicker than reading them."""
+        """A hash of these rows' bytes, where that is quicker than reading the rows."""
+
+
+# From tables to shards
 
 
 def items(paths: list[str], wanted: Wanted, size: int) -> list[Item]:
     found: list[Item] = []
-    uses: dict[str, str] = {}
+    first_paths: dict[str, str] = {}  # for each choice of columns
     for path in paths:
         spans: list[tuple[int, ...]] = [()]  # a file that cannot be opened fails as one shard
         with suppress(BadItem, OSError):
-            table, spans = cut(path, wanted, size)
-            may_do_without = wanted.prompts and table.columns.image
-            uses.setdefault(f"{table.columns}{_CAPTIONS_ALONE if may_do_without else ''}", path)
+            table, spans = _cut(path, wanted, size)
+            advice = _CAPTIONS_ALONE if wanted.prompts and table.columns.image else ""
+            first_paths.setdefault(f"{table.columns}{advice}", path)
         if not spans:
             remarks.append(f"{path} has no rows.")
-        found += (
-            Item(f"{_stem(path)}-{number:05d}.tar", path, span=span) for number, span in enumerate(spans)
-        )
+        found += (Item(f"{stem(path)}-{number:05d}.tar", path, span=one) for number, one in enumerate(spans))
     if not found:
         raise UsageError(f"{paths[0]} has no rows.")
-    remarks.extend(f"Columns of {path}: {use}" for use, path in uses.items())
+    remarks.extend(f"Columns of {path}: {choice}" for choice, path in first_paths.items())
     return found
 
 
-def cut(path: str, wanted: Wanted, size: int) -> tuple[Table, list[tuple[int, ...]]]:
+def metadata_items(root: str, listing: trees.Listing, wanted: Wanted, size: int) -> list[Item]:
+    """Shards from a folder's metadata tables. Empty if it has none, or if they are of no use."""
+    if not (names := trees.metadata_tables(listing)):
+        return []
+    if len(set(map(os.path.dirname, names))) < len(names):
+        raise UsageError(f"{root} has two tables for one folder ({some(names[:4], len(names))}). Keep one.")
+    has_caption_files = trees.has_captions(listing, wanted.videos)
+    unread = set(trees.paths_in(listing)) - set(names)
+    found: list[Item] = []
+    for name in names:
+        path = os.path.join(root, name)
+        try:
+            table, spans = _cut(path, wanted, size)
+            if not table.columns.image or not spans:
+                raise NoSuchColumn(f"{path} names no images.")
+            if has_caption_files and not table.columns.caption:
+                raise NoSuchColumn(f"{path} has no caption column.")
+            for span in spans:
+                unread.difference_update(file[len(root) + 1 :] for file in _named_files(table, span[1:]))
+                found.append(Item(f"{len(found):05d}.tar", root, members=(name,), span=span))
+        except NoSuchColumn as error:
+            if not has_caption_files and (wanted.prompts or wanted.image_column or wanted.caption_column):
+                raise
+            remarks.append(f"Warning: {error} The folder is read without its tables.")
+            return []
+        except (BadItem, OSError) as error:
+            raise UsageError(f"Cannot read {path}: {cause_of(error)}. Fix it, or move it away.") from None
+    warn_of_splits(root, trees.image_folders(listing, Wanted(videos=wanted.videos)))
+    remarks.append(f"Columns of {path}: {table.columns}")
+    if len(names) > 1:
+        remarks.append(f"{counted(len(names), 'table')} go into one cache: {some(names[:3], len(names))}")
+    report_unread(sorted(unread), f"the images with a row in {os.path.basename(path)}")
+    return found
+
+
+def _cut(path: str, wanted: Wanted, size: int) -> tuple[Table, list[tuple[int, ...]]]:
     """The table, and each shard's `Item.span`: the version of the file, then the table's own span."""
     version = _version(path)
     table = _opened(path, wanted, version)
-    size = -(-size // VIDEO_WEIGHT) if table.columns.videos else size
+    size = math.ceil(size / samples.VIDEO_WEIGHT) if table.columns.videos else size
     return table, [(version, *span) for span in table.spans(size)]
 
 
-def named_files(table: Table, span: tuple[int, ...]) -> Iterator[str]:
-    """The paths of the images that these rows name."""
-    for row in table.rows(span) if table.may_name_files(span) else ():
-        with suppress(BadItem):
-            if isinstance(row, dict) and (name := _image(table, row)[0]):
-                yield _beside(table, name)
+def _version(path: str) -> int:
+    stat = inputs.stat(path)
+    return combine(stat.st_size, stat.st_mtime_ns)
 
 
-@dataclass(frozen=True)
-class Tables:
-    """A shard's table is its `path`, or its one member where that is a folder."""
+@lru_cache(maxsize=8)  # otherwise each of a file's shards would parse its header or footer again
+def _opened(path: str, wanted: Wanted, _version: int) -> Table:
+    if extension(path) != ".parquet":
+        return _TEXT_TABLES[extension(path)](path, wanted)
+    from .parquet import ParquetTable
+
+    return ParquetTable(path, wanted)
+
+
+# From a shard to its samples
+
+
+class TableUnpacker(NamedTuple):
+    """A shard's table is its `path`. If that is a folder, the table is the shard's one member."""
 
     wanted: Wanted
 
     def unpack(self, shard: Item) -> Iterator[Packed]:
-        table, span = self._rows_of(shard)
+        table, span = self._table_and_span(shard)
         folder = shard.path if shard.members else os.path.dirname(shard.path)
         keys: set[str] = set()
         for number, row in enumerate(table.rows(span), span[0]):
-            key = f"{_stem(shard.files[0]).replace('.', '_')}_{number:09d}"
+            key = f"{stem(table.path).replace('.', '_')}_{number:09d}"
             try:
                 if isinstance(row, BadItem):
                     raise row
-                name, data = _image(table, row)
-                if name and (path := _beside(table, name)).startswith(f"{folder}/"):
+                name, data = _image_cell(table, row)
+                if name and (path := _path_of(table, name)).startswith(f"{folder}/"):
                     key = sample_key(path[len(folder) + 1 :])
                     while key in keys:  # an image may have several rows
                         key = f"{key}_{number}"
                     keys.add(key)
-                yield self._packed(key, table, row, name, data)
+                image = self._packed_image(key, table, row, name, data)
+                yield image._replace(members={**image.members, **self._other_members(row, table.columns)})
             except (BadItem, OSError) as error:
                 yield Packed(key, {}, problem=cause_of(error))
 
     def stamp(self, shard: Item) -> int:
         if not shard.span:
-            return input_stamp(shard)
-        table, span = self._rows_of(shard)
-        files = Item("", "/", members=(table.path, *named_files(table, span)))
-        return self.wanted.marked(input_stamp(files), table.columns.identity, *span)
+            return inputs.stamp(shard)
+        table, span = self._table_and_span(shard)
+        files = Item("", "/", members=(table.path, *_named_files(table, span)))
+        return self.wanted.hashed_with(inputs.stamp(files), table.columns.identity, *span)
 
     def digest(self, shard: Item) -> int:
-        table, span = self._rows_of(shard)
+        table, span = self._table_and_span(shard)
         if (rows := table.stored_hash(span)) is None:
             hasher = xxhash.xxh3_64()
             for row in table.rows(span):
                 hasher.update(json.dumps(row, default=str).encode())
             rows = hasher.intdigest()
-        return combine(
-            rows, table.columns.identity, span[0], *shard.members, *map(file_hash, named_files(table, span))
-        )
+        images = map(inputs.content_hash, _named_files(table, span))
+        return combine(rows, table.columns.identity, span[0], *shard.members, *images)
 
-    def _rows_of(self, shard: Item) -> tuple[Table, tuple[int, ...]]:
+    def _table_and_span(self, shard: Item) -> tuple[Table, tuple[int, ...]]:
         version = _version(shard.files[0])
         if shard.span and version != shard.span[0]:
             raise BadItem("the table changed during the run; run again")
@@ -136,21 +178,21 @@ class Tables:
             raise BadItem("the table could not be read when the run began; run again")
         return table, shard.span[1:]
 
-    def _packed(self, key: str, table: Table, row: dict[str, Any], name: str, data: bytes) -> Packed:
-        packed = Packed(key, {})
+    def _packed_image(self, key: str, table: Table, row: dict[str, Any], name: str, data: bytes) -> Packed:
         if data:
-            suffix = self._suffix(row[table.columns.image], data)
-            packed = Packed(key, {suffix: data}, suffix)
-        elif name:
+            suffix = self._embedded_suffix(row[table.columns.image], data)
+            return Packed(key, {suffix: data}, suffix)
+        if name:
             if "://" in name or not name.lower().endswith(self.wanted.extensions):
                 raise BadItem(f'its "{table.columns.image}" is {name[:200]}, not the path of an image file')
-            packed = pack(key, [file_member(_beside(table, name))], Wanted(videos=self.wanted.videos))
-        elif table.columns.image:
+            return samples.pack(
+                key, [SampleFile.at(_path_of(table, name))], Wanted(videos=self.wanted.videos)
+            )
+        if table.columns.image:
             raise BadItem(f'its "{table.columns.image}" is empty')
-        return packed._replace(members={**packed.members, **_described(row, table.columns, self.wanted)})
+        return Packed(key, {})
 
-    def _suffix(self, cell: Any, data: bytes) -> str:
-        """For the member that holds an embedded file."""
+    def _embedded_suffix(self, cell: Any, data: bytes) -> str:
         ending = extension(cell.get("path") or "") if isinstance(cell, dict) else ""
         if ending in self.wanted.extensions:
             return ending[1:]
@@ -159,44 +201,49 @@ class Tables:
             return "jpg" if image.format in ("JPEG", "MPO") else str(image.format).lower()
         return "mp4" if self.wanted.videos else "jpg"  # the decoder will say what is wrong with it
 
+    def _other_members(self, row: dict[str, Any], columns: Columns) -> dict[str, bytes]:
+        """A row's caption, its label, and its other columns as JSON."""
+        members = {}
+        if (caption := row.get(columns.caption) if columns.caption else None) is not None:
+            members["txt"] = samples.caption_bytes(caption, columns.caption)
+        elif self.wanted.prompts:
+            raise BadItem(f'its caption "{columns.caption}" is missing')
+        if columns.label:
+            if (label := samples.whole_number(value := row.get(columns.label))) is None:
+                raise BadItem(
+                    f'its "{columns.label}" is {json.dumps(value, default=str)[:40]}, not a whole number'
+                )
+            members["cls"] = str(label).encode()
+        others = {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in row.items()
+            if name not in (columns.image, columns.caption, columns.label)
+        }
+        if isinstance(cell := row.get(columns.image), dict) and cell.get("path"):
+            others[columns.image] = cell["path"]  # an embedded file's name would be lost otherwise
+        if others:
+            try:
+                members["json"] = json.dumps(others, default=str, ensure_ascii=False).encode()
+            except UnicodeError:
+                raise BadItem("its row is not UTF-8; save the table as UTF-8") from None
+        return members
 
-def _described(row: dict[str, Any], columns: Columns, wanted: Wanted) -> dict[str, bytes]:
-    """A row's caption, its label, and its other columns as JSON."""
-    members = {}
-    if (caption := row.get(columns.caption) if columns.caption else None) is not None:
-        members["txt"] = caption_bytes(caption, columns.caption)
-    elif wanted.prompts:
-        raise BadItem(f'its caption "{columns.caption}" is missing')
-    if columns.label:
-        if (label := whole_number(value := row.get(columns.label))) is None:
-            raise BadItem(
-                f'its "{columns.label}" is {json.dumps(value, default=str)[:40]}, not a whole number'
-            )
-        members["cls"] = str(label).encode()
-    others = {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in row.items()
-        if name not in (columns.image, columns.caption, columns.label)
-    }
-    if isinstance(cell := row.get(columns.image), dict) and cell.get("path"):
-        others[columns.image] = cell["path"]  # the only trace of an embedded file's name
-    if others:
-        try:
-            members["json"] = json.dumps(others, default=str, ensure_ascii=False).encode()
-        except UnicodeError:
-            raise BadItem("its row is not UTF-8; save the table as UTF-8") from None
-    return members
+
+def _named_files(table: Table, span: tuple[int, ...]) -> Iterator[str]:
+    """The paths of the images that these rows name."""
+    for row in table.rows(span) if table.may_name_files(span) else ():
+        with suppress(BadItem):
+            if isinstance(row, dict) and (name := _image_cell(table, row)[0]):
+                yield _path_of(table, name)
 
 
-def _image(table: Table, row: dict[str, Any]) -> tuple[str, bytes]:
-    """The name of a row's image or else its bytes. Both are empty if it has none."""
+def _image_cell(table: Table, row: dict[str, Any]) -> tuple[str, bytes]:
+    """The name of a row's image, or else its bytes. Both are empty if the row has no image."""
     cell = row.get(table.columns.image) if table.columns.image else None
     if isinstance(cell, dict):
         cell = cell.get("bytes") or cell.get("path")
-    if isinstance(cell, bytes):
-        return "", cell
-    if cell is None:
-        return "", b""
+    if cell is None or isinstance(cell, bytes):
+        return "", cell or b""
     with suppress(UnicodeError):
         if isinstance(cell, str) and b"\0" not in os.fsencode(cell):
             return cell.strip().replace("\\", "/"), b""
@@ -205,23 +252,5 @@ def _image(table: Table, row: dict[str, Any]) -> tuple[str, bytes]:
     )
 
 
-def _beside(table: Table, name: str) -> str:
+def _path_of(table: Table, name: str) -> str:
     return os.path.normpath(os.path.join(os.path.dirname(table.path), name))
-
-
-def _stem(path: str) -> str:
-    return os.path.splitext(os.path.basename(path))[0]
-
-
-def _version(path: str) -> int:
-    stat = os.stat(path)
-    return combine(stat.st_size, stat.st_mtime_ns)
-
-
-@lru_cache(maxsize=8)  # or each of a file's shards would parse its footer again
-def _opened(path: str, wanted: Wanted, version: int) -> Table:
-    if extension(path) != ".parquet":
-        return _TEXT_TABLES[extension(path)](path, wanted)
-    from .parquet import Parquet
-
-    return Parquet(path, wanted)

@@ -1,4 +1,4 @@
-"""Tables in text files: CSV and TSV as spreadsheets save them, JSON Lines, and prompts one to a line."""
+"""Tables in text files: CSV and TSV as spreadsheets save them, JSON Lines, and lists of prompts."""
 
 import csv
 import io
@@ -10,10 +10,10 @@ from typing import Any, TextIO
 
 from .._messages import remarks
 from ..errors import BadItem, UsageError
-from . import columns
-from .samples import CAPTION_NAMES, Wanted, extension, marked_encoding
+from . import inputs
+from .names import extension
+from .samples import TableRow, Wanted, choose_columns, encoding_of
 
-Row = dict[str, Any] | BadItem  # a row that cannot be read keeps its place
 MAX_LINE_CHARACTERS = 4 << 20
 
 _HEADER_WITHIN = 20  # lines
@@ -21,23 +21,21 @@ _ROWS_LOOKED_AT = 100  # for the columns' names and first values
 
 
 class _Lines:
-    """A text's lines, counted. Unlike iterating over the file, this leaves `tell` working."""
+    """A text's lines, with their numbers. Iterating over the file itself would disable `tell`."""
 
     def __init__(self, path: str, file: TextIO, number: int) -> None:
         self.path, self.file, self.number = path, file, number
 
-    def __iter__(self) -> "_Lines":
-        return self
-
-    def __next__(self) -> str:
-        if not (line := self.file.readline(MAX_LINE_CHARACTERS + 1)):
-            raise StopIteration
-        self.number += 1
-        if len(line) > MAX_LINE_CHARACTERS:
-            raise UsageError(f"{self.path}, line {self.number}: it is longer than the limit of 4 MiB.")
-        if "\0" in line:
-            raise UsageError(f"{self.path}, line {self.number}: this is not UTF-8 text. Save it as UTF-8.")
-        return line.lstrip("\ufeff").rstrip("\x1a")  # joined files bring their marks along
+    def __iter__(self) -> Iterator[str]:
+        while line := self.file.readline(MAX_LINE_CHARACTERS + 1):
+            self.number += 1
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise UsageError(f"{self.path}, line {self.number}: it is longer than the limit of 4 MiB.")
+            if "\0" in line:
+                raise UsageError(
+                    f"{self.path}, line {self.number}: this is not UTF-8 text. Save it as UTF-8."
+                )
+            yield line.lstrip("\ufeff").rstrip("\x1a")  # joined files have these marks in the middle too
 
     @property
     def place(self) -> tuple[int, int]:
@@ -45,7 +43,10 @@ class _Lines:
 
 
 class PromptList:
-    """One prompt a line. The other text tables differ from it in their header and their rows."""
+    """One prompt on each line. The other text tables replace `_header` and `_rows`.
+
+    A span is (first row, rows, position in the file, line number there).
+    """
 
     def __init__(self, path: str, wanted: Wanted) -> None:
         self.path = path
@@ -62,7 +63,7 @@ class PromptList:
             raise UsageError(
                 f"{path} has no row that can be read. A .jsonl has one JSON object on each line."
             )
-        self.columns = columns.choose(path, names, wanted, example)
+        self.columns = choose_columns(path, names, wanted, example)
 
     def spans(self, size: int) -> Iterator[tuple[int, ...]]:
         with self._lines(*self._start) as lines:
@@ -73,7 +74,7 @@ class PromptList:
                 yield first, count, *place
                 first, place = first + count, lines.place
 
-    def rows(self, span: tuple[int, ...]) -> Iterator[Row]:
+    def rows(self, span: tuple[int, ...]) -> Iterator[TableRow]:
         _, count, *place = span
         with self._lines(*place) as lines:
             yield from islice(self._rows(lines), count)
@@ -87,14 +88,14 @@ class PromptList:
     def _header(self, lines: _Lines, wanted: Wanted) -> list[str]:
         return ["prompt"]
 
-    def _rows(self, lines: _Lines) -> Iterator[Row]:
+    def _rows(self, lines: _Lines) -> Iterator[TableRow]:
         return ({"prompt": line.strip()} for line in lines if line.strip())
 
     @contextmanager
     def _lines(self, position: int, number: int) -> Iterator[_Lines]:
-        """Bytes that are not UTF-8 pass as surrogates, so that they fail their row and not the table."""
-        with open(self.path, "rb") as raw:
-            file = io.TextIOWrapper(raw, marked_encoding(raw.peek(4)[:4]), errors="surrogateescape")
+        """Bytes that are not UTF-8 become surrogates, so that only their row fails."""
+        with inputs.open_file(self.path) as raw:
+            file = io.TextIOWrapper(raw, encoding_of(raw.peek(4)[:4]), errors="surrogateescape")
             file.seek(position)
             try:
                 yield _Lines(self.path, file, number)
@@ -106,7 +107,7 @@ class JsonLines(PromptList):
     def _header(self, lines: _Lines, wanted: Wanted) -> list[str]:
         return []
 
-    def _rows(self, lines: _Lines) -> Iterator[Row]:
+    def _rows(self, lines: _Lines) -> Iterator[TableRow]:
         for line in filter(str.strip, lines):
             try:
                 row = json.loads(line)
@@ -118,26 +119,28 @@ class JsonLines(PromptList):
 
 class Csv(PromptList):
     def _header(self, lines: _Lines, wanted: Wanted) -> list[str]:
-        """The first line with a column that we look for, or else with several: a title may stand above it."""
+        """The first line that has a known column name, or else several cells. A title may be above it."""
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-        known = {wanted.image_column or columns.FILE_NAME, columns.LABEL}
-        known.update([wanted.caption_column] if wanted.caption_column else CAPTION_NAMES)
-        readings: list[tuple[Any, list[str], str, tuple[int, int]]] = []
+        known = {wanted.image_column or "file_name", "label", *wanted.caption_names}
+        candidates: list[tuple[Any, list[str], str, tuple[int, int]]] = []
         for line in islice(lines, _HEADER_WITHIN):
-            splits = {
+            by_delimiter = {
                 delimiter: [cell.strip() for cell in next(_reader([line], delimiter, strict=False), [])]
                 for delimiter in ("\t,;|" if extension(self.path) == ".tsv" else ",;\t|")
             }
-            if any(len(_trimmed(splits[delimiter])) == len(names) > 1 for _, names, delimiter, _ in readings):
-                break  # a row under an earlier line, though a cell of it may say "text"
-            for delimiter, cells in splits.items():
+            if any(
+                len(_trimmed(by_delimiter[delimiter])) == len(names) > 1
+                for _, names, delimiter, _ in candidates
+            ):
+                break  # a row under an earlier header, even if one of its cells says "text"
+            for delimiter, cells in by_delimiter.items():
                 if names := _trimmed(cells):
                     is_known = any(name.lower() in known for name in names)
                     rank = is_known, is_known or sum(map(bool, names)) > 1, -lines.number, len(cells)
-                    readings.append((rank, names, delimiter, lines.place))
-        if not readings:
+                    candidates.append((rank, names, delimiter, lines.place))
+        if not candidates:
             raise UsageError(f"{self.path} has no header in its first {_HEADER_WITHIN} lines.")
-        _, self._names, self._delimiter, (position, lines.number) = max(readings, key=lambda one: one[0])
+        _, self._names, self._delimiter, (position, lines.number) = max(candidates, key=lambda one: one[0])
         lines.file.seek(position)
         named = list(filter(None, self._names))  # pandas leaves its index without a name
         if len(set(named)) < len(named):
@@ -146,7 +149,7 @@ class Csv(PromptList):
             )
         return named
 
-    def _rows(self, lines: _Lines) -> Iterator[Row]:
+    def _rows(self, lines: _Lines) -> Iterator[TableRow]:
         reader = _reader(lines, self._delimiter, strict=True)
         while True:
             first = lines.number + 1
@@ -155,9 +158,9 @@ class Csv(PromptList):
             except StopIteration:
                 return
             except csv.Error as error:
-                if lines.number > first:  # it has swallowed other rows
+                if lines.number > first:  # the cell has taken in later rows
                     raise UsageError(
-                        f"{self.path}, line {first}: a quotation mark is not closed ({error}). Mend it there."
+                        f"{self.path}, line {first}: a quotation mark is not closed ({error}). Fix it there."
                     ) from None
                 yield BadItem(f"line {first} has a stray quotation mark ({error})")
                 continue
@@ -176,7 +179,7 @@ def _reader(lines: Any, delimiter: str, strict: bool) -> Iterator[list[str]]:
 
 
 def _trimmed(cells: list[str]) -> list[str]:
-    """Less the empty cells with which a spreadsheet fills a row."""
+    """Drop the empty cells that a spreadsheet adds at the end of a row."""
     end = len(cells)
     while end and not cells[end - 1]:
         end -= 1

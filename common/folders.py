@@ -13,61 +13,61 @@ IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".t
 
 
 def image_folder(root: Path) -> Iterator[Item]:
-    """In the order and with the labels of torchvision's ImageFolder. Without class folders, label 0."""
-    listing = _Listing(root)
-    subfolders, loose = listing.entries("")
-    classes = [name for name in subfolders if not name.startswith(".")]
+    """The images, in the order and with the labels of torchvision's ImageFolder. Without classes, label 0."""
+    scan = _Scan(root)
+    subfolders, loose = scan.contents("")
+    class_names = [name for name in subfolders if not name.startswith(".")]
     empty = []
-    for label, name in enumerate(classes):
-        before = listing.images
-        yield from listing.walk(name, label)
-        if listing.images == before:
+    for label, name in enumerate(class_names):
+        before = scan.image_count
+        yield from scan.images_under(name, label)
+        if scan.image_count == before:
             empty.append(name)
-    if not listing.images:
-        yield from listing.items("", loose)
+    if not scan.image_count:
+        yield from scan.images_among("", loose)
     else:
         if outside := [name for name in loose if _is_image(name)]:
             _warn(
                 f"{counted(len(outside), 'image')} outside the class folders left out, as ImageFolder "
                 f"does: {some(outside[:3], len(outside))}"
             )
-        if hidden := [name for name in subfolders if name.startswith(".") and name < classes[-1]]:
+        if hidden := [name for name in subfolders if name.startswith(".") and name < class_names[-1]]:
             _warn(
-                f"The hidden folder {hidden[0]} is left out. ImageFolder takes it for a class, which "
-                "shifts its labels against ours."
+                f"The hidden folder {hidden[0]} is left out. ImageFolder counts it as a class, which "
+                "shifts its labels, so they differ from ours."
             )
         if empty:
             _warn(f"Class folders without images still take a label: {some(empty[:3], len(empty))}")
-        listing.passed_over.update(os.path.splitext(name)[1] for name in loose if not _is_image(name))
-    listing.finish()
+        scan.other_files.update(os.path.splitext(name)[1] for name in loose if not _is_image(name))
+    scan.report()
 
 
 def classes(root: Path) -> list[str]:
     """The class folders, empty ones too, in the order of their labels; [] if `root` has no classes."""
-    listing = _Listing(root)
-    names = [name for name in listing.entries("")[0] if not name.startswith(".")]
-    return names if any(next(listing.walk(name, 0), None) for name in names) else []
+    scan = _Scan(root)
+    names = [name for name in scan.contents("")[0] if not name.startswith(".")]
+    return names if any(next(scan.images_under(name, 0), None) for name in names) else []
 
 
 def flat_folder(root: Path) -> Iterator[Item]:
     """The images directly in a folder, sorted."""
-    listing = _Listing(root)
-    yield from listing.items("", listing.entries("")[1])
-    listing.finish()
+    scan = _Scan(root)
+    yield from scan.images_among("", scan.contents("")[1])
+    scan.report()
 
 
 def all_images(root: Path, companions: tuple[str, ...] = ()) -> Iterator[Item]:
-    """Every image under a folder, sorted. Files with the `companions` extensions are expected there."""
-    listing = _Listing(root)
-    yield from listing.walk("", 0)
+    """Every image under a folder, sorted. Files with the `companions` extensions are not reported."""
+    scan = _Scan(root)
+    yield from scan.images_under("", 0)
     for extension in companions:
-        del listing.passed_over[extension]
-    listing.finish()
+        del scan.other_files[extension]
+    scan.report()
 
 
 def walk(root: Path) -> list[tuple[str, list[str]]]:
     """Each visible folder's path under `root`, with its visible files' names, in ImageFolder's order."""
-    return sorted(_Listing(root)._folders("", ()))
+    return sorted(_Scan(root).folders_under("", ()))
 
 
 def require_folder(folder: Path, flag: str = "--data-path") -> None:
@@ -76,15 +76,17 @@ def require_folder(folder: Path, flag: str = "--data-path") -> None:
         raise UsageError(f"{folder} {state}. Give {flag} the folder that holds the data.")
 
 
-class _Listing:
+class _Scan:
+    """Lists the images under a folder, and counts the other files."""
+
     def __init__(self, root: Path) -> None:
         require_folder(root)
         self._root = os.path.abspath(root)
-        self.images = 0
-        self.passed_over: Counter[str] = Counter()
+        self.image_count = 0
+        self.other_files: Counter[str] = Counter()
 
-    def entries(self, folder: str) -> tuple[list[str], list[str]]:
-        """Its subfolders, and its visible files. A folder that cannot be read would shift every index."""
+    def contents(self, folder: str) -> tuple[list[str], list[str]]:
+        """Its subfolders and visible files. Skipping an unreadable folder would shift every later index."""
         subfolders: list[str] = []
         files: list[str] = []
         try:
@@ -92,47 +94,46 @@ class _Listing:
                 for entry in entries:
                     if entry.is_dir():
                         subfolders.append(entry.name)
-                    elif "." not in entry.name and entry.is_symlink():
-                        entry.stat()  # raises if it leads nowhere: a class on a disk that is not mounted
-                        files.append(entry.name)
                     elif not entry.name.startswith("."):
+                        if "." not in entry.name and entry.is_symlink():
+                            entry.stat()  # a broken link may be a class on a disk that is not mounted
                         files.append(entry.name)
         except OSError as error:
             raise UsageError(
-                f"Cannot list {error.filename}: {error.strerror}. Mend it, or move it away."
+                f"Cannot list {error.filename}: {error.strerror}. Fix it, or move it away."
             ) from None
         return sorted(subfolders), sorted(files)
 
-    def walk(self, top: str, label: int) -> Iterator[Item]:
+    def images_under(self, top: str, label: int) -> Iterator[Item]:
         # ImageFolder sorts folders by their whole path, which is not the order of a walk.
-        for folder, files in sorted(self._folders(top, (os.path.realpath(self._root),) if top else ())):
-            yield from self.items(folder, files, label)
+        for folder, files in sorted(self.folders_under(top, (os.path.realpath(self._root),) if top else ())):
+            yield from self.images_among(folder, files, label)
 
-    def items(self, folder: str, files: list[str], label: int = 0) -> Iterator[Item]:
+    def images_among(self, folder: str, files: list[str], label: int = 0) -> Iterator[Item]:
         prefix = f"{folder}/" if folder else ""
         for name in files:
             if _is_image(name):
-                self.images += 1
+                self.image_count += 1
                 yield Item(prefix + name, f"{self._root}/{prefix}{name}", label=label)
             else:
-                self.passed_over[os.path.splitext(name)[1]] += 1
+                self.other_files[os.path.splitext(name)[1]] += 1
 
-    def finish(self) -> None:
-        if not self.images:
+    def report(self) -> None:
+        if not self.image_count:
             raise UsageError(f"No images in {self._root}. Looked for {' '.join(IMAGE_EXTENSIONS)}.")
-        if total := self.passed_over.total():
-            kinds = ", ".join(kind or "no extension" for kind, _ in self.passed_over.most_common(4))
+        if total := self.other_files.total():
+            kinds = ", ".join(kind or "no extension" for kind, _ in self.other_files.most_common(4))
             remarks.append(f"Not listed as images: {counted(total, 'file')} ({kinds})")
 
-    def _folders(self, folder: str, above: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
+    def folders_under(self, folder: str, above: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
         real = os.path.realpath(os.path.join(self._root, folder))
-        if real in above:  # a link back up would never end
+        if real in above:  # a link to a parent folder would loop for ever
             return
-        subfolders, files = self.entries(folder)
+        subfolders, files = self.contents(folder)
         yield folder, files
         for name in subfolders:
             if not name.startswith("."):
-                yield from self._folders(os.path.join(folder, name), (*above, real))
+                yield from self.folders_under(os.path.join(folder, name), (*above, real))
 
 
 def _is_image(name: str) -> bool:

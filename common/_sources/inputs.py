@@ -14,7 +14,7 @@ from .names import is_video
 
 exists = os.path.exists
 is_folder = os.path.isdir
-stat = os.stat
+size = os.path.getsize
 listing = folders.walk
 read = identity.read_file
 stamp = identity.input_stamp
@@ -25,10 +25,16 @@ def open_file(path: str) -> BufferedReader:
     return open(path, "rb")
 
 
+def version(path: str) -> int:
+    """A number that changes when the file is edited."""
+    stat = os.stat(path)
+    return identity.combine(stat.st_size, stat.st_mtime_ns)
+
+
 def content_hash(path: str) -> int:
     """A file that is unreadable or too large gives 0: its sample fails, but its shard still has a digest."""
     try:
-        usable = is_video(path) or stat(path).st_size <= identity.MAX_INPUT_BYTES
+        usable = is_video(path) or size(path) <= identity.MAX_INPUT_BYTES
         return identity.hash_file(path) if usable else 0
     except OSError:
         return 0

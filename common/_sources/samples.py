@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from .._disk.identity import MAX_INPUT_BYTES, combine
@@ -58,11 +58,12 @@ class SampleFile(NamedTuple):
 
     @classmethod
     def at(cls, path: str) -> "SampleFile":
-        return cls(extension(path)[1:], inputs.stat(path).st_size, partial(inputs.read, path), path)
+        return cls(extension(path)[1:], inputs.size(path), partial(inputs.read, path), path)
 
 
+@lru_cache(maxsize=256)  # most samples of a data set have the same suffixes
 def image_and_caption(
-    suffixes: Collection[str], wanted: Wanted, caption_suffixes: Collection[str] = CAPTION_NAMES
+    suffixes: tuple[str, ...], wanted: Wanted, caption_suffixes: tuple[str, ...] = CAPTION_NAMES
 ) -> tuple[str, str]:
     """The suffixes of a sample's image and caption. Each is "" if it is missing or ambiguous."""
 
@@ -85,7 +86,7 @@ def pack(key: str, files: Sequence[SampleFile], wanted: Wanted) -> Packed:
     by_suffix = {file.suffix: file for file in files}
     if len(by_suffix) < len(files):
         raise BadItem(f"two samples have this key (its members: {listed([file.suffix for file in files])})")
-    image, caption = image_and_caption(by_suffix, wanted)
+    image, caption = image_and_caption(tuple(by_suffix), wanted)
     if video_path := by_suffix[image].path if f".{image}" in VIDEO_EXTENSIONS else "":
         del by_suffix[image]  # the decoder reads only the part that it needs
     if caption and by_suffix[caption].size > MAX_CAPTION_BYTES:

@@ -104,15 +104,10 @@ def metadata_items(root: str, listing: trees.Listing, wanted: Wanted, size: int)
 
 def _cut(path: str, wanted: Wanted, size: int) -> tuple[Table, list[tuple[int, ...]]]:
     """The table, and each shard's `Item.span`: the version of the file, then the table's own span."""
-    version = _version(path)
+    version = inputs.version(path)
     table = _opened(path, wanted, version)
     size = math.ceil(size / samples.VIDEO_WEIGHT) if table.columns.videos else size
     return table, [(version, *span) for span in table.spans(size)]
-
-
-def _version(path: str) -> int:
-    stat = inputs.stat(path)
-    return combine(stat.st_size, stat.st_mtime_ns)
 
 
 @lru_cache(maxsize=8)  # otherwise each of a file's shards would parse its header or footer again
@@ -170,7 +165,7 @@ class TableUnpacker(NamedTuple):
         return combine(rows, table.columns.identity, span[0], *shard.members, *images)
 
     def _table_and_span(self, shard: Item) -> tuple[Table, tuple[int, ...]]:
-        version = _version(shard.files[0])
+        version = inputs.version(shard.files[0])
         if shard.span and version != shard.span[0]:
             raise BadItem("the table changed during the run; run again")
         table = _opened(shard.files[0], self.wanted, version)

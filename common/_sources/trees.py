@@ -71,12 +71,13 @@ def image_folders(listing: Listing, wanted: Wanted) -> list[str]:
 def has_captions(listing: Listing, videos: bool) -> bool:
     """Whether any image has a caption file. A README.txt is no caption, since no image has its name."""
     groups = (group for _, files in listing for group in _by_stem(files).values() if len(group) > 1)
-    suffixes = ([extension(name)[1:] for name in group] for group in groups)
+    suffixes = (tuple(extension(name)[1:] for name in group) for group in groups)
     return any(all(image_and_caption(each, Wanted(videos=videos), _CAPTION_SUFFIXES)) for each in suffixes)
 
 
 def _samples(root: str, listing: Listing, wanted: Wanted, unread: list[str]) -> Iterator[list[str]]:
-    """Refuses two samples with one key. Keys are remembered across folders only for such as a.b and a_b."""
+    """The file names of each sample. Two samples with one key are refused."""
+    # Keys in two folders can be equal only if the folders differ as a.b and a_b do.
     spellings = Counter(folder.replace(".", "_") for folder, _ in listing)
     across_folders: dict[str, str] = {}
     for folder, files in listing:
@@ -93,17 +94,18 @@ def _samples(root: str, listing: Listing, wanted: Wanted, unread: list[str]) -> 
 def _paired(names: list[str], wanted: Wanted, unread: list[str]) -> Iterator[list[str]]:
     """Each image of one folder, with the caption and the .json that have its name."""
     extensions, by_stem = image_extensions(wanted), _by_stem(names)
+    image_suffixes = [ending[1:] for ending in extensions]
     used: set[str] = set()
     for name in names:
         if name in used or not name.lower().endswith(extensions):
             continue
         # Of 1.TXT and 1.txt, the lower case comes last and is taken.
         beside = {extension(one)[1:]: one for one in by_stem[posixpath.splitext(name)[0]] if one not in used}
-        _, caption = image_and_caption(beside, wanted, _CAPTION_SUFFIXES)
+        _, caption = image_and_caption(tuple(beside), wanted, _CAPTION_SUFFIXES)
         if wanted.prompts and is_video(name) and not caption:
             continue  # a stray video among photographs
-        media = (ending[1:] for ending in extensions if ending[1:] in beside)
         # A video and its thumbnail are one sample.
+        media = filter(beside.get, image_suffixes)
         partner = next((suffix for suffix in media if is_video(beside[suffix]) != is_video(name)), "")
         others = (beside[suffix] for suffix in (partner, caption, "json") if suffix and suffix in beside)
         sample = list(dict.fromkeys([name, *others]))

@@ -9,6 +9,7 @@ import sys
 import tarfile
 import tracemalloc
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 
 import pandas as pd
@@ -177,6 +178,19 @@ def test_a_zip_of_class_folders_is_labelled_and_cut_into_shards(tmp_path):
     assert changed(before, identities(put_archive(path, members))) == ["pets-00001.tar"]
 
 
+@pytest.mark.parametrize("name", ["a.zip", "a.parquet"])
+def test_two_threads_can_read_the_shards_of_one_file(tmp_path, name):
+    path, images = tmp_path / name, IMAGES * 20
+    if name == "a.zip":
+        put_archive(path, [(f"{n:03d}.png", image) for n, image in enumerate(images)])
+    else:
+        put_parquet(path, {"image": images}, row_group_size=2)
+    source = source_of(path)
+    with ThreadPoolExecutor(2) as pool:
+        shards = pool.map(lambda shard: list(source.unpacker.unpack(shard)), source.items)
+    assert [packed.members["png"] for shard in shards for packed in shard] == images
+
+
 # Limits and encodings
 
 
@@ -274,7 +288,7 @@ def put_images(tmp_path, name, files):
         (["bus/0.png", "test tube/1.png", "train/2.png"], [b"0", b"1", b"2"], False),
     ],
 )
-def test_neither_a_wrapper_nor_a_split_is_a_class(tmp_path, name, files, expected, warns):
+def test_neither_a_shared_top_folder_nor_a_split_is_a_class(tmp_path, name, files, expected, warns):
     assert [kept.get("cls") for _, kept in read(put_images(tmp_path, name, files)).values()] == expected
     assert ("Warning: the splits test, train of" in summary()) == warns
 
@@ -583,7 +597,7 @@ def test_facts_come_from_every_folder_and_must_agree(tmp_path):
         shard_sources.facts_of(str(tmp_path / "b"))
 
 
-def test_only_the_tars_that_an_index_vouches_for_are_read(tmp_path):
+def test_only_the_tars_that_an_index_lists_are_read(tmp_path):
     put_cache(tmp_path, {"0.tar": 1, "empty.tar": 0, "lost.tar": 1, "unlisted.tar": None})
     (tmp_path / "lost.tar").unlink()
     assert [item.key for item in shard_sources.shards(str(tmp_path)).items] == ["0.tar", "lost.tar"]

@@ -16,7 +16,7 @@ from ._job import Job
 from ._messages import counted, remarks, say
 from ._plan import leftovers
 from ._plan.audit import Audit, State, examine
-from ._plan.space import estimate_space
+from ._summary import estimate_space
 from .errors import UsageError
 from .items import Item, Tensors
 from .recipe import Cached

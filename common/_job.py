@@ -16,9 +16,9 @@ from ._messages import counted, log, remarks
 from ._plan import leftovers, ownership
 from ._plan.audit import Audit, State
 from ._plan.cache import Cache
-from ._plan.space import estimate_space
 from ._record.header import FORMAT_VERSION, Header
 from ._record.journal import Entry
+from ._summary import estimate_space
 from ._tally import Failures, Tally
 from .errors import UsageError
 from .items import Item

@@ -136,7 +136,7 @@ def _follow(job: Job, team: Team) -> int:
     status: int = team.wait_for(0, "status")
     team.post("dismissed", True)
     if status == 2:
-        time.sleep(3)  # the leader has yet to print why
+        time.sleep(3)  # rank 0 has not yet printed why
     return status
 
 

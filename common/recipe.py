@@ -48,6 +48,6 @@ class Recipe:
     input_advice: str = ""  # and those that decode faster, for when input is the limit
     tolerance: float = 0.02  # relative error within which an original script's output is adopted
     order: Callable[[Item], int] | None = None  # work in this order, to bring similar items together
-    extras: Sequence[Item] = ()  # outside the list: --limit spares them, share 0 makes them
+    extras: Sequence[Item] = ()  # items outside the list: share 0 makes them, whatever --limit says
     gap_warning: str = ""  # what a failed item means for this cache's trainer
     preview: Callable[[Iterator[Cached], Compute], Figure] | None = None

@@ -2,8 +2,8 @@
 
 There is no process group and no collective, so nothing times out while a rank is merely slow.
 
-A launcher's store outlives its ranks, and nodes count restarts differently. So the leader names each run
-afresh, and a follower joins by saying hello under that name: only a live leader answers with a welcome.
+A launcher's store outlives its ranks, and nodes count restarts differently. So rank 0, the leader, gives
+each run a new name. A follower says hello under that name, and only a living leader answers with a welcome.
 """
 
 import json

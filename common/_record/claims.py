@@ -39,7 +39,7 @@ class Claim:
             self._path.unlink()
 
     def join(self) -> None:
-        """Add this rank to a share that its leader holds."""
+        """Add this rank to a share that rank 0 holds."""
         self._write()
         threading.Thread(target=self._beat, daemon=True).start()
 

@@ -127,7 +127,7 @@ class FileStore:
             yield from (f"{name}/" for name in folders if name[0] != "." and not name.endswith(".stale"))
 
     def with_outputs(self, items: Iterable[Item]) -> Iterator[Item]:
-        is_folder = lru_cache(4096)(os.path.isdir)  # spares a new cache a look at every file
+        is_folder = lru_cache(4096)(os.path.isdir)  # so that a new cache need not look for every file
         for item in items:
             paths = self.paths(item.key)
             if any(is_folder(path.rpartition("/")[0] or "/") and os.path.exists(path) for path in paths):

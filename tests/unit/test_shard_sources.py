@@ -21,7 +21,7 @@ import webdataset
 from common import shard_sources
 from common._disk.identity import input_digest, input_stamp
 from common._messages import remarks
-from common._sources.members import DEFAULT, split
+from common._sources.shard_inputs import ShardInputs, split
 from common.errors import BadItem, UsageError
 from tests.support import execute, image_bytes, noise, put, put_lines, put_tar
 
@@ -312,7 +312,8 @@ def test_a_cache_without_labels_keeps_its_identities_and_gets_none(tmp_path):
     (item,) = shard_sources.shards(str(data), **flags).items
     assert item.members == ("cat/0.png", "cat/0.txt")
     assert identities(data, **flags) == {"00000.tar": (input_stamp(item), input_digest(item))}
-    assert (DEFAULT.stamp(item), DEFAULT.digest(item)) == (input_stamp(item), input_digest(item))
+    hand_built = ShardInputs(None, "image", 0)
+    assert (hand_built.stamp(item), hand_built.digest(item)) == (input_stamp(item), input_digest(item))
     assert (
         read(data, output=tmp_path / "out")
         == read(data, output=None)

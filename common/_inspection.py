@@ -96,7 +96,7 @@ def preview(job: Job, path: Path) -> int:
             if examine(cache, item).state == State.DONE:
                 for task, stored in cache.finished_samples(item):
                     if not isinstance(sample := task.prepared(recipe.prepare), str):
-                        yield Cached(task.item, bytes(task.data or b""), sample, stored)
+                        yield Cached(task.item, bytes(task.data or b""), sample, cache.store.parse(stored))
 
     found = finished()
     if (first := next(found, None)) is None:
@@ -120,5 +120,5 @@ def stored_features(job: Job) -> Iterator[tuple[Item, Tensors]]:
     if len(finished := Audit(cache, indices).where(State.DONE)) < len(indices):
         say(f"Warning: only {len(finished):,} of {counted(len(indices), cache.store.unit)} are finished.")
     for item in cache.data.items.at(finished):
-        for name, feature in cache.store.read_samples(item.key):
-            yield Item("", origin=f"{item.key}: {name}") if name else item, feature
+        for name, stored in cache.store.read(item.key):
+            yield Item("", origin=f"{item.key}: {name}") if name else item, cache.store.parse(stored)

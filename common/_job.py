@@ -18,6 +18,7 @@ from ._plan.audit import Audit, State
 from ._plan.cache import Cache
 from ._record.header import FORMAT_VERSION, Header
 from ._record.journal import Entry
+from ._record.scripts import BEGUN_AGAIN_BY
 from ._summary import estimate_space
 from ._tally import Failures, Tally
 from .errors import UsageError
@@ -50,7 +51,7 @@ class Job:
         return Model(self.cache.recipe, self.cache.options, self.cache.ranks)
 
     def open(self) -> None:
-        """Before any rank writes: claim the share, settle the record, and refuse what would mix the cache."""
+        """Before any rank writes: claim the share, write the header, and refuse what would mix the cache."""
         cache, options = self.cache, self.cache.options
         dead_jobs, whole_job = cache.claim.acquire(), options.share[1] == 1
         stored = cache.stored_header()
@@ -58,6 +59,12 @@ class Job:
             (cache.record_folder / "record.json").unlink()
             stored = None
         wanted = self._header(stored)
+        if cache.scripts.is_edited(wanted.settings) and not (
+            stored and self._edit_is_harmless(stored, wanted)
+        ):
+            wanted = replace(wanted, settings=wanted.settings | {BEGUN_AGAIN_BY: cache.scripts.code})
+            if stored and not options.overwrite:  # it had no finished item
+                (stored := replace(stored, settings=wanted.settings)).write(cache.record_folder)
         header = self._start_over(stored, wanted) if options.overwrite else stored or self._begin(wanted)
         header.require_same(wanted, cache.store.root)
         if header.format_version < FORMAT_VERSION or (whole_job and header.models != wanted.models):
@@ -72,13 +79,7 @@ class Job:
         if whole_job:
             cache.journal.compact(len(cache.data.items))
         cache.journal.load()
-        if effect := self._effect_of_edit():
-            raise UsageError(
-                f"The script or common/ has changed since {cache.store.root} was begun, and {effect}.\n"
-                "Undo the change, use another output folder, or pass --overwrite to redo everything. "
-                f"If you are sure that the features are the same, remove {cache.scripts.folder}."
-            )
-        cache.scripts.add_this(alone=effect is None)
+        cache.scripts.add_this(header.settings)
         cache.own_ids = ownership.find_own_ids(cache)
         if cache.entries.lines:
             cache.journal.add_at_once(ownership.take_over(cache))
@@ -105,7 +106,7 @@ class Job:
         stored.require_same(self._header(stored), store.root)
         cache.attach(stored)
         cache.journal.load()
-        if cache.options.reads_only and cache.scripts.is_edited():
+        if cache.options.reads_only and cache.scripts.is_edited(stored.settings):
             remarks.append(
                 "Warning: the script or common/ has changed since this cache was made, and may now compute "
                 "other features. An ordinary run compares a few finished items, and stops if they differ."
@@ -162,6 +163,8 @@ class Job:
         recipe, options = self.cache.recipe, self.cache.options
         kept = stored.settings.get("dtype") if stored and not options.overwrite else None
         settings = {**recipe.settings, "dtype": options.dtype or kept or self.model.default_dtype()}
+        if stored and BEGUN_AGAIN_BY in stored.settings:
+            settings[BEGUN_AGAIN_BY] = stored.settings[BEGUN_AGAIN_BY]
         return Header.of_run(settings, recipe.models, self.cache.store.facts(), stored)
 
     def _is_unused(self, stored: Header) -> bool:
@@ -208,7 +211,7 @@ class Job:
         cache_id = stored.cache_id if stored else cache.store.cache_id_on_disk() or header.cache_id
         cache.attach(header := replace(header, cache_id=cache_id))
         entries = cache.journal.load()
-        if (stored and stored.other_facts(header)) or self._effect_of_edit():  # then nothing else may stay
+        if stored and stored.other_facts(header):  # then nothing else may stay
             keys = iter(cache.journal.newest(set(entries.key_hashes.tolist())))
         elif entries.lines:
             recorded = cache.covered[np.isin(items.key_hashes[cache.covered], entries.key_hashes)]
@@ -222,13 +225,19 @@ class Job:
         header.write(cache.record_folder)
         return header
 
-    def _effect_of_edit(self) -> str | None:
-        """How this script's features differ from the cache's: "" if they agree, None if that is not known."""
-        if not self.cache.scripts.is_edited():
-            return "" if self.cache.scripts.has_this() else None
-        from ._stages.recompute import effect_of_edit
+    def _edit_is_harmless(self, stored: Header, wanted: Header) -> bool:
+        """Refuses an edited script that computes other features, unless the run is to --overwrite them."""
+        from ._stages.recompute import compare_edited_script
 
-        return effect_of_edit(self.cache, self.model)
+        try:
+            stored.require_same(wanted, self.cache.store.root)
+            self.cache.attach(stored)
+            self.cache.journal.load()
+            return compare_edited_script(self.cache, self.model)
+        except UsageError:
+            if not self.cache.options.overwrite:
+                raise
+            return False
 
     def _clear_up(self, tokens: list[str]) -> None:
         """Remove the temporary files of killed jobs, and set aside any half of an item that they left."""

@@ -8,27 +8,55 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ._disk.identity import Identity, combine, hash_bytes, input_digest, input_stamp, read_input
-from .errors import cause_of
+from .errors import BadItem, cause_of
 from .items import Item, Sample
 
 _UNREAD = Identity()
+
+
+@dataclass(frozen=True)
+class FilePart:
+    """Bytes of an input file. A writer reads them from there, so they need not pass through the rank."""
+
+    path: str
+    offset: int
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __bytes__(self) -> bytes:
+        try:
+            with open(self.path, "rb") as file:
+                file.seek(self.offset)
+                return file.read(self.size)  # if the file has changed, its stamp fails the whole item
+        except OSError as error:
+            raise BadItem(cause_of(error)) from None
+
+
+Kept = bytes | bytearray | FilePart
 
 
 @dataclass(eq=False)
 class Task:
     """One sample on its way from an item's input to that item's output."""
 
-    item: Item  # what `prepare` gets. If it has a key and fails, the whole output fails.
-    output: str  # the key of that output
-    ends: Item | None = None  # on the output's last task: the item that the output is made from
+    item: Item  # what `prepare` gets
+    output: str  # the key of the output
+    last_of: Item | None = None  # on an output's last task: the item that the output is made from
     position: int = 0  # among the output's tasks
     name: str = ""  # the sample's key inside the output, if that holds many
     data: bytes | bytearray | None = None  # None: the item's file has not been read yet
-    kept: dict[str, bytes | bytearray] = field(default_factory=dict)  # stored unchanged, beside the feature
+    kept: dict[str, Kept] = field(default_factory=dict)  # members to store unchanged, beside the feature
     held_bytes: int = 0  # memory in use until the sample is written
     identity: Identity = _UNREAD  # of the input, when it was read
     content_hash: int = 0  # of the sample: equal samples are encoded once
     unlike_original: bool = False
+
+    @property
+    def is_whole_item(self) -> bool:
+        """False for a sample of a shard, whose `item` has no key. True for a shard that cannot be read."""
+        return bool(self.item.key)
 
     def prepared(self, prepare: Callable[[Item, bytes], Sample]) -> Sample | str:
         """The sample, or the cause of its failure."""
@@ -53,7 +81,7 @@ class Inputs:
 
     def tasks(self, item: Item) -> Iterator[Task]:
         """At least one. An input that cannot be read gives a task whose item has a `problem`."""
-        yield Task(item, item.key, ends=item)  # the decode workers read the files, side by side
+        yield Task(item, item.key, last_of=item)  # the decode workers read the files, side by side
 
     def stamp(self, item: Item) -> int:
         return input_stamp(item)

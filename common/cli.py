@@ -14,7 +14,7 @@ import typer
 from . import _libraries, _messages
 from ._ranks import signals
 from ._ranks.environment import Ranks
-from ._record.scripts import remember
+from ._record.scripts import code_hash
 from .errors import RunError, UsageError, cause_of
 
 
@@ -23,7 +23,7 @@ def app(main: Callable[..., None], *, aliases: Mapping[str, str] | None = None) 
 
     Every flag takes dashes or underscores. `aliases` gives a shared flag a second name.
     """
-    remember(sys._getframe(1).f_code.co_filename)
+    code_hash(sys._getframe(1).f_code.co_filename, starting=True)
     hints = inspect.get_annotations(main, eval_str=True)
     groups = {name: hint for name, hint in hints.items() if isinstance(hint, type) and is_dataclass(hint)}
     flags = {name: _flags_of(group, aliases or {}) for name, group in groups.items()}

@@ -74,7 +74,7 @@ def run(recipe: Recipe, options: Options) -> None:
 def stored(recipe: Recipe, options: Options) -> Iterator[tuple[Item, Tensors]]:
     """Each finished feature of the recipe's cache, read back. Ranks other than the first get none."""
     if Ranks.from_environment().leads:
-        yield from _inspection.stored_features(Job(Cache(recipe, options, Ranks(), code=0), Tally()))
+        yield from _inspection.stored_features(Job(Cache(recipe, options, Ranks(), code=""), Tally()))
 
 
 def _lead(job: Job, team: Team) -> int:
@@ -89,7 +89,8 @@ def _lead(job: Job, team: Team) -> int:
     except UsageError:
         _dismiss(team, 2)
         raise
-    team.post("order", {"header": asdict(job.cache.header), "listing": job.cache.data.items.signature})
+    seen = {"listing": job.cache.data.items.signature, "code": job.cache.scripts.code}
+    team.post("order", {"header": asdict(job.cache.header), **seen})
     try:
         with Progress(total, team.ranks.count, job.cache.store.unit):
             job.work()
@@ -118,6 +119,10 @@ def _follow(job: Job, team: Team) -> int:
             raise RunError(
                 f"Rank {team.ranks.rank} lists other items than rank 0. The inputs are changing, or differ "
                 "between nodes. Run again once every rank sees the same."
+            )
+        if order["code"] != job.cache.scripts.code:
+            raise RunError(
+                f"Rank {team.ranks.rank} has another script or common/ than rank 0. Give all the same."
             )
         job.cache.claim.join()
         job.cache.attach(Header(**order["header"]))

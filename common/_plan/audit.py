@@ -120,9 +120,9 @@ def examine(cache: Cache, item: Item, deep: bool = False) -> Finding:
 
 def _still_failing(cache: Cache, item: Item) -> list[list[str]]:
     """Try again the samples that an output lacks, as the cause may lie outside the input."""
-    present, failures = set(cache.store.sample_names(item.key)), []
+    present, failures = {name for name, _ in cache.store.read(item.key)}, []
     for task in cache.data.inputs.tasks(item):
-        if task.item.key:  # the whole input has failed
+        if task.is_whole_item:  # it cannot be read at all
             raise BadItem(task.item.problem)
         is_lacking = task.item.problem or task.name not in present
         if is_lacking and isinstance(cause := task.prepared(cache.recipe.prepare), str):

@@ -14,22 +14,22 @@ from .._record.claims import Claim
 from .._record.header import FORMAT_VERSION, Header
 from .._record.journal import Entries, Entry, Journal
 from .._record.scripts import Scripts
+from .._stores.files import Contents
 from .._tasks import Task
 from ..errors import RunError, UsageError
-from ..items import Item, Tensors
+from ..items import Item
 from ..options import Options
 from ..recipe import Recipe
 from .dataset import DataSet
 
 
 class Cache:
-    """`header` and `scripts` are there after `attach`. `code` is the hash of the running script."""
+    """`header` is there after `attach`. `code` is the hash of the running script."""
 
     header: Header
-    scripts: Scripts
 
-    def __init__(self, recipe: Recipe, options: Options, ranks: Ranks, code: int) -> None:
-        self.recipe, self.options, self.ranks, self._code = recipe, options, ranks, code
+    def __init__(self, recipe: Recipe, options: Options, ranks: Ranks, code: str) -> None:
+        self.recipe, self.options, self.ranks = recipe, options, ranks
         self.store = recipe.layout.open()
         self.data = DataSet(recipe, self.store, [*filter(None, (options.clean_list, options.preview))])
         self.covered = self.data.indices(options.share, options.limit)  # by this job, over all its ranks
@@ -38,7 +38,7 @@ class Cache:
         if recipe.layout.shares_root:
             self.record_folder = self._own_record(self.record_folder)
         self.claim = Claim(self.record_folder, options.share)
-        self.journal = Journal(self.record_folder, "")
+        self.journal, self.scripts = Journal(self.record_folder, ""), Scripts(self.record_folder, code)
 
     @property
     def entries(self) -> Entries:
@@ -53,7 +53,6 @@ class Cache:
 
     def attach(self, header: Header) -> None:
         self.header, self.journal = header, Journal(self.record_folder, header.generation)
-        self.scripts = Scripts(self.record_folder, header.generation, self._code)
         self.store.attach(header.cache_id, self.ranks.stride(self.options.share)[0])
 
     def commit(self, entries: list[Entry]) -> None:
@@ -62,19 +61,14 @@ class Cache:
         if (now := Header.read(self.record_folder)) and (
             now.generation != self.header.generation or now.other_facts(self.header)
         ):
-            raise RunError(f"Another job's --overwrite has changed the settings of {self.store.root}.")
-        if not self.scripts.has_this():
-            raise RunError(
-                f"Another job or rank is writing to {self.store.root} with a different script or common/. "
-                "Give all the same code, and run again."
-            )
+            raise RunError(f"Another job has changed the settings or the script of {self.store.root}.")
         self.store.link([entry.key for entry in entries if entry.output_digest])
         self.journal.append(entries)
 
-    def finished_samples(self, item: Item) -> Iterator[tuple[Task, Tensors]]:
-        """Each sample of a finished item: its input, and its feature as it is read back."""
+    def finished_samples(self, item: Item) -> Iterator[tuple[Task, Contents]]:
+        """Each sample of a finished item: its input, and what is stored of it."""
         tasks = self.data.inputs.tasks(item)
-        for name, stored in self.store.read_samples(item.key):
+        for name, stored in self.store.read(item.key):
             yield next(task for task in tasks if task.name == name), stored
 
     def _own_record(self, first: Path) -> Path:

@@ -5,24 +5,29 @@ from pathlib import Path
 
 from .._disk.identity import combine, hash_bytes
 
-_sources: dict[str, bytes] = {}
+# A setting that holds the hash of an edited script that began the cache again. So no older entry counts.
+BEGUN_AGAIN_BY = "begun_again_by_script"
+
+_hashes: dict[str, str] = {}
 
 
-def remember(script: str) -> None:
-    """Read a script as it starts. It may be edited again while a model is being fetched."""
-    _sources[script] = Path(script).read_bytes() if Path(script).is_file() else b""  # none in a notebook
+def code_hash(script: str, *, starting: bool = False) -> str:
+    """Of the script without its comments, docstrings and layout, and of the files of common/.
 
-
-def code_hash(script: str) -> int:
-    """Of the script without its comments, docstrings and layout, and of the files of common/."""
-    if script not in _sources:
-        remember(script)
-    tree = ast.parse(_sources[script])
-    for node in ast.walk(tree):
-        if isinstance(body := getattr(node, "body", None), list):
-            body[:] = (line for line in body if not _is_docstring(line))
-    shared = sorted(Path(__file__).parents[1].rglob("[!.]*.py"))
-    return combine(ast.unparse(tree), *(hash_bytes(path.read_bytes()) for path in shared if path.is_file()))
+    It is taken when the script is `starting`, as the files may be edited while a model is being fetched.
+    """
+    if starting or script not in _hashes:
+        tree = ast.parse(
+            Path(script).read_bytes() if Path(script).is_file() else ""
+        )  # a notebook has no file
+        for node in ast.walk(tree):
+            if isinstance(body := getattr(node, "body", None), list):
+                body[:] = (line for line in body if not _is_docstring(line))
+        shared = filter(Path.is_file, sorted(Path(__file__).parents[1].rglob("[!.]*.py")))
+        _hashes[script] = (
+            f"{combine(ast.unparse(tree), *(hash_bytes(path.read_bytes()) for path in shared)):016x}"
+        )
+    return _hashes[script]
 
 
 def _is_docstring(line: ast.AST) -> bool:
@@ -32,21 +37,18 @@ def _is_docstring(line: ast.AST) -> bool:
 class Scripts:
     """An empty file for each version, so that shares can add theirs at the same time."""
 
-    def __init__(self, record_folder: Path, generation: str, code: int) -> None:
-        self.folder = record_folder / "scripts"
-        self._this = self.folder / f"{generation}-{code:016x}"
+    def __init__(self, record_folder: Path, code: str) -> None:
+        self.folder, self.code = record_folder / "scripts", code
 
-    def has_this(self) -> bool:
-        return self._this.exists()
-
-    def is_edited(self) -> bool:
+    def is_edited(self, settings: dict[str, object]) -> bool:
         """False for a cache that notes no script, as older ones do: it is trusted."""
-        return not self.has_this() and any(self.folder.glob("*-*"))
+        is_known = settings.get(BEGUN_AGAIN_BY) == self.code or self._file(settings).exists()
+        return not is_known and any(self.folder.glob("*-*"))
 
-    def add_this(self, *, alone: bool) -> None:
-        """`alone` removes the other versions, which this one was not found to agree with."""
-        self.folder.mkdir(exist_ok=True)
-        for path in set(self.folder.glob("*-*")) - {self._this} if alone else ():
-            path.unlink(missing_ok=True)
-        if not self.has_this():
-            self._this.touch()
+    def add_this(self, settings: dict[str, object]) -> None:
+        if not self._file(settings).exists():
+            self.folder.mkdir(exist_ok=True)
+            self._file(settings).touch()
+
+    def _file(self, settings: dict[str, object]) -> Path:
+        return self.folder / f"{settings.get(BEGUN_AGAIN_BY, 0)}-{self.code}"

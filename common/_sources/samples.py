@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from .._disk.identity import MAX_INPUT_BYTES, combine
+from .._tasks import FilePart
 from ..errors import BadItem, UsageError
 from ..folders import IMAGE_EXTENSIONS
 from ..items import Packed
@@ -18,6 +19,8 @@ CAPTION_NAMES = ("text", "caption", "prompt")
 MAX_CAPTION_BYTES = 1 << 20
 CAPTION_TOO_LONG = "its caption is larger than the limit of 1 MiB"
 NO_IMAGES = "none"  # as --image-column: read only the captions of a table
+
+_LARGE_BYTES = 16 << 10
 
 
 class Wanted(NamedTuple):
@@ -55,10 +58,18 @@ class SampleFile(NamedTuple):
     size: int
     read: Callable[[], bytes]
     path: str = ""  # empty inside an archive
+    part: FilePart | None = None  # if it can be read from a file as it is
 
     @classmethod
     def at(cls, path: str) -> "SampleFile":
-        return cls(extension(path)[1:], inputs.size(path), partial(inputs.read, path), path)
+        size = inputs.size(path)
+        return cls(extension(path)[1:], size, partial(inputs.read, path), path, FilePart(path, 0, size))
+
+
+class Members(dict[str, bytes]):
+    """A sample's members by suffix. `parts` holds the large ones as they were read, and where they lie."""
+
+    parts: dict[str, tuple[bytes, FilePart]]
 
 
 @lru_cache(maxsize=256)  # most samples of a data set have the same suffixes
@@ -93,13 +104,21 @@ def pack(key: str, files: Sequence[SampleFile], wanted: Wanted) -> Packed:
         raise BadItem(CAPTION_TOO_LONG)
     if sum(file.size for file in by_suffix.values()) > MAX_INPUT_BYTES:
         raise BadItem("the sample is larger than the limit of 1 GiB")
-    members = {suffix: file.read() for suffix, file in by_suffix.items()}
+    members = Members({suffix: file.read() for suffix, file in by_suffix.items()})
+    large = (file for file in by_suffix.values() if file.size >= _LARGE_BYTES)
+    members.parts = {file.suffix: (members[file.suffix], file.part) for file in large if file.part}
     if caption or wanted.caption_column:
         members["txt"] = members[caption] if caption else caption_in_json(members, wanted)
     return Packed(key, members, image, video_path)
 
 
-def caption_in_json(members: dict[str, bytes], wanted: Wanted) -> bytes:
+def with_members(packed: Packed, added: dict[str, bytes]) -> Packed:
+    members = Members({**packed.members, **added})
+    members.parts = getattr(packed.members, "parts", {})
+    return packed._replace(members=members)
+
+
+def caption_in_json(members: Mapping[str, bytes], wanted: Wanted) -> bytes:
     """The caption of a sample that has no file for it."""
     fields = json_fields(members)
     found = [name for name in fields if name.lower() in wanted.caption_names]
@@ -112,7 +131,7 @@ def caption_in_json(members: dict[str, bytes], wanted: Wanted) -> bytes:
     return caption_bytes(fields[found[0]], found[0])
 
 
-def json_fields(members: dict[str, bytes]) -> dict[str, Any]:
+def json_fields(members: Mapping[str, bytes]) -> dict[str, Any]:
     try:
         fields = json.loads(members.get("json", b"{}"))
     except (ValueError, RecursionError) as error:

@@ -1,16 +1,19 @@
 """Reading a shard as tasks, one for each sample: what the model reads, and what the output keeps."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal
 
-from .._disk.identity import Identity
-from .._tasks import Inputs, Task
+from .._disk.identity import MAX_INPUT_BYTES, Identity
+from .._tasks import FilePart, Inputs, Kept, Task
 from ..errors import BadItem, cause_of
 from ..items import Item, Packed, Unpacker
 from . import inputs, samples, tars, trees
 from .names import listed
+
+_TEXT_FEATURES = ("t5.npy", "pooled.npy", "prompt.safetensors")
 
 
 class ShardInputs(Inputs):
@@ -22,17 +25,20 @@ class ShardInputs(Inputs):
         self, unpacker: Unpacker | None, reads: Literal["image", "text"], feature_bytes: int
     ) -> None:
         self._given, self._reads = unpacker, reads
-        # A tar is written in order, so a feature may wait in memory. Several writers share that load.
+        self._lock = threading.Lock()  # where threads replace processes, they must not share an unpacker
+        # A tar is written in order, so a feature may wait in memory. Count a quarter, as few wait long.
         self._waiting_bytes = feature_bytes // 4
 
     def tasks(self, item: Item) -> Iterator[Task]:
         return self._unpacked(item) if item.path else super().tasks(item)
 
     def stamp(self, item: Item) -> int:
-        return self._unpacker(item).stamp(item) if item.path else super().stamp(item)
+        with self._lock:
+            return self._unpacker(item).stamp(item) if item.path else super().stamp(item)
 
     def digest(self, item: Item) -> int:
-        return self._unpacker(item).digest(item) if item.path else super().digest(item)
+        with self._lock:
+            return self._unpacker(item).digest(item) if item.path else super().digest(item)
 
     def identity(self, item: Item, when_read: Identity) -> Identity:
         now = Identity(self.digest(item), self.stamp(item))
@@ -47,59 +53,75 @@ class ShardInputs(Inputs):
         wanted = samples.Wanted()
         return trees.TreeUnpacker(trees.FolderTree, wanted) if shard.members else tars.TarUnpacker(wanted)
 
+    def _one_at_a_time(self, shard: Item) -> Iterator[Packed]:
+        remaining = None
+        while True:
+            with self._lock:
+                remaining = remaining or iter(self._unpacker(shard).unpack(shard))
+                packed = next(remaining, None)
+            if packed is None:
+                return
+            yield packed
+
     def _unpacked(self, shard: Item) -> Iterator[Task]:
         """Each task waits until the next is read, as the last one must say that it is the last."""
         task, position = None, 0
         try:
             identity = Identity(stamp=self.stamp(shard))
-            for packed in self._unpacker(shard).unpack(shard):
+            for packed in self._one_at_a_time(shard):
                 if task:
                     yield task
                     position += 1
                 item, data, kept = split(shard, packed, self._reads)
                 held = self._waiting_bytes + sum(map(len, kept.values()))
-                task = Task(item, shard.key, None, position, packed.key, data, dict(kept), held, identity)
+                task = Task(item, shard.key, None, position, packed.key, data, kept, held, identity)
             if task is None:
                 raise BadItem("it holds no samples")
         except (BadItem, OSError) as error:
             problem = cause_of(error).removeprefix(f"{shard.path}: ")
             task = Task(shard._replace(problem=problem), shard.key, position=position)
-        task.ends = shard
+        task.last_of = shard
         yield task
 
 
 def split(
     shard: Item, packed: Packed, reads: Literal["image", "text"]
-) -> tuple[Item, bytes, dict[str, bytes]]:
+) -> tuple[Item, bytes, dict[str, Kept]]:
     """The item and the bytes for `prepare`, and the members that the output keeps."""
     origin = os.path.join(shard.path, packed.key) if shard.members else f"{shard.path}: {packed.key}"
-    if packed.problem:
-        return Item("", origin=origin, problem=packed.problem), b"", {}
-    kept = dict(packed.members)
+    members, parts = packed.members, getattr(packed.members, "parts", {})
+    unchanged = {suffix: part for suffix, (data, part) in parts.items() if members.get(suffix) is data}
+    kept: dict[str, Kept] = {**members, **unchanged}
     try:
+        if packed.problem:
+            raise BadItem(packed.problem)
         if reads == "text":
             return Item("", text=_take_caption(packed, kept), origin=origin), b"", kept
-        return Item("", packed.path, origin=origin), _take_image(packed, kept), kept
+        if not packed.image:
+            raise BadItem(
+                f"the sample lacks an image (its members: {listed(kept)}; --image-column names one)"
+            )
+        _decoded(members.get("txt", b""))  # fail now, and not when the trainer reads the caption
+        kept.pop(packed.image, None)
+        return Item("", packed.path, origin=origin), members.get(packed.image, b""), kept
     except (BadItem, OSError) as error:
         return Item("", origin=origin, problem=cause_of(error)), b"", {}
 
 
-def _take_image(packed: Packed, kept: dict[str, bytes]) -> bytes:
-    if not packed.image:
-        raise BadItem(f"the sample lacks an image (its members: {listed(kept)}; --image-column names one)")
-    _decoded(kept.get("txt", b""))  # fail now, and not when the trainer reads the caption
-    return kept.pop(packed.image, b"")
-
-
-def _take_caption(packed: Packed, kept: dict[str, bytes]) -> str:
+def _take_caption(packed: Packed, kept: dict[str, Kept]) -> str:
     """The image is kept, so that the latents and text scripts can run in either order."""
-    if "txt" not in kept:
-        kept["txt"] = samples.caption_in_json(kept, samples.Wanted())
-    caption = _decoded(kept["txt"])
+    members = packed.members
+    kept["txt"] = caption = (
+        members["txt"] if "txt" in members else samples.caption_in_json(members, samples.Wanted())
+    )
+    text = _decoded(caption)
     if packed.path:
-        kept[packed.image] = inputs.read(packed.path)
-    kept.pop("pooled.npy", None)  # it came from another text model
-    return caption
+        kept[packed.image] = FilePart(packed.path, 0, size := inputs.size(packed.path))
+        if size > MAX_INPUT_BYTES:
+            raise BadItem("the file is larger than the limit of 1 GiB")
+    for suffix in _TEXT_FEATURES:  # they are another model's
+        kept.pop(suffix, None)
+    return text
 
 
 def _decoded(caption: bytes) -> str:

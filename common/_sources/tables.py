@@ -143,7 +143,7 @@ class TableUnpacker(NamedTuple):
                         key = f"{key}_{number}"
                     keys.add(key)
                 image = self._packed_image(key, table, row, name, data)
-                yield image._replace(members={**image.members, **self._other_members(row, table.columns)})
+                yield samples.with_members(image, self._other_members(row, table.columns))
             except (BadItem, OSError) as error:
                 yield Packed(key, {}, problem=cause_of(error))
 

@@ -15,7 +15,7 @@ import zlib
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from functools import partial
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import IO, Any, NamedTuple
 
@@ -23,6 +23,7 @@ import numpy as np
 
 from .._disk.identity import hash_text
 from .._messages import counted, remarks, some
+from .._tasks import FilePart
 from ..errors import BadItem, UsageError, cause_of
 from ..items import Item, Packed
 from . import inputs
@@ -157,7 +158,7 @@ class TarUnpacker(NamedTuple):
                 shutil.copyfileobj(file, plain)
                 file = plain
             for key, group in groupby(headers, key=lambda header: header.key):
-                files = [SampleFile(one.suffix, one.size, partial(_read, file, one)) for one in group]
+                files = [_sample_file(shard.path, file, header) for header in group]
                 try:
                     yield pack(key, files, self.wanted)
                 except BadItem as error:
@@ -211,6 +212,7 @@ class _StrictTarInfo(tarfile.TarInfo):
         return super()._proc_member(tar)  # type: ignore[misc]
 
 
+@lru_cache(maxsize=16)
 def _compression(path: str) -> str:
     return next((ending for ending in COMPRESSIONS if path.lower().endswith(ending)), "")
 
@@ -250,6 +252,11 @@ def _headers(file: IO[bytes]) -> Iterator[_TarHeader]:
         while rest := file.read(1 << 16):
             if rest.strip(b"\0"):
                 raise tarfile.ReadError(f"zeros instead of a header at byte {tar.offset}")
+
+
+def _sample_file(path: str, file: IO[bytes], header: _TarHeader) -> SampleFile:
+    part = None if _compression(path) else FilePart(path, header.offset, header.size)
+    return SampleFile(header.suffix, header.size, partial(_read, file, header), part=part)
 
 
 def _read(file: IO[bytes], header: _TarHeader) -> bytes:

@@ -5,7 +5,6 @@ import lzma
 import os
 import posixpath
 import re
-import threading
 import weakref
 import zipfile
 import zlib
@@ -21,7 +20,7 @@ from ..errors import BadItem, UsageError, cause_of
 from ..items import Item, Packed
 from . import inputs
 from .names import extension, is_video, report_unread, sample_key, splits_among, warn_of_splits
-from .samples import VIDEO_WEIGHT, SampleFile, Wanted, image_and_caption, json_fields, pack
+from .samples import VIDEO_WEIGHT, SampleFile, Wanted, image_and_caption, json_fields, pack, with_members
 
 Listing = list[tuple[str, list[str]]]  # each folder's path under the root, with its files' names; all sorted
 
@@ -137,11 +136,11 @@ class Labels(NamedTuple):
         return self.classes[parts[self.depth]], int(parts[-2].partition("_")[0]) if self.repeats else 0
 
     def added_to(self, packed: Packed, name: str) -> Packed:
-        label, repeats = self.of(name)
-        members = {**packed.members, "cls": str(label).encode()}
+        (label, repeats), members = self.of(name), {}
+        members["cls"] = str(label).encode()
         if repeats:
-            members["json"] = json.dumps(json_fields(members) | {"repeats": repeats}).encode()
-        return packed._replace(members=members)
+            members["json"] = json.dumps(json_fields(packed.members) | {"repeats": repeats}).encode()
+        return with_members(packed, members)
 
     def report(self) -> None:
         first = [f"{label} {name}" for name, label in list(self.classes.items())[:3]]
@@ -191,7 +190,7 @@ class ZipTree:
 
     def __init__(self, path: str) -> None:
         # A forked process would share the file's position, so each process opens the zip itself.
-        self._archive, self._infos, self._lock = _opened_zip(path, inputs.stamp(Item("", path)), os.getpid())
+        self._archive, self._infos = _opened_zip(path, inputs.stamp(Item("", path)), os.getpid())
 
     def listing(self) -> Listing:
         folders: dict[str, list[str]] = {}
@@ -217,7 +216,7 @@ class ZipTree:
         if info.flag_bits & 1:
             raise BadItem("it has a password; unpack the zip first")
         try:
-            with self._lock, self._archive.open(info) as file:  # threads share the file's position too
+            with self._archive.open(info) as file:
                 return file.read(info.file_size + 1)  # without a limit, a false size could fill the memory
         except NotImplementedError:
             raise BadItem("Python cannot read its kind of compression; unpack the zip first") from None
@@ -228,8 +227,8 @@ class ZipTree:
 @lru_cache(maxsize=4)  # otherwise each of a zip's shards would parse its directory again
 def _opened_zip(
     path: str, _stamp: int, _process: int
-) -> tuple[zipfile.ZipFile, dict[str, list[zipfile.ZipInfo]], threading.Lock]:
-    """The zip, its visible files and folders by name, and a lock for reading it."""
+) -> tuple[zipfile.ZipFile, dict[str, list[zipfile.ZipInfo]]]:
+    """The zip, and its visible files and folders by name."""
     raw = inputs.open_file(path)
     try:
         archive = zipfile.ZipFile(raw)
@@ -243,7 +242,7 @@ def _opened_zip(
         parts = [*(folder for folder in folders if folder not in ("", ".", "..")), file]
         if not any(part.startswith(".") or part == "__MACOSX" for part in parts):
             infos.setdefault("/".join(parts), []).append(info)
-    return archive, infos, threading.Lock()
+    return archive, infos
 
 
 class TreeUnpacker(NamedTuple):

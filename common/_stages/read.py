@@ -16,15 +16,15 @@ READ_BYTES = 16 << 20  # of input in one chunk
 
 
 class _Reader(Workers):
-    """One process. It reads a lot, which is one shard or any number of files, a chunk at a time."""
+    """One process. It reads one shard, or any number of plain items, a chunk at a time."""
 
     def __init__(self, data: DataSet, slots: list[Slot], fork: bool) -> None:
         super().__init__(self._serve, int(fork), "reader")
         self._data, self._slots = data, slots
 
-    def begin(self, lot: np.ndarray) -> _Reader:
+    def begin(self, indices: np.ndarray) -> _Reader:
         """Returns at once, as opening a large tar takes seconds."""
-        self._opened = self.threads.submit(self.call, lot)
+        self._opened = self.threads.submit(self.call, indices)
         return self
 
     def read(self, slot: int, count: int) -> tuple[Parcel, bool]:
@@ -43,7 +43,7 @@ class _Reader(Workers):
         size = 0
         while (task := self._next) and len(chunk) < count and size < READ_BYTES:
             task.data = task.data and Blob(task.data)
-            task.kept = {suffix: Blob(data) for suffix, data in task.kept.items()}
+            task.kept |= {suffix: Blob(data) for suffix, data in task.kept.items() if isinstance(data, bytes)}
             size += len(task.data or b"") + sum(map(len, task.kept.values()))
             chunk.append(task)
             self._next = next(self._tasks, None)
@@ -51,25 +51,27 @@ class _Reader(Workers):
 
 
 class Readers(ExitStack):
-    """`at_once` readers take turns, so that as many writers have work. One more opens the next lot."""
+    """`at_once` readers take turns, so that as many writers have work. One more opens the next shard."""
 
     def __init__(self, data: DataSet, to_do: np.ndarray, slots: list[Slot], at_once: int, fork: bool) -> None:
         super().__init__()
-        self._lots = list(to_do[:, None]) if data.inputs.are_shards else [to_do]
+        self._portions = list(to_do[:, None]) if data.inputs.are_shards else [to_do]
         self._at_once, self._slot_count = at_once, len(slots)
-        self._readers = [self.enter_context(_Reader(data, slots, fork)) for _ in self._lots[: at_once + 1]]
+        self._readers = [
+            self.enter_context(_Reader(data, slots, fork)) for _ in self._portions[: at_once + 1]
+        ]
 
     def chunks(self, chunk_size: Callable[[], int]) -> Iterator[tuple[int, Parcel]]:
         """Each chunk of tasks, with the number of its slot. The slots are used in turn."""
-        lots, slots = iter(self._lots), cycle(range(self._slot_count))
-        readers, turn = [reader.begin(next(lots)) for reader in self._readers], 0
+        portions, slots = iter(self._portions), cycle(range(self._slot_count))
+        readers, turn = [reader.begin(next(portions)) for reader in self._readers], 0
         while readers:
             turn %= min(self._at_once, len(readers))
             parcel, more = readers[turn].read(slot := next(slots), chunk_size())
             if more:
                 turn += 1
-            elif (lot := next(lots, None)) is not None:
-                readers.append(readers.pop(turn).begin(lot))
+            elif (portion := next(portions, None)) is not None:
+                readers.append(readers.pop(turn).begin(portion))
             else:
                 del readers[turn]
             yield slot, parcel

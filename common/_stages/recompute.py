@@ -11,7 +11,6 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from statistics import median_low
 
 import numpy as np
 import torch
@@ -21,9 +20,9 @@ from .._disk.identity import output_digest, output_stamp
 from .._messages import log
 from .._plan.audit import State, examine
 from .._plan.cache import Cache
-from .._stores.files import Sink, Written
+from .._stores.files import Contents, FileStore, Sink, Written
 from .._tasks import Task
-from ..errors import cause_of
+from ..errors import UsageError, cause_of
 from ..items import Sample, Tensors
 from .batch import batches
 from .encode import Encoder
@@ -34,6 +33,7 @@ _UNEQUAL_CODES = 0.1  # TF32 and fp16 each change about one code in a hundred; a
 _FAR = 5  # one row or one sample may differ by this many tolerances
 _SCRIPT_TOLERANCE = 0.02
 _UNMEASURED_ROUNDING = 0.1  # where float32 does not fit on the device
+_MOST_ROUNDING = 0.25  # that of an unmasked T5 in bf16
 
 _Errors = dict[str, dict[Task, float]]  # by the name of a tensor, then by sample
 
@@ -44,7 +44,7 @@ def adopt(cache: Cache, task: Task, sink: Sink) -> Written | None:
     if cache.entries.get(task.output):  # then it is known to be out of date
         return None
     try:
-        stamp, theirs = output_stamp(map(os.stat, paths)), store.read(task.output)
+        stamp, theirs = output_stamp(map(os.stat, paths)), _read(store, task.output)
     except Exception:  # there is none, or it is half-written, which can raise anything
         return None
     if task.unlike_original or _difference(theirs, store.parse(sink.contents), cache.recipe.tolerance):
@@ -64,7 +64,7 @@ def why_not_adopted(cache: Cache, encoder: Encoder) -> str:
     def comparable() -> Iterator[tuple[Task, Sample]]:
         for item in heapq.nsmallest(8 * _COMPARED, existing, key=lambda _: draw()):
             try:
-                if not all(tensor.isfinite().all() for tensor in store.read(item.key).values()):
+                if not all(tensor.isfinite().all() for tensor in _read(store, item.key).values()):
                     raise ValueError("it holds NaN or Inf")
             except Exception as error:  # a half-written file can raise anything
                 problems.append(f"{store.paths(item.key)[0]}: {cause_of(error)}")
@@ -82,94 +82,126 @@ def why_not_adopted(cache: Cache, encoder: Encoder) -> str:
         return f"none of them could be compared ({problems[0]})"
     differences = []
     for task, ours in _computed(cache, encoder, samples).items():
-        tolerance, theirs = cache.recipe.tolerance, store.read(task.output)
-        if difference := ours if isinstance(ours, str) else _difference(theirs, ours, tolerance):
+        tolerance, theirs = cache.recipe.tolerance, _read(store, task.output)
+        if difference := ours if isinstance(ours, str) else _difference(theirs, store.parse(ours), tolerance):
             differences.append(f"{store.paths(task.output)[0]} is not what this run computes: {difference}")
     return differences[0] if 2 * len(differences) > len(samples) else ""
 
 
-def effect_of_edit(cache: Cache, model: Model) -> str | None:
-    """How an edited script's features differ from a few finished ones: "" if not, None if none exist."""
-    listed = cache.data.listed
-    recorded = listed[cache.entries.counted(cache.data.items.key_hashes[listed])]
-    others = np.setdiff1d(cache.entries.key_hashes, cache.data.items.key_hashes[cache.data.extras])
-    unknown = np.count_nonzero(cache.entries.counted(others))  # outputs that may be finished
-    stored: dict[Task, Tensors] = {}
-    try:
-        for item in cache.data.items.at(np.random.default_rng(0).permutation(recorded)):
-            if (state := examine(cache, item).state) == State.DONE:
-                stored.update(islice(cache.finished_samples(item), _COMPARED // 2))
-            unknown -= state != State.NO_INPUT
-            if len(stored) >= _COMPARED:
-                break
-    except Exception as error:  # a script may write any format
-        return f"its outputs cannot be read back to compare them ({cause_of(error)})"
-    if not stored:
-        cause = (
-            "its outputs cannot be compared, as their inputs are of another list or pattern, or are missing"
+def compare_edited_script(cache: Cache, model: Model) -> bool:
+    """True if a few finished samples come out the same, False if there are none, and else a refusal."""
+    data, entries = cache.data, cache.entries
+    recorded = data.listed[entries.counted(data.items.key_hashes[data.listed])]
+    sources = entries.column("source", entries.key_hashes)[entries.counted(entries.key_hashes)]
+    has_others = bool((sources != np.uint64(data.id)).any())  # outputs that this run could not redo
+    stored: dict[Task, Contents] = {}
+    for item in data.items.at(np.random.default_rng(0).permutation(recorded)):
+        if (state := examine(cache, item).state) == State.DONE:
+            stored.update(islice(cache.finished_samples(item), _COMPARED // 2))
+        has_others |= state == State.NO_INPUT
+        if len(stored) >= _COMPARED:
+            break
+    changed = f"The script or common/ has changed since {cache.store.root} was begun, and"
+    if_sure = f"If you are sure that the features are the same, remove {cache.scripts.folder}."
+    if not stored and has_others:
+        raise UsageError(
+            f"{changed} its outputs cannot be compared, as this run does not have their inputs.\n"
+            f"First run the list or pattern that made them, or use another output folder. {if_sure}"
         )
-        return cause if unknown else None
-    log.info("The script or common/ has changed. A few finished items are computed again, to compare.")
-    return _effect_on(stored, cache, model.encoder(cache.header.settings["dtype"]))
+    if stored:
+        log.info("The script or common/ has changed. A few finished items are computed again, to compare.")
+        try:
+            _compare(stored, cache, model.encoder(cache.header.settings["dtype"]))
+        except _Differs as difference:
+            raise UsageError(
+                f"{changed} {difference}.\n"
+                "Undo the change, use another output folder, or pass --overwrite to redo everything. "
+                + if_sure
+            ) from None
+    return bool(stored)
 
 
-def _effect_on(stored: dict[Task, Tensors], cache: Cache, encoder: Encoder) -> str:
+class _Differs(Exception):
+    """Says how an edited script's outputs differ from the stored ones."""
+
+
+def _compare(stored: dict[Task, Contents], cache: Cache, encoder: Encoder) -> None:
     samples = []
     for task in stored:
         if isinstance(sample := task.prepared(cache.recipe.prepare), str):
-            return f"{task.item.name} now fails: {sample}"
+            raise _Differs(f"{task.item.name} now fails: {sample}")
         samples.append((task, sample))
     computed = _computed(cache, encoder, samples)
-    for task, ours in computed.items():
-        if cause := ours if isinstance(ours, str) else _other_form(stored[task], ours):
-            return f"the output of {task.item.name} is not what the script now computes: {cause}"
-    errors = _errors(stored, computed)
-    differing = _differing(errors, rounding={})
+    errors = _errors(cache, stored, computed)
+    differing = _differing(errors, len(stored), rounding={})
     if differing and cache.header.settings["dtype"] != "fp32":
         # 16-bit results vary with the device and the batch. float32 shows by how much, for this model.
+        if _differing(_errors(cache, computed, _computed(cache, encoder, samples)), len(stored), rounding={}):
+            raise _Differs("its features are now random")
         exact = _computed(cache, encoder, samples, in_float32=True)
         encoder.unload_float32()
-        measured = {name: max(each.values()) for name, each in _errors(computed, exact).items()}
-        differing = _differing(errors, dict.fromkeys(errors, _UNMEASURED_ROUNDING) | measured)
-    return f"the script now computes other values for {differing.item.name}" if differing else ""
+        rounding = dict.fromkeys(errors, _UNMEASURED_ROUNDING)
+        if not any(isinstance(each, str) for each in exact.values()):
+            rounding = {name: max(each.values()) for name, each in _errors(cache, computed, exact).items()}
+        differing = _differing(errors, len(stored), rounding)
+    if differing:
+        raise _Differs(f"the script now computes other values for {differing.item.name}")
 
 
-def _differing(errors: _Errors, rounding: dict[str, float]) -> Task | None:
+def _differing(errors: _Errors, samples: int, rounding: dict[str, float]) -> Task | None:
     """The worst sample, if most samples differ by more than rounding explains, or one by far more."""
     for name, each in errors.items():
-        tolerance = _SCRIPT_TOLERANCE + 3 * rounding.get(name, 0)
+        tolerance = _SCRIPT_TOLERANCE + 3 * min(rounding.get(name, 0), _MOST_ROUNDING)
         worst = max(each, key=each.__getitem__)
-        if median_low(each.values()) > tolerance or each[worst] > _FAR * tolerance:
+        if 2 * sum(error > tolerance for error in each.values()) > samples or each[worst] > _FAR * tolerance:
             return worst
     return None
 
 
-def _errors(ones: Mapping[Task, Tensors | str], others: Mapping[Task, Tensors | str]) -> _Errors:
-    """Relative errors. A share of unequal codes counts as the error that does similar harm."""
+def _errors(
+    cache: Cache, ones: Mapping[Task, Contents | str], others: Mapping[Task, Contents | str]
+) -> _Errors:
+    """The relative errors of the tensors in those files or members whose bytes differ."""
     errors: _Errors = defaultdict(dict)
     for task, one in ones.items():
         if isinstance(one, str) or isinstance(other := others[task], str):
-            continue
-        for name, tensor in one.items():
-            if tensor.is_floating_point() or tensor.dtype == torch.uint8:  # pixels are amounts too
-                error = (tensor.double() - other[name]).norm() / tensor.double().norm().clamp(min=1e-12)
-            else:
-                error = (tensor != other[name]).double().mean() * _SCRIPT_TOLERANCE / _UNEQUAL_CODES
-            errors[name][task] = float(error.nan_to_num())
+            raise _Differs(f"{task.item.name} now fails: {others[task]}")
+        if one.keys() != other.keys():
+            raise _Differs(f"{task.item.name} is stored as {list(one)}, not {list(other)}")
+        for file in (file for file in one if one[file] != other[file]):
+            try:
+                before, now = cache.store.load(one[file]), cache.store.load(other[file])
+            except Exception as error:  # a script may write any format
+                raise _Differs(f"{task.item.name} gives other bytes, of an unknown format") from error
+            if other_form := _other_form(before, now):
+                raise _Differs(f"the output of {task.item.name} differs: {other_form}")
+            for name in (name for name in before if isinstance(before[name], torch.Tensor)):
+                errors[f"{file} {name}"][task] = _error(before[name], now[name])
     return errors
+
+
+def _error(before: torch.Tensor, now: torch.Tensor) -> float:
+    if before.is_floating_point() or before.dtype == torch.uint8:  # uint8 is for pixels
+        return float((before.double() - now).norm() / before.double().norm().clamp(min=1e-12))
+    unequal = float((before != now).sum()) / max(before.numel(), 1)
+    return unequal / _UNEQUAL_CODES * _SCRIPT_TOLERANCE  # scaled, so that one tolerance serves for both
 
 
 def _computed(
     cache: Cache, encoder: Encoder, samples: list[tuple[Task, Sample]], *, in_float32: bool = False
-) -> dict[Task, Tensors | str]:
-    """Each sample's feature as it would be read back from the disk, or the cause of its failure."""
+) -> dict[Task, Contents | str]:
+    """What would be stored of each sample, or the cause of its failure."""
     return {
-        task: feature if isinstance(feature, str) else cache.store.as_stored(task, feature.tensors())
+        task: feature if isinstance(feature, str) else cache.store.serialise(task, feature.tensors())
         for batch in batches(samples, encoder.size, pin=False)
         for task, feature in (
             encoder.in_float32(batch) if in_float32 else encoder.finish(encoder.start(batch))
         )
     }
+
+
+def _read(store: FileStore, key: str) -> Tensors:
+    return store.parse(next(store.read(key))[1])
 
 
 def _difference(theirs: Tensors, ours: Tensors, tolerance: float) -> str:
@@ -193,11 +225,11 @@ def _difference(theirs: Tensors, ours: Tensors, tolerance: float) -> str:
 
 def _other_form(theirs: Tensors, ours: Tensors) -> str:
     """How two features differ in their names, types or shapes, or ""."""
-    before, now = (
-        {
-            name: f"{str(each.dtype).removeprefix('torch.')} {list(each.shape)}"
-            for name, each in feature.items()
-        }
-        for feature in (theirs, ours)
-    )
+
+    def form(value: object) -> str:
+        return (
+            f"{str(value.dtype)[6:]} {list(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
+        )
+
+    before, now = ({name: form(value) for name, value in each.items()} for each in (theirs, ours))
     return "" if before == now else f"it holds {before}, not {now}"

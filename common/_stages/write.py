@@ -1,4 +1,4 @@
-"""The last stage: features go to writer processes, and finished items are recorded every few seconds."""
+"""The fifth stage: features go to writer processes, and finished items are recorded every few seconds."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .._record.journal import Entry
 from .._tally import Failures, Tally
 from ..items import Item
 from .encode import Result
-from .writer import Outcome, Writer
+from .writer_process import Outcome, Writer
 
 CHUNK_BYTES, _CHUNK_TASKS = 32 << 20, 64  # in one call to a writer
 _MOST_BYTES = 1 << 30  # waiting for a writer
@@ -68,11 +68,11 @@ class Writers:
                 self._changed.wait(0.1)
 
     def write(self, results: Iterable[Result]) -> None:
-        """Waits while too much is queued. Outputs of one sample share calls; any other has its own."""
+        """Waits while too much is queued. All of an output's samples go to one writer."""
         chunks: dict[str, list[Result]] = defaultdict(list)
         sizes: dict[str, int] = defaultdict(int)
         for task, feature in results:
-            group = "" if task.ends and not task.position else task.output
+            group = "" if task.last_of and not task.position else task.output  # "": an output of one sample
             chunks[group].append((task, feature))
             if isinstance(feature, str):
                 self._report(task.item, feature)

@@ -15,6 +15,7 @@ from .._tasks import Task
 from ..items import Item, Tensors
 
 Save = Callable[[Item, Tensors], "bytes | list[bytes]"]
+Contents = dict[str, bytes]  # a sample's files by their number, or its members by their suffix
 
 
 class Written(NamedTuple):
@@ -33,7 +34,7 @@ class Sink:
 
     def add(self, task: Task, feature: Tensors) -> None:
         """The feature is valid only during the call."""
-        self.contents = self._store.serialise(task.item, feature)
+        self.contents = self._store.serialise(task, feature)
 
     def skip(self, task: Task) -> None:
         """Leave out a sample that has failed."""
@@ -78,33 +79,32 @@ class FileStore:
         """For the output of this task, which is the first of its tasks to arrive."""
         return Sink(self, task.output)
 
-    def serialise(self, item: Item, feature: Tensors) -> list[bytes]:
-        contents = self._save(item, feature)
-        return contents if isinstance(contents, list) else [contents]
+    def serialise(self, task: Task, feature: Tensors) -> Contents:
+        saved = self._save(task.item, feature)
+        return {str(n): data for n, data in enumerate(saved if isinstance(saved, list) else [saved], 1)}
 
-    def write(self, key: str, contents: list[bytes]) -> Written:
-        stats = files.write_together(self.paths(key), contents)
-        return Written(combine(*map(hash_bytes, contents)), output_stamp(stats), sum(map(len, contents)))
+    def write(self, key: str, contents: Contents) -> Written:
+        stats = files.write_together(self.paths(key), data := list(contents.values()))
+        return Written(combine(*map(hash_bytes, data)), output_stamp(stats), sum(map(len, data)))
 
-    def parse(self, contents: list[bytes]) -> Tensors:
-        first, *others = map(tensors_in, contents)
-        return first | {
-            f"{name} {n}": value for n, file in enumerate(others, 2) for name, value in file.items()
+    def read(self, key: str) -> Iterator[tuple[str, Contents]]:
+        """Each sample of an output: its name there, and what `serialise` gave for it."""
+        yield "", {str(n): Path(path).read_bytes() for n, path in enumerate(self.paths(key), 1)}
+
+    def parse(self, contents: Contents) -> Tensors:
+        """A sample's tensors. Those of a second file get its number after their names."""
+        loaded = ((n, self.load(data)) for n, data in contents.items())
+        return {
+            name if n == "1" else f"{name} {n}": value for n, file in loaded for name, value in file.items()
         }
 
-    def read(self, key: str) -> Tensors:
-        return self.parse([Path(path).read_bytes() for path in self.paths(key)])
+    def load(self, data: bytes) -> Tensors:
+        """The tensors in one file, which has a format of `formats` or is safetensors."""
+        if data[8:10] != b'{"':
+            return formats.load(data)
+        from safetensors.torch import load
 
-    def read_samples(self, key: str) -> Iterator[tuple[str, Tensors]]:
-        """Each sample's name in this output, and its feature."""
-        yield "", self.read(key)
-
-    def sample_names(self, key: str) -> Iterable[str]:
-        return [""]
-
-    def as_stored(self, task: Task, feature: Tensors) -> Tensors:
-        """What `read_samples` would give, had this feature been written."""
-        return self.parse(self.serialise(task.item, feature))
+        return load(data)
 
     def set_aside(self, key: str) -> list[str]:
         """Rename what there is of an output, so that no trainer reads it. Gives the new names."""
@@ -183,12 +183,3 @@ class FileStore:
 
     def unlink(self, keys: Iterable[str], share: tuple[int, int]) -> None:
         """Drop the links to those of these outputs that are not there."""
-
-
-def tensors_in(data: bytes) -> Tensors:
-    """The content of a file in one of the formats of `formats`, or in safetensors."""
-    if data[8:10] != b'{"':
-        return formats.load(data)
-    from safetensors.torch import load
-
-    return load(data)

@@ -19,9 +19,10 @@ import numpy as np
 from .._disk import files
 from .._disk.identity import hash_text
 from .._messages import log, remarks
+from .._tasks import Task
 from ..errors import BadItem
 from ..items import Item, Tensors
-from .files import FileStore
+from .files import Contents, FileStore
 
 _DATASET = "map"
 _CHUNK_BYTES = 1 << 20  # h5py's chunk cache holds one
@@ -39,17 +40,17 @@ class Hdf5Store(FileStore):
         self._cache_id, self._number = "", 0
         self._linked: set[int] = set()
 
-    def serialise(self, item: Item, feature: Tensors) -> list[bytes]:
+    def serialise(self, task: Task, feature: Tensors) -> Contents:
         try:
-            item.key.encode()
+            task.output.encode()
         except UnicodeEncodeError:
             raise BadItem("its name is not UTF-8, which HDF5 needs; rename it") from None
-        return super().serialise(item, feature)
+        return super().serialise(task, feature)
 
-    def parse(self, contents: list[bytes]) -> Tensors:
+    def load(self, data: bytes) -> Tensors:
         import torch
 
-        with h5py.File(io.BytesIO(contents[0]), "r") as part:
+        with h5py.File(io.BytesIO(data), "r") as part:
             return {_DATASET: torch.from_numpy(part[_DATASET][()])}
 
     def listing(self) -> Iterable[str]:

@@ -17,13 +17,11 @@ from .._disk import files
 from .._disk.identity import combine, output_stamp
 from .._tasks import Task
 from ..items import Item, Tensors
-from .files import FileStore, Save, Sink, Written, tensors_in
+from .files import Contents, FileStore, Save, Sink, Written
 
 _INDEX = "index.json"
 _INDEX_VERSION = 1
 _BINDING_FACTS = ("made_from", "scaling_factor", "shift_factor", "latent_patch")
-_TEXT_FEATURES = ("t5.npy", "pooled.npy", "prompt.safetensors")
-_TENSOR_FILES = (".npy", ".safetensors")
 
 
 class ShardStore(FileStore):
@@ -45,31 +43,27 @@ class ShardStore(FileStore):
         self.has_index = True
 
     def sink(self, task: Task) -> Sink:
-        is_extra = task.item.key and not task.item.path  # such as the null prompt, which is an ordinary file
-        return super().sink(task) if is_extra else _TarSink(self, task.output)
+        return super().sink(task) if _is_extra(task) else _TarSink(self, task.output)
 
-    def sample_members(self, task: Task, feature: Tensors) -> dict[str, bytes | bytearray]:
-        """What a sample keeps, and then what it gains. New text features replace an earlier model's."""
-        dropped = _TEXT_FEATURES if self.reads == "text" else ()
-        kept = {suffix: data for suffix, data in task.kept.items() if suffix not in dropped}
-        return {**kept, **self._members(feature)}
+    def serialise(self, task: Task, feature: Tensors) -> Contents:
+        if _is_extra(task):
+            return super().serialise(task, feature)
+        return {suffix: bytes(data) for suffix, data in task.kept.items()} | self._members(feature)
 
-    def read_samples(self, key: str) -> Iterator[tuple[str, Tensors]]:
+    def read(self, key: str) -> Iterator[tuple[str, Contents]]:
         with tarfile.open(self.paths(key)[0]) as tar:
             for name, headers in groupby(tar, key=lambda header: _sample_name(header.name)):
-                members = (
-                    (header.name[len(name) + 1 :], file.read())
-                    for header in headers
-                    if header.name.endswith(_TENSOR_FILES) and (file := tar.extractfile(header))
-                )
-                yield name, _tensors(members)
+                members = ((header.name[len(name) + 1 :], tar.extractfile(header)) for header in headers)
+                yield name, {suffix: file.read() for suffix, file in members if file}
 
-    def sample_names(self, key: str) -> Iterable[str]:
-        with tarfile.open(self.paths(key)[0]) as tar:
-            return map(_sample_name, tar.getnames())
-
-    def as_stored(self, task: Task, feature: Tensors) -> Tensors:
-        return _tensors(self.sample_members(task, feature).items())
+    def parse(self, contents: Contents) -> Tensors:
+        """The tensor of a .npy is named after its suffix."""
+        return {
+            suffix.removesuffix(".npy") if suffix.endswith(".npy") else name: tensor
+            for suffix, data in contents.items()
+            if suffix.endswith((".npy", ".safetensors"))
+            for name, tensor in self.load(data).items()
+        }
 
     def listing(self) -> Iterable[str]:
         return [path.name for path in self.root.glob("[!.]*.tar")]
@@ -109,17 +103,15 @@ class ShardStore(FileStore):
 class _TarSink(Sink):
     """One tar. Features arrive in any order, and samples are written in the order of the input."""
 
-    _store: ShardStore
-
     def __init__(self, store: ShardStore, key: str) -> None:
         super().__init__(store, key)
         self._hasher = xxhash.xxh3_64()
-        self._waiting: dict[int, tuple[str, dict[str, bytes | bytearray]]] = {}  # by position
+        self._waiting: dict[int, tuple[str, Contents]] = {}  # by position
         self._next = 0
         self._pending: files.PendingFile | None = None
 
     def add(self, task: Task, feature: Tensors) -> None:
-        self._take(task, self._store.sample_members(task, feature))
+        self._take(task, self._store.serialise(task, feature))
 
     def skip(self, task: Task) -> None:
         self._take(task, {})
@@ -136,7 +128,7 @@ class _TarSink(Sink):
         if self._pending:
             self._pending.discard()
 
-    def _take(self, task: Task, members: dict[str, bytes | bytearray]) -> None:
+    def _take(self, task: Task, members: Contents) -> None:
         self._waiting[task.position] = task.name, members
         while self._next in self._waiting:
             name, members = self._waiting.pop(self._next)
@@ -146,7 +138,7 @@ class _TarSink(Sink):
                 self._append(header.tobuf(), data, bytes(-len(data) % tarfile.BLOCKSIZE))
             self._next += 1
 
-    def _append(self, *pieces: bytes | bytearray) -> None:
+    def _append(self, *pieces: bytes) -> None:
         with files.naming(path := self._store.paths(self._key)[0]):
             self._pending = self._pending or files.PendingFile(path)
             for piece in pieces:
@@ -159,11 +151,6 @@ def _sample_name(member: str) -> str:
     return posixpath.join(folder, base.partition(".")[0])
 
 
-def _tensors(members: Iterable[tuple[str, bytes | bytearray]]) -> Tensors:
-    """The tensors among a sample's members. That of a .npy is named after its suffix."""
-    return {
-        suffix.removesuffix(".npy") if suffix.endswith(".npy") else name: tensor
-        for suffix, data in members
-        if suffix.endswith(_TENSOR_FILES)
-        for name, tensor in tensors_in(bytes(data)).items()
-    }
+def _is_extra(task: Task) -> bool:
+    """An item without a path, such as the null prompt, is stored as an ordinary file."""
+    return task.is_whole_item and not task.item.path

@@ -1,12 +1,15 @@
 """A copy of a script is edited between two runs. Its cache must not mix the features of both versions."""
 
 import importlib
+import os
 import shutil
 import sys
 
+import numpy as np
 import pytest
 
-from tests.support import PHOTOS, ROOT, finish, put, run, snapshot
+from common.formats import npy
+from tests.support import PHOTOS, ROOT, execute, finish, image_bytes, noise, put, put_tar, run, snapshot
 
 CROP = "common.transforms.adm_crop(image, size)"
 MIRROR = (CROP, f"{CROP}.transpose(0)")
@@ -93,8 +96,8 @@ def test_an_edit_inside_common_is_noticed(toy, tmp_path):
 @pytest.mark.parametrize(
     ("layout", "edit", "cause"),
     [
-        ("shards", ('{"toy.npy": npy(f)}', '{"toy.npy": npy(f), "more.npy": npy(f)}'), "'more'"),
-        ("shards", ('"toy.npy"', '"renamed.npy"'), "'renamed'"),
+        ("shards", ('{"toy.npy": npy(f)}', '{"toy.npy": npy(f), "more.npy": npy(f)}'), "'more.npy'"),
+        ("shards", ('"toy.npy"', '"renamed.npy"'), "'renamed.npy'"),
         ("files", ('npy(feature["map"])', 'npy(feature["map"].half())'), "float16"),
         ("files", (CROP, "image.no_such_crop()"), "now fails: AttributeError"),
         ("files", (GAIN, f"{GAIN} * 1.05"), "other values"),
@@ -165,7 +168,7 @@ def test_a_running_share_stops_when_another_script_takes_the_cache_over(toy, edi
     process = toy.fill(8).start_held(shard="0/2")
     edited([MIRROR], shard="1/2")
     toy.hold.unlink()
-    assert "with a different script" in finish(process, status=1)
+    assert "changed the settings or the script" in finish(process, status=1)
     assert "4 done, 4 skipped" in edited([MIRROR])
 
 
@@ -178,3 +181,63 @@ def test_the_latents_script_notices_another_crop_but_not_another_resize(tmp_path
     assert "computed again" in run(harmless, "--fast-resize", **flags)
     other_crop = copy_of("extract_vae_latents.py", ("adm_crop(image,", "adm_crop(image.rotate(5),"))
     assert "other values" in run(other_crop, status=2, **flags)
+
+
+def test_random_features_are_not_taken_for_rounding(toy, edited):
+    toy.fill(8).run(dtype="fp16")
+    assert "now random" in edited([(GAIN, f"{GAIN} + 0.2 * torch.randn(24, 8)")], status=2)
+
+
+def test_a_run_that_is_refused_for_its_data_does_not_make_its_script_trusted(toy, edited):
+    toy.fill(6, "shards").run()
+    other = put_tar(toy.folder / "other/000.tar", {"x.png": image_bytes(noise(99))}).parent
+    edited([MIRROR], data_path=other, status=2)
+    assert "other values" in edited([MIRROR], status=2)
+    assert "0 done, 2 skipped" in edited([])
+
+
+PT = ('{"toy.npy": npy(f)}', '{"toy.pt": common.formats.pt(f)}')
+TEXT = ('{"toy.npy": npy(f)}', '{"toy.csv": repr(f["map"].tolist()).encode()}')
+LABELLED = (
+    'return common.formats.npy(feature["map"])',
+    "import io, torch; torch.save({'map': feature['map'].clone(), 'label': 7}, file := io.BytesIO()); "
+    "return file.getvalue()",
+)
+
+
+@pytest.mark.parametrize(("layout", "own_format"), [("shards", PT), ("shards", TEXT), ("files", LABELLED)])
+def test_a_scripts_own_format_is_compared_too(toy, edited, layout, own_format):
+    toy.fill(6, layout)
+    edited([own_format])
+    assert "0 done" in edited([own_format, HARMLESS])
+    assert "Undo the change" in edited([own_format, MIRROR], status=2)
+    assert "0 skipped" in edited([TEXT, MIRROR], "--overwrite")
+
+
+def test_members_that_are_only_copied_do_not_matter(toy, edited):
+    members = {"0.png": image_bytes(noise(0)), "0.depth.npy": npy(np.array([np.nan])), "0.odd.npy": b"junk"}
+    put_tar(toy.data / "0.tar", members)
+    edited([], layout="shards")
+    assert "0 done, 1 skipped" in edited([HARMLESS], layout="shards")
+
+
+def test_shares_that_overwrite_at_the_same_time_keep_each_others_work(toy, edited, monkeypatch):
+    """The second share has read the old record before the first has begun."""
+    from common._job import Job
+
+    toy.fill(8).run()
+    compare, waiting = Job._edit_is_harmless, ["0/2"]
+
+    def compare_slowly(*arguments):
+        agrees = compare(*arguments)
+        if waiting:
+            script = put(toy.folder / "copy/same.py", (toy.folder / "my_script.py").read_text())
+            words = toy.words("--overwrite", shard=waiting.pop())
+            assert "4 done" in execute(
+                sys.executable, script, *words, env=os.environ | {"PYTHONPATH": str(ROOT)}
+            )
+        return agrees
+
+    monkeypatch.setattr(Job, "_edit_is_harmless", compare_slowly)
+    assert "4 done" in edited([MIRROR], "--overwrite", shard="1/2")
+    assert not waiting and "has changed" not in edited([MIRROR], "--check")

@@ -1,12 +1,17 @@
 """Several shards are read and written at once."""
 
 import os
+import shutil
+import time
 
 import numpy as np
 import pytest
 
+from common import shard_sources
 from common._stores.shards import ShardStore
-from tests.support import image_bytes, noise, put_tar, tar_members
+from common._workers import Slot
+from common.errors import BadItem
+from tests.support import image_bytes, noise, put, put_lines, put_tar, run, tar_members
 
 WORKERS = {"num_workers": 6, "feature_bytes": 4 << 20, "batch_size": 5}  # three writers; chunks of eight
 
@@ -28,14 +33,14 @@ def tars(toy):
 
 @pytest.mark.parametrize(("feature_bytes", "writers"), [(4 << 20, 3), (1000, 2)])
 def test_large_features_give_every_writer_a_shard_at_once(toy, monkeypatch, feature_bytes, writers):
-    members = ShardStore.sample_members
+    members = ShardStore.serialise
 
     def noting(store, task, feature):
         with toy.trace.open("a") as file:
             file.write(f"write {os.getpid()} {task.output}\n")
         return members(store, task, feature)
 
-    monkeypatch.setattr(ShardStore, "sample_members", noting)
+    monkeypatch.setattr(ShardStore, "serialise", noting)
     monkeypatch.setattr("common._stages.prepare._MOST_CAPTIONS", 8)
     fill(toy, [60] * 4).run(**WORKERS | {"feature_bytes": feature_bytes}, delay=0.02)
     before_any_tar_ends = [line.split() for line in toy.traced("write")[:59]]
@@ -56,9 +61,6 @@ def test_the_tars_are_those_of_one_process_that_takes_one_sample_at_a_time(toy):
 
 @pytest.mark.parametrize("good", [0, 1, 20])
 def test_a_shard_that_fails_part_way_is_not_written_and_the_others_are(toy, monkeypatch, good):
-    from common import shard_sources
-    from common.errors import BadItem
-
     kind = type(shard_sources.shards(str(fill(toy, [25, 25, 25]).data)).unpacker)
     unpack = kind.unpack
 
@@ -84,3 +86,62 @@ def test_samples_that_fail_or_overflow_keep_the_others_in_order(toy):
     assert "2 done, 0 skipped, 4 failed" in output
     for name in "ab":
         assert list(tar_members(toy.output / f"{name}.tar")) == [f"{n:02d}.toy.npy" for n in range(1, 19)]
+
+
+@pytest.mark.parametrize("form", ["folder", "table", "data.tar", "data.tar.gz", "data.zip"])
+def test_large_members_are_copied_and_from_a_plain_file_they_avoid_the_rank(
+    tmp_path, models, monkeypatch, form
+):
+    images = {f"{'ab'[n % 2]}/{n}.png": image_bytes(noise(n, 200, 200)) for n in range(6)}
+    for name, image in images.items():
+        put(tmp_path / "folder" / name, image)
+        put((tmp_path / "folder" / name).with_suffix(".txt"), f"caption {name}")
+    data = tmp_path / "folder"
+    if form == "table":
+        data = put_lines(data / "list.jsonl", [{"file_name": name, "text": name} for name in images])
+    elif form != "folder":
+        kind = {"data.tar": "tar", "data.tar.gz": "gztar", "data.zip": "zip"}[form]
+        data = shutil.make_archive(tmp_path / "data", kind, data)
+    crossed, unpack = [], Slot.unpack
+
+    def noting(slot, parcel):  # only this process's list is seen
+        crossed.append(len(parcel.pickled) + sum(end - start for start, end in parcel.spans))
+        return unpack(slot, parcel)
+
+    monkeypatch.setattr(Slot, "unpack", noting)
+    flags = {"data_path": data, "output": tmp_path / "out", "model_path": models.t5, "num_workers": 1}
+    run("extract_text_features", layout="webdataset", device="cpu", **flags)
+    [tar] = (tmp_path / "out").glob("*.tar")
+    stored = {name.removeprefix("./"): member for name, member in tar_members(tar).items()}
+    assert {name: stored[name] for name in images} == images
+    assert (sum(crossed) < 100_000) == (form in ("folder", "table", "data.tar"))
+
+
+def test_a_users_unpacker_is_never_called_from_two_threads_at_once(toy, monkeypatch):
+    kind = type(shard_sources.shards(str(fill(toy, [9] * 6).data)).unpacker)
+    unpack, digest, inside, clashes = kind.unpack, kind.digest, [], []
+
+    def take_time():
+        inside.append(1)
+        time.sleep(0.003)
+        clashes.append(len(inside) > 1)
+        inside.pop()
+
+    monkeypatch.setattr(kind, "unpack", lambda *given: (take_time() or each for each in unpack(*given)))
+    monkeypatch.setattr(kind, "digest", lambda *given: take_time() or digest(*given))
+    assert "6 done" in toy.run(num_workers=0, batch_size=2)
+    assert len(clashes) >= 60 and not any(clashes)
+
+
+def test_a_large_member_that_is_replaced_is_not_copied_from_the_input(tmp_path, models):
+    members = {"0.png": image_bytes(noise(0)), "0.txt": b"old " * 9000, "0.short.txt": b"a cat"}
+    flags = {"data_path": put_tar(tmp_path / "0.tar", members), "output": tmp_path / "out", "device": "cpu"}
+    run(
+        "extract_vae_latents",
+        layout="webdataset",
+        vae=models.vae,
+        image_size=8,
+        caption_column="short",
+        **flags,
+    )
+    assert tar_members(tmp_path / "out/0.tar")["0.txt"] == b"a cat"

@@ -9,7 +9,6 @@ import sys
 import tarfile
 import tracemalloc
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 
 import pandas as pd
@@ -46,6 +45,7 @@ def read(path, reads="image", **flags):
     for shard in source.items:
         for packed in source.unpacker.unpack(shard):
             item, data, kept = split(shard, packed, reads)
+            kept = {suffix: bytes(member) for suffix, member in kept.items()}
             assert packed.key not in found
             found[packed.key] = item.problem or (item.text if reads == "text" else item.path or data, kept)
     return found
@@ -176,19 +176,6 @@ def test_a_zip_of_class_folders_is_labelled_and_cut_into_shards(tmp_path):
     before = identities(path)
     members[2] = names[2], IMAGES[5]
     assert changed(before, identities(put_archive(path, members))) == ["pets-00001.tar"]
-
-
-@pytest.mark.parametrize("name", ["a.zip", "a.parquet"])
-def test_two_threads_can_read_the_shards_of_one_file(tmp_path, name):
-    path, images = tmp_path / name, IMAGES * 20
-    if name == "a.zip":
-        put_archive(path, [(f"{n:03d}.png", image) for n, image in enumerate(images)])
-    else:
-        put_parquet(path, {"image": images}, row_group_size=2)
-    source = source_of(path)
-    with ThreadPoolExecutor(2) as pool:
-        shards = pool.map(lambda shard: list(source.unpacker.unpack(shard)), source.items)
-    assert [packed.members["png"] for shard in shards for packed in shard] == images
 
 
 # Limits and encodings

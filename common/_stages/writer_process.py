@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from .._disk.identity import Identity
 from .._plan.cache import Cache
 from .._record.journal import Entry
 from .._stores.files import Sink
@@ -42,6 +43,10 @@ class _Output:
     left_out: list[list[str]] = field(default_factory=list)  # the name and cause of each failed sample
     failures: list[tuple[Item, str]] = field(default_factory=list)  # those that the rank has not seen
 
+    def failed(self, item: Item, *causes: str) -> Outcome:
+        self.sink.discard()
+        return Outcome(item.key, self.failures + [(item, cause) for cause in causes])
+
 
 class Writer(Workers):
     """Its private methods run in the process."""
@@ -53,15 +58,15 @@ class Writer(Workers):
 
     def _write(self, parcel: Parcel) -> list[Outcome]:
         """A recipe's `save` runs in one thread, and only the waiting for the disk in several."""
-        complete = []
+        ending = []
         for task, feature in self.slot.unpack(parcel):
             output = self._outputs.pop(task.output, None) or _Output(self._cache.store.sink(task))
             self._add(output, task, feature)
             if output.last and output.arrived > output.last.position:
-                complete.append(output)
+                ending.append(self._end(output, output.last))
             else:
                 self._outputs[task.output] = output
-        return list(self._sealers.map(self._seal, complete))
+        return [each if isinstance(each, Outcome) else each.result() for each in ending]
 
     @cached_property
     def _sealers(self) -> ThreadPoolExecutor:
@@ -77,28 +82,25 @@ class Writer(Workers):
             output.sink.skip(task)
             output.left_out.append([task.item.name, feature])
         output.arrived += 1
-        output.last = task if task.ends else output.last
+        output.last = task if task.last_of else output.last
 
-    def _seal(self, output: _Output) -> Outcome:
-        cache, last, left_out = self._cache, output.last, output.left_out
-        assert last and last.ends
-        item = last.ends
-
-        def failed(*causes: str) -> Outcome:
-            output.sink.discard()
-            return Outcome(item.key, output.failures + [(item, cause) for cause in causes])
-
-        if len(left_out) == output.arrived or (last.item.key and last.item.problem):
-            return failed()  # the causes have been reported
+    def _end(self, output: _Output, last: Task) -> Outcome | Future[Outcome]:
+        item = last.last_of or last.item
+        if len(output.left_out) == output.arrived or (last.is_whole_item and last.item.problem):
+            return output.failed(item)  # the causes have been reported
         try:
-            read = cache.data.inputs.identity(item, last.identity)
+            read = self._cache.data.inputs.identity(item, last.identity)
         except (BadItem, OSError) as error:  # of the input: it fails the item, and not the run
-            return failed(cause_of(error).removeprefix(f"{item.path}: "))
+            return output.failed(item, cause_of(error).removeprefix(f"{item.path}: "))
+        return self._sealers.submit(self._seal, output, last, item, read)
+
+    def _seal(self, output: _Output, last: Task, item: Item, read: Identity) -> Outcome:
+        cache, left_out = self._cache, output.left_out
         try:
             written = (cache.header.adoption and adopt(cache, last, output.sink)) or output.sink.seal()
         except OSError as error:
             if error.errno in (errno.ENAMETOOLONG, errno.EILSEQ):  # the item's fault, not the disk's
-                return failed(f"its output cannot be named ({error.strerror})")
+                return output.failed(item, f"its output cannot be named ({error.strerror})")
             return Outcome(item.key, [], error=error)
         counts = output.arrived - len(left_out), len(left_out)
         origin = cache.data.id, cache.data.input_name(item)

@@ -5,7 +5,8 @@ import inspect
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -33,13 +34,11 @@ def app(main: Callable[..., None], *, aliases: Mapping[str, str] | None = None) 
         if name not in groups
     ]
 
-    def call(values: dict[str, Any]) -> None:
-        for name, group in groups.items():
-            values[name] = group(**{flag.name: values.pop(flag.name) for flag in flags[name]})
-        main(**values)
-
     def command(**values: Any) -> None:
-        _run_guarded(lambda: call(values))
+        with _guarded():
+            for name, group in groups.items():
+                values[name] = group(**{flag.name: values.pop(flag.name) for flag in flags[name]})
+            main(**values)
 
     parameters = own + [flag for group in flags.values() for flag in group]
     if _libraries.is_older("typer", "0.19"):
@@ -92,14 +91,16 @@ def _flags_of(group: type, aliases: Mapping[str, str]) -> list[inspect.Parameter
     return flags
 
 
-def _run_guarded(job: Callable[[], None]) -> None:
+@contextmanager
+def _guarded() -> Iterator[None]:
+    """Print the log, handle stop signals, and turn each expected error into a message and an exit status."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive a fork
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # a lost rank is reported in our own words
     leads = True
     try:
         leads = Ranks.from_environment().leads
         with _messages.to_terminal(quiet=not leads), signals.handled():
-            job()
+            yield
     except UsageError as error:
         if not leads:
             time.sleep(3)  # the first exit makes a launcher kill the rest: let rank 0 say it, once

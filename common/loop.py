@@ -24,7 +24,7 @@ from ._ranks.environment import Ranks
 from ._ranks.team import Team
 from ._record.header import Header
 from ._record.scripts import code_hash
-from ._summary import Progress, summarise
+from ._summary import progress, summarise
 from ._tally import Tally
 from .errors import RunError, UsageError, cause_of
 from .items import Item, Tensors
@@ -92,7 +92,7 @@ def _lead(job: Job, team: Team) -> int:
     seen = {"listing": job.cache.data.items.signature, "code": job.cache.scripts.code}
     team.post("order", {"header": asdict(job.cache.header), **seen})
     try:
-        with Progress(total, team.ranks.count, job.cache.store.unit):
+        with progress(total, team.ranks.count, job.cache.store.unit):
             job.work()
             signals.check()
             status = max((team.wait_for(rank, "ended") for rank in followers), default=0)

@@ -6,7 +6,7 @@ import errno
 import os
 import secrets
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import count
 
 TOKEN = secrets.token_hex(6)  # marks the temporary files of this rank and its workers, and its claim
@@ -14,7 +14,7 @@ _PREFIX = ".featcache-"
 _serial = count()
 
 
-class PendingFile:
+class PendingFile(AbstractContextManager["PendingFile"]):
     """A hidden file beside `path` that takes its name on `seal`. Leaving a `with` block discards it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -26,9 +26,6 @@ class PendingFile:
         except FileNotFoundError:
             os.makedirs(folder, exist_ok=True)
             self.file = open(self._temporary, "xb")  # noqa: SIM115
-
-    def __enter__(self) -> PendingFile:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.discard()

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from types import SimpleNamespace
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _FORCED_EXIT_SECONDS = 8.5
@@ -20,15 +20,7 @@ class Stopped(BaseException):
         self.status = 128 + number
 
 
-@dataclass
-class _Received:
-    """The first stop signal, if `number` is not 0."""
-
-    number: int = 0
-    at: float = 0.0
-
-
-_received = _Received()
+_received = SimpleNamespace(number=0, at=0.0)  # the first stop signal, if `number` is not 0
 _this_thread = threading.local()  # handlers run in the main thread, and see only its shield
 
 

@@ -10,7 +10,7 @@ import os
 import random
 import threading
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from .._disk.files import TOKEN, read_shared
@@ -22,16 +22,13 @@ _BEAT_SECONDS = 2.0
 _SILENCE_SECONDS = 20.0
 
 
-class Claim:
+class Claim(AbstractContextManager["Claim"]):
     """This rank's hold on a share of the items."""
 
     def __init__(self, record_folder: Path, share: tuple[int, int]) -> None:
         self._share = share
         self._path = record_folder / "claims" / f"{share[0]}-{share[1]}-{TOKEN}.claim"
         self._released = threading.Event()
-
-    def __enter__(self) -> "Claim":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._released.set()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -103,7 +103,7 @@ def batches(samples: Iterable[tuple[Task, Sample]], size: BatchSize, pin: bool) 
         yield each.batch()
 
 
-class Ahead:
+class Ahead(AbstractContextManager["Ahead"]):
     """Runs an iterator of batches in a thread, a few batches ahead of its reader."""
 
     def __init__(self, source: Iterator[Batch], on_start: Callable[[], None]) -> None:
@@ -111,9 +111,6 @@ class Ahead:
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._fill, args=(source, on_start), daemon=True)
         self._thread.start()
-
-    def __enter__(self) -> Ahead:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._closed.set()

@@ -6,7 +6,6 @@ import errno
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 from .._disk.identity import Identity
@@ -55,6 +54,7 @@ class Writer(Workers):
         super().__init__(self._write, int(fork), "writer process")
         self.slot, self._cache = Slot(slot_bytes), cache
         self._outputs: dict[str, _Output] = {}
+        self._sealers = ThreadPoolExecutor(_THREADS)  # it starts no thread until it is used, after the fork
 
     def _write(self, parcel: Parcel) -> list[Outcome]:
         """A recipe's `save` runs in one thread, and only the waiting for the disk in several."""
@@ -67,10 +67,6 @@ class Writer(Workers):
             else:
                 self._outputs[task.output] = output
         return [each if isinstance(each, Outcome) else each.result() for each in ending]
-
-    @cached_property
-    def _sealers(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(_THREADS)
 
     def _add(self, output: _Output, task: Task, feature: Feature | str) -> None:
         if not isinstance(feature, str):

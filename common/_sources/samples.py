@@ -160,7 +160,7 @@ TableRow = dict[str, Any] | BadItem  # an unreadable row stays in the table, as 
 
 
 class NoSuchColumn(UsageError):
-    pass
+    """A table lacks a column that the run needs."""
 
 
 class Columns(NamedTuple):

@@ -57,7 +57,7 @@ Result = tuple[Task, Feature | str]  # a task with its feature, or with the caus
 
 
 class _DoesNotFit(RunError):
-    pass
+    """The device has no room even for a batch of one."""
 
 
 class InFlight(NamedTuple):

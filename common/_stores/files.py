@@ -41,7 +41,9 @@ class Sink:
 
     def seal(self) -> Written:
         """Put the output on the disk, whole, under its name."""
-        return self._store.write(self._key, self.contents)
+        data = list(self.contents.values())
+        stats = files.write_together(self._store.paths(self._key), data)
+        return Written(combine(*map(hash_bytes, data)), output_stamp(stats), sum(map(len, data)))
 
     def discard(self) -> None:
         """Give the output up."""
@@ -82,10 +84,6 @@ class FileStore:
     def serialise(self, task: Task, feature: Tensors) -> Contents:
         saved = self._save(task.item, feature)
         return {str(n): data for n, data in enumerate(saved if isinstance(saved, list) else [saved], 1)}
-
-    def write(self, key: str, contents: Contents) -> Written:
-        stats = files.write_together(self.paths(key), data := list(contents.values()))
-        return Written(combine(*map(hash_bytes, data)), output_stamp(stats), sum(map(len, data)))
 
     def read(self, key: str) -> Iterator[tuple[str, Contents]]:
         """Each sample of an output: its name there, and what `serialise` gave for it."""

@@ -12,7 +12,7 @@ import pytest
 
 from common import _summary as summary
 from common._stages.prepare import make_slots
-from common._stores.files import FileStore
+from common._stores.files import Sink
 from common._tally import Tally
 from common._workers import Slot
 from tests.support import image_bytes, noise, put, run
@@ -107,15 +107,15 @@ def test_a_writers_error_stops_the_run_and_keeps_what_is_finished(toy, monkeypat
 
 def test_a_stalled_disk_holds_decoding_back_and_the_summary_says_so(toy, monkeypatch):
     monkeypatch.setattr("common._stages.write._MOST_TASKS", 4)
-    write, ahead = FileStore.write, toy.folder / "ahead"
+    seal, ahead = Sink.seal, toy.folder / "ahead"
 
-    def stalled_write(store, key, contents):
-        if key == "c0/000.png":
+    def stalled_seal(sink):
+        if sink._key == "c0/000.png":
             time.sleep(4)
             ahead.write_text(str(len(toy.traced("decode"))))
-        return write(store, key, contents)
+        return seal(sink)
 
-    monkeypatch.setattr(FileStore, "write", stalled_write)
+    monkeypatch.setattr(Sink, "seal", stalled_seal)
     output = toy.fill(400).run(batch_size=20, num_workers=1)
     assert 20 < int(ahead.read_text()) < 400  # writing overlaps decoding, within bounds
     assert "Writing is the limit" in output and "400 done" in output

@@ -1,7 +1,5 @@
 """--check, --dry-run and --preview: looking at a cache without changing it. Each gives the exit status."""
 
-from __future__ import annotations
-
 import io
 import warnings
 from collections import Counter

@@ -1,7 +1,5 @@
 """What a run tells its user: the disk space it needs, one progress bar, and the closing summary."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

@@ -1,7 +1,5 @@
 """The record that goes through the stages, one for each sample, and how an item becomes such records."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 

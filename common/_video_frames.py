@@ -1,7 +1,5 @@
 """Decodes video files to the frames that the ffmpeg program shows. Only this module needs PyAV."""
 
-from __future__ import annotations
-
 import io
 import math
 import os

@@ -16,7 +16,6 @@ from . import _libraries, models
 from ._messages import log
 from ._weights import checkpoints, single_file
 from .errors import UsageError
-from .models import ModelFiles
 
 if TYPE_CHECKING:
     import torch
@@ -29,7 +28,7 @@ _SD_SCALE = 0.18215
 class Autoencoder:
     """What is known of an autoencoder before it is loaded. Get one from `describe`."""
 
-    files: ModelFiles
+    files: models.ModelFiles
     channels: int  # of a latent
     downscale: int  # pixels along each side of one latent cell
     _config: dict[str, Any] = field(repr=False, compare=False)
@@ -229,7 +228,7 @@ def _ltx_factors(autoencoder: Autoencoder, config: _Config) -> _Factors:
     return _config_factors(autoencoder, config | stored)
 
 
-def _stored_vector(files: ModelFiles, name: str, length: int) -> list[float]:
+def _stored_vector(files: models.ModelFiles, name: str, length: int) -> list[float]:
     for path in files.files:
         shapes = {} if path.suffix == ".json" else checkpoints.read_shapes(path)
         for stored, shape in shapes.items():

@@ -7,8 +7,6 @@ each convolution saw last. This pass keeps that cache as the stock one does, so 
 Inside, activations are shaped (clips, frames, height, width, channels).
 """
 
-from __future__ import annotations
-
 from contextlib import suppress
 from typing import Any, NamedTuple
 

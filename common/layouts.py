@@ -1,7 +1,5 @@
 """The ordinary layout: a file or two for each item. The HDF5 and tar layouts build on it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial

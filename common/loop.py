@@ -5,8 +5,6 @@
 Rank 0 leads: it opens the cache before the others start, shows the progress of all, and sums up.
 """
 
-from __future__ import annotations
-
 import errno
 import logging
 import sys

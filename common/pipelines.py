@@ -25,7 +25,7 @@ from ._pipelines.call import LENGTH, Unsupported, read_call
 from ._pipelines.replay import LENGTH_STEP, Replay, with_fast_t5
 from ._pipelines.text_side import TextSide
 from ._pipelines.tracing import Trace, Tracer
-from .devices import attention_for_any_shape, matmul_precision
+from .devices import Compute, attention_for_any_shape, matmul_precision
 from .errors import UsageError, cause_of
 from .items import Item, Sample, Tensors
 from .models import pipeline_index
@@ -33,7 +33,6 @@ from .models import pipeline_index
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from .devices import Compute
     from .recipe import Cached, Encode
 
 __all__ = ["TextPipeline"]

@@ -1,7 +1,5 @@
 """The webdataset layout: a tar out for each shard in, whose samples gain their features as members."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Writing a file under a hidden name and renaming it, so that it appears whole or not at all."""
 
-from __future__ import annotations
-
 import errno
 import os
 import secrets

@@ -4,8 +4,6 @@ The two methods' defaults often differ, and the result is an unnamed tuple. `__c
 out, as it needs the transformer.
 """
 
-from __future__ import annotations
-
 import ast
 import inspect
 import textwrap

@@ -4,23 +4,19 @@ It is for pipelines whose `encode_prompt` only picks rows of its encoders' outpu
 encoders run here. `encode_prompt` would leave a GPU idle, as it tokenises and waits for the device.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .. import _libraries
+from ..devices import Compute
 from ..fast_t5 import FastT5
 from ..items import Tensors
 from .text_side import is_language_model
 from .tracing import Trace, origin_of, output_of, row_of
-
-if TYPE_CHECKING:
-    from ..devices import Compute
 
 LENGTH_STEP = 16  # lengths are rounded up to this, so that more captions can share a batch
 

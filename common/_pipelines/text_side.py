@@ -1,24 +1,20 @@
 """Find and load a pipeline's text side: its tokenizers, and the layers of its text encoders that it reads."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from .. import _libraries, models
 from .._weights import checkpoints, finding
+from ..devices import Compute
 from ..errors import RunError, UsageError
 from ..models import ModelFiles
-
-if TYPE_CHECKING:
-    from ..devices import Compute
 
 _VOCABULARY_FILES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json", "vocab.txt")
 _TOKENIZER_FILES = (

@@ -1,7 +1,5 @@
 """Comparing each item with its entry in the record: is its output there, whole and current?"""
 
-from __future__ import annotations
-
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """A data set, its store and its record, as one rank sees them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A source's items, listed once and checked against the output: which a job takes, and how they are read."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator
 from itertools import chain

@@ -1,7 +1,5 @@
 """Outputs that a job does not cover: those that a trainer would wrongly read, and those that may stay."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator
 from enum import Enum

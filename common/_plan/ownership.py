@@ -3,8 +3,6 @@
 A data set's id is a hash of its location. A file `moves/<old>-<new>` in the record says that it has moved.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 

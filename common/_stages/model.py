@@ -1,7 +1,5 @@
 """A rank's device, and the recipe's model on it."""
 
-from __future__ import annotations
-
 import glob
 import os
 

@@ -1,7 +1,5 @@
 """The second stage: decode workers make a sample of each task, in the slot that the task came in."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 from .._tasks import Task

@@ -3,8 +3,6 @@
 That is asked of outputs that have no record, such as an original script's, and after a script is edited.
 """
 
-from __future__ import annotations
-
 import heapq
 import os
 import random

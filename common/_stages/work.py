@@ -1,7 +1,5 @@
 """One rank's items, from disk to disk: read, prepare, batch, encode, write."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterable, Iterator
 from functools import partial

@@ -1,7 +1,5 @@
 """One writer process: it adds each feature to its output's sink, and seals the sinks that are full."""
 
-from __future__ import annotations
-
 import errno
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor

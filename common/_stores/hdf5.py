@@ -4,8 +4,6 @@ A kill during an append can ruin a whole HDF5 file. So each array is sealed in a
 own, and `rank_<r>.h5` holds only relative links to parts, and is replaced whole.
 """
 
-from __future__ import annotations
-
 import hashlib
 import io
 import re

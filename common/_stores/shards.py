@@ -1,7 +1,5 @@
 """The store of WebDataset tars, and the index.json that readers go by."""
 
-from __future__ import annotations
-
 import json
 import posixpath
 import tarfile

@@ -43,7 +43,7 @@ def combine(*parts: object) -> int:
 
 def input_digest(item: Item, file_hashes: Iterable[int] | None = None) -> int:
     if file_hashes is None:
-        file_hashes = map(_hash_member if item.members else hash_file, item.files)
+        file_hashes = map(hash_member if item.members else hash_file, item.files)
     return combine(item.text, item.label, item.ratio, *item.members, *file_hashes)
 
 
@@ -88,8 +88,9 @@ def _stamp_member(path: str) -> str:
         return path
 
 
-def _hash_member(path: str) -> int:
+def hash_member(path: str, *, any_size: bool = False) -> int:
+    """0 for a file that is unreadable or too large."""
     try:
-        return hash_bytes(read_file(path))
-    except (OSError, BadItem):
+        return hash_file(path) if any_size or os.path.getsize(path) <= MAX_INPUT_BYTES else 0
+    except OSError:
         return 0

@@ -33,11 +33,7 @@ def version(path: str) -> int:
 
 def content_hash(path: str) -> int:
     """A file that is unreadable or too large gives 0: its sample fails, but its shard still has a digest."""
-    try:
-        usable = is_video(path) or size(path) <= identity.MAX_INPUT_BYTES
-        return identity.hash_file(path) if usable else 0
-    except OSError:
-        return 0
+    return identity.hash_member(path, any_size=is_video(path))
 
 
 def matching(pattern: str) -> list[str]:

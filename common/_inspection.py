@@ -28,7 +28,8 @@ _WRONG_TO_KEEP = {
 
 
 def check(job: Job) -> int:
-    cache, store, found = job.cache, job.cache.store, job.open_to_read()
+    cache, store = job.cache, job.cache.store
+    found = job.open_to_read()
     counts: Counter[str] = Counter()
 
     def report(word: str, name: str, cause: str) -> None:
@@ -66,7 +67,8 @@ def check(job: Job) -> int:
 
 
 def dry_run(job: Job) -> int:
-    cache, options, found = job.cache, job.cache.options, job.open_to_read()
+    cache, options = job.cache, job.cache.options
+    found = job.open_to_read()
     indices = cache.data.taken(options.share, options.limit)
     audit = Audit(cache, indices, deep=options.repair)
     to_do = audit.where(*set(State) - {State.DONE})

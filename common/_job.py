@@ -64,7 +64,8 @@ class Job:
         ):
             wanted = replace(wanted, settings=wanted.settings | {BEGUN_AGAIN_BY: cache.scripts.code})
             if stored and not options.overwrite:  # it had no finished item
-                (stored := replace(stored, settings=wanted.settings)).write(cache.record_folder)
+                stored = replace(stored, settings=wanted.settings)
+                stored.write(cache.record_folder)
         header = self._start_over(stored, wanted) if options.overwrite else stored or self._begin(wanted)
         header.require_same(wanted, cache.store.root)
         if header.format_version < FORMAT_VERSION or (whole_job and header.models != wanted.models):
@@ -85,7 +86,7 @@ class Job:
             cache.journal.add_at_once(ownership.take_over(cache))
         ownership.note_moves(cache)
         cache.store.set_up(options.share)
-        if options.overwrite:  # at once, as this run may not live to its end
+        if options.overwrite:  # now, as this run may be killed before it ends
             self._write_index(finished=False)
         self.failures.clear()
 
@@ -168,7 +169,7 @@ class Job:
         return Header.of_run(settings, recipe.models, self.cache.store.facts(), stored)
 
     def _is_unused(self, stored: Header) -> bool:
-        """After a run that wrote nothing, say for a wrong checkpoint, the next may have other settings."""
+        """After a run that wrote nothing, as with a wrong checkpoint, the next may have other settings."""
         store, items = self.cache.store, self.cache.data.items
         if any(self.cache.journal):
             return False
@@ -194,7 +195,7 @@ class Job:
         return self._write_first(header)
 
     def _write_first(self, header: Header) -> Header:
-        """Gives another share's header, if that began at the same moment."""
+        """Write the header and return it. If another share has just written its own, return that one."""
         try:
             header.write(self.cache.record_folder, replace=False)
         except FileExistsError:
@@ -204,12 +205,13 @@ class Job:
         return header
 
     def _start_over(self, stored: Header | None, header: Header) -> Header:
-        """--overwrite cancels the entries all at once, so that an interrupted one keeps no old item."""
+        """--overwrite cancels all entries at once, so that an interrupted run keeps no old item."""
         cache, items = self.cache, self.cache.data.items
         if (cache.record_folder / "record.json").exists():
             self.model.encoder(header.settings["dtype"])  # a model that does not load must cancel nothing
         cache_id = stored.cache_id if stored else cache.store.cache_id_on_disk() or header.cache_id
-        cache.attach(header := replace(header, cache_id=cache_id))
+        header = replace(header, cache_id=cache_id)
+        cache.attach(header)
         entries = cache.journal.load()
         if stored and stored.other_facts(header):  # then nothing else may stay
             keys = iter(cache.journal.newest(set(entries.key_hashes.tolist())))

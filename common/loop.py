@@ -124,7 +124,7 @@ def _follow(job: Job, team: Team) -> int:
             )
         job.cache.claim.join()
         job.cache.attach(Header(**order["header"]))
-        log.setLevel(logging.WARNING)  # from here on, what this rank has to say is its own
+        log.setLevel(logging.WARNING)  # from here on, its warnings do not repeat rank 0's
         try:
             job.work()
             signals.check()

@@ -1,1 +1,1 @@
-"""Deciding what there is to do: the data set, held against the cache and its record."""
+"""Deciding what there is to do: the data set, compared with the cache and its record."""

@@ -103,12 +103,8 @@ def examine(cache: Cache, item: Item, deep: bool = False) -> Finding:
         cause = error.strerror if isinstance(error, OSError) else error
         return Finding(State.NO_INPUT, f"the input cannot be read ({cause})")
     unlinked = not cache.store.is_linked(item.key)
-    if (read, written, data.id, failures) == (
-        entry.input_stamp,
-        entry.output_stamp,
-        entry.source,
-        entry.failures,
-    ):
+    recorded = entry.input_stamp, entry.output_stamp, entry.source, entry.failures
+    if (read, written, data.id, failures) == recorded:
         return Finding(State.DONE, "", None, unlinked, failures) if unlinked or failures else _DONE
     entry = entry._replace(
         input_stamp=read, output_stamp=written, source=data.id, input=data.input_name(item), failures=failures

@@ -21,7 +21,7 @@ _EXAMPLES = 16  # of the other shares' items, that a share looks at
 
 
 class Kind(Enum):
-    """The gravest last. The value completes "3 outputs …", and {} stands for their names."""
+    """The most serious comes last. The value completes "3 outputs …", and {} stands for their names."""
 
     OTHERS = "kept from other lists or patterns, whose own --check audits them: {}"
     UNLISTED = "kept whose input is no longer listed: {}"
@@ -86,8 +86,8 @@ def find_leftovers(cache: Cache) -> list[Leftover]:
         return Kind.STRAY if _has_entries(os.path.dirname(entry.input)) else Kind.OTHERS_UNSEEN
 
     def judged(entry: Entry) -> Leftover:
-        is_sound = entry.output_digest and os.path.exists(cache.store.paths(entry.key)[0])
-        if not is_sound or repeats_an_item(entry):
+        is_valid = entry.output_digest and os.path.exists(cache.store.paths(entry.key)[0])
+        if not is_valid or repeats_an_item(entry):
             return Leftover(entry.key, Kind.STRAY)
         return Leftover(entry.key, kind_of(entry), entry.samples)
 

@@ -25,12 +25,12 @@ _BEAT_SECONDS = 0.25
 _SILENCE_SECONDS = 300  # a rank on another machine whose heartbeat stops this long is dead
 _CONNECT_SECONDS = 900
 _ARRIVAL_SECONDS = 3600  # for a rank that has not been heard from at all
-_FIRST_REPORT_SECONDS = 30  # of a wait, before it says whom it awaits
+_FIRST_REPORT_SECONDS = 30  # a longer wait says which ranks it is waiting for
 _REPORT_SECONDS = 300
 
 
 class Team:
-    """This rank's line to the others. `tally` gives its progress, which travels with its notes."""
+    """This rank's connection to the others. `tally` gives its progress, which travels with its notes."""
 
     def __init__(self, ranks: Ranks, tally: Callable[[], dict[str, Any]]) -> None:
         self.ranks = ranks

@@ -30,9 +30,8 @@ class Header:
     models: dict[str, dict[str, str]]
     libraries: dict[str, str]  # for the reader; a new version invalidates nothing
     facts: dict[str, Any] = field(default_factory=dict)  # the store's, such as what its inputs were made from
-    adoption: Any = (
-        None  # true if the cache began with outputs of no record, which are compared, not replaced
-    )
+    # True if the cache began with outputs that had no record. They are compared, not replaced.
+    adoption: Any = None
 
     @classmethod
     def of_run(
@@ -83,7 +82,7 @@ class Header:
 
     @property
     def generation(self) -> str:
-        """A name for all that decides the values."""
+        """A hash of the settings and the weights, which together decide the values."""
         return f"{hash_text(json.dumps([self.settings, self.fingerprints], sort_keys=True)):016x}"
 
     def require_same(self, wanted: "Header", root: Path) -> None:

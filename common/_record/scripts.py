@@ -17,9 +17,8 @@ def code_hash(script: str, *, starting: bool = False) -> str:
     It is taken when the script is `starting`, as the files may be edited while a model is being fetched.
     """
     if starting or script not in _hashes:
-        tree = ast.parse(
-            Path(script).read_bytes() if Path(script).is_file() else ""
-        )  # a notebook has no file
+        # A notebook has no file.
+        tree = ast.parse(Path(script).read_bytes() if Path(script).is_file() else "")
         for node in ast.walk(tree):
             if isinstance(body := getattr(node, "body", None), list):
                 body[:] = (line for line in body if not _is_docstring(line))

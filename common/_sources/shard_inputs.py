@@ -116,8 +116,8 @@ def _take_caption(packed: Packed, kept: dict[str, Kept]) -> str:
     )
     text = _decoded(caption)
     if packed.path:
-        kept[packed.image] = FilePart(packed.path, 0, size := inputs.size(packed.path))
-        if size > MAX_INPUT_BYTES:
+        kept[packed.image] = video = FilePart(packed.path, 0, inputs.size(packed.path))
+        if video.size > MAX_INPUT_BYTES:
             raise BadItem("the file is larger than the limit of 1 GiB")
     for suffix in _TEXT_FEATURES:  # they are another model's
         kept.pop(suffix, None)

@@ -136,8 +136,8 @@ class Labels(NamedTuple):
         return self.classes[parts[self.depth]], int(parts[-2].partition("_")[0]) if self.repeats else 0
 
     def added_to(self, packed: Packed, name: str) -> Packed:
-        (label, repeats), members = self.of(name), {}
-        members["cls"] = str(label).encode()
+        label, repeats = self.of(name)
+        members = {"cls": str(label).encode()}
         if repeats:
             members["json"] = json.dumps(json_fields(packed.members) | {"repeats": repeats}).encode()
         return with_members(packed, members)

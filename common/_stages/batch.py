@@ -50,7 +50,7 @@ class _Filling:
     """A batch that has room for more samples like `first`."""
 
     def __init__(self, first: Sample, size: BatchSize, opened: int, pin: bool) -> None:
-        self.opened = opened
+        self.opened = opened  # the count of samples when it began
         self.tasks: dict[int, list[Task]] = {}  # by content
         self._rows = size.of(next(iter(first.arrays.values())).size)
         self._tensors = {

@@ -67,7 +67,8 @@ class Readers(ExitStack):
         readers, turn = [reader.begin(next(portions)) for reader in self._readers], 0
         while readers:
             turn %= min(self._at_once, len(readers))
-            parcel, more = readers[turn].read(slot := next(slots), chunk_size())
+            slot = next(slots)
+            parcel, more = readers[turn].read(slot, chunk_size())
             if more:
                 turn += 1
             elif (portion := next(portions, None)) is not None:

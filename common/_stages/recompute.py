@@ -67,12 +67,12 @@ def why_not_adopted(cache: Cache, encoder: Encoder) -> str:
             except Exception as error:  # a half-written file can raise anything
                 problems.append(f"{store.paths(item.key)[0]}: {cause_of(error)}")
                 continue
-            sample = (task := Task(item, item.key)).prepared(cache.recipe.prepare)
-            if isinstance(sample, str) or sample.unlike_original:
-                cause = (
-                    sample if isinstance(sample, str) else "the original saw other pixels; see --raw-pixels"
-                )
-                problems.append(f"{item.name}: {cause}")
+            task = Task(item, item.key)
+            sample = task.prepared(cache.recipe.prepare)
+            if isinstance(sample, str):
+                problems.append(f"{item.name}: {sample}")
+            elif sample.unlike_original:
+                problems.append(f"{item.name}: the original saw other pixels; see --raw-pixels")
             else:
                 yield task, sample
 

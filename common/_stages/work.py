@@ -84,7 +84,7 @@ def _usable(
 
 
 def _keep_device_busy(ahead: Ahead, encoder: Encoder, writers: Writers, tally: Tally) -> None:
-    """A GPU gets its next batch before the last one's results are awaited."""
+    """A GPU gets its next batch before the rank waits for the last one's results."""
 
     def hand_over(flights: list[InFlight]) -> None:
         results = encoder.finish(flights)

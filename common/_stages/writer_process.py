@@ -71,7 +71,8 @@ class Writer(Workers):
             try:
                 output.sink.add(task, feature.tensors())
             except BadItem as error:
-                output.failures.append((task.item, feature := str(error)))
+                feature = str(error)
+                output.failures.append((task.item, feature))
         if isinstance(feature, str):
             output.sink.skip(task)
             output.left_out.append([task.item.name, feature])

@@ -1,1 +1,1 @@
-"""What a layout opens to: paths, a writer, a reader, and what a trainer would find."""
+"""The stores behind the layouts: each names, writes, reads and lists a cache's outputs."""

@@ -46,7 +46,7 @@ class Sink:
         return Written(combine(*map(hash_bytes, data)), output_stamp(stats), sum(map(len, data)))
 
     def discard(self) -> None:
-        """Give the output up."""
+        """Remove what has been written of the output."""
 
 
 class FileStore:
@@ -73,7 +73,7 @@ class FileStore:
     # One item
 
     def paths(self, key: str) -> list[str]:
-        """None for the empty key, which a row that cannot be used may have."""
+        """The output's files. The empty key, which a row that cannot be used may have, has no files."""
         names = map(str, self._names(key)) if key else ()
         return [name if name[:1] == "/" else self._prefix + name for name in names]
 

@@ -259,9 +259,8 @@ def _needed_files(location: Location, kind: str, *, is_part: bool) -> list[str]:
         return [*location.existing(_TOKENIZER_SETTINGS), *vocabulary] if vocabulary else []
     if weights := location.existing(_WEIGHTS):
         return ["config.json", weights[0]]
-    if is_part and location.existing(
-        ["config.json"]
-    ):  # Report the missing weights; do not try another folder.
+    if is_part and location.existing(["config.json"]):
+        # Report the missing weights; do not try another folder.
         return ["config.json", "a file of weights (.safetensors or .bin)"]
     return []
 

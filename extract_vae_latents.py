@@ -356,12 +356,12 @@ def main(
         )
 
     settings = {"layout": layout, "image_size": size_name, "flip": flip, "multi_scale": multi_scale}
-    recipe = replace(
+    recipe = replace(  # the same for all layouts: the last four replace what a layout's function gave
         recipe,
         settings={**settings, **decoder.settings, **model.settings, **recipe.settings},
         gpu_dtype=recipe.gpu_dtype if model.takes_fp16 else "fp32",
-        sample_bytes=3 * cropper.most_pixels,
         disk_advice=recipe.disk_advice or "a smaller --image-size",
+        sample_bytes=3 * cropper.most_pixels,
         input_advice=images.input_advice(options, by_default=is_shards),
         order=(lambda item: round(100 * item.ratio)) if multi_scale else None,  # so that batches fill
         preview=partial(draw_preview, cropper, model),

@@ -120,5 +120,5 @@ def stored_features(job: Job) -> Iterator[tuple[Item, Tensors]]:
     if len(finished := Audit(cache, indices).where(State.DONE)) < len(indices):
         say(f"Warning: only {len(finished):,} of {counted(len(indices), cache.store.unit)} are finished.")
     for item in cache.data.items.at(finished):
-        for name, stored in cache.store.read(item.key):
+        for name, stored in cache.store.read(item):
             yield Item("", origin=f"{item.key}: {name}") if name else item, cache.store.parse(stored)

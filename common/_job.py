@@ -16,9 +16,8 @@ from ._messages import counted, log, remarks
 from ._plan import leftovers, ownership
 from ._plan.audit import Audit, State
 from ._plan.cache import Cache
-from ._record.header import FORMAT_VERSION, Header
+from ._record.header import BEGUN_AGAIN_BY, FORMAT_VERSION, Header
 from ._record.journal import Entry
-from ._record.scripts import BEGUN_AGAIN_BY
 from ._summary import estimate_space
 from ._tally import Failures, Tally
 from .errors import UsageError
@@ -59,11 +58,9 @@ class Job:
             (cache.record_folder / "record.json").unlink()
             stored = None
         wanted = self._header(stored)
-        if cache.scripts.is_edited(wanted.settings) and not (
-            stored and self._edit_is_harmless(stored, wanted)
-        ):
+        if cache.scripts.is_edited(wanted) and not (stored and self._edit_is_harmless(stored, wanted)):
             wanted = replace(wanted, settings=wanted.settings | {BEGUN_AGAIN_BY: cache.scripts.code})
-            if stored and not options.overwrite:  # it had no finished item
+            if stored and not options.overwrite:  # this job redoes all its items anyway
                 stored = replace(stored, settings=wanted.settings)
                 stored.write(cache.record_folder)
         header = self._start_over(stored, wanted) if options.overwrite else stored or self._begin(wanted)
@@ -80,7 +77,7 @@ class Job:
         if whole_job:
             cache.journal.compact(len(cache.data.items))
         cache.journal.load()
-        cache.scripts.add_this(header.settings)
+        cache.scripts.add_this(header)
         cache.own_ids = ownership.find_own_ids(cache)
         if cache.entries.lines:
             cache.journal.add_at_once(ownership.take_over(cache))
@@ -107,7 +104,7 @@ class Job:
         stored.require_same(self._header(stored), store.root)
         cache.attach(stored)
         cache.journal.load()
-        if cache.options.reads_only and cache.scripts.is_edited(stored.settings):
+        if cache.options.reads_only and cache.scripts.is_edited(stored):
             remarks.append(
                 "Warning: the script or common/ has changed since this cache was made, and may now compute "
                 "other features. An ordinary run compares a few finished items, and stops if they differ."
@@ -228,18 +225,15 @@ class Job:
         return header
 
     def _edit_is_harmless(self, stored: Header, wanted: Header) -> bool:
-        """Refuses an edited script that computes other features, unless the run is to --overwrite them."""
+        """True if the finished items can stay, and False if the cache is to begin again. Or it refuses."""
+        if self.cache.options.overwrite and not stored.is_same(wanted):
+            return False
+        stored.require_same(wanted, self.cache.store.root)
+        self.cache.attach(stored)
+        self.cache.journal.load()
         from ._stages.recompute import compare_edited_script
 
-        try:
-            stored.require_same(wanted, self.cache.store.root)
-            self.cache.attach(stored)
-            self.cache.journal.load()
-            return compare_edited_script(self.cache, self.model)
-        except UsageError:
-            if not self.cache.options.overwrite:
-                raise
-            return False
+        return compare_edited_script(self.cache, self.model)
 
     def _clear_up(self, tokens: list[str]) -> None:
         """Remove the temporary files of killed jobs, and set aside any half of an item that they left."""

@@ -6,10 +6,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ._disk.identity import Identity, combine, hash_bytes, input_digest, input_stamp, read_input
-from .errors import BadItem, cause_of
+from .errors import RunError, cause_of
 from .items import Item, Sample
 
 _UNREAD = Identity()
+
+
+class InputLost(RunError):
+    """An input file was read once, and cannot be read again. Its whole item fails."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class FilePart:
                 file.seek(self.offset)
                 return file.read(self.size)  # if the file has changed, its stamp fails the whole item
         except OSError as error:
-            raise BadItem(cause_of(error)) from None
+            raise InputLost(cause_of(error)) from None
 
 
 Kept = bytes | bytearray | FilePart

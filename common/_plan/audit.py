@@ -114,7 +114,7 @@ def examine(cache: Cache, item: Item, deep: bool = False) -> Finding:
 
 def _still_failing(cache: Cache, item: Item) -> list[list[str]]:
     """Try again the samples that an output lacks, as the cause may lie outside the input."""
-    present, failures = {name for name, _ in cache.store.read(item.key)}, []
+    present, failures = {name for name, _ in cache.store.read(item)}, []
     for task in cache.data.inputs.tasks(item):
         if task.is_whole_item:  # it cannot be read at all
             raise BadItem(task.item.problem)

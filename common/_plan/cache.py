@@ -9,7 +9,7 @@ import numpy as np
 from .._disk.identity import hash_text
 from .._ranks.environment import Ranks
 from .._record.claims import Claim
-from .._record.header import FORMAT_VERSION, Header
+from .._record.header import BEGUN_AGAIN_BY, FORMAT_VERSION, Header
 from .._record.journal import Entries, Entry, Journal
 from .._record.scripts import Scripts
 from .._stores.files import Contents
@@ -56,9 +56,7 @@ class Cache:
     def commit(self, entries: list[Entry]) -> None:
         """Record finished items, if this job may still write to the cache."""
         self.claim.verify()
-        if (now := Header.read(self.record_folder)) and (
-            now.generation != self.header.generation or now.other_facts(self.header)
-        ):
+        if (now := Header.read(self.record_folder)) and not now.is_same(self.header):
             raise RunError(f"Another job has changed the settings or the script of {self.store.root}.")
         self.store.link([entry.key for entry in entries if entry.output_digest])
         self.journal.append(entries)
@@ -66,7 +64,7 @@ class Cache:
     def finished_samples(self, item: Item) -> Iterator[tuple[Task, Contents]]:
         """Each sample of a finished item: its input, and what is stored of it."""
         tasks = self.data.inputs.tasks(item)
-        for name, stored in self.store.read(item.key):
+        for name, stored in self.store.read(item):
             yield next(task for task in tasks if task.name == name), stored
 
     def _own_record(self, first: Path) -> Path:
@@ -78,8 +76,11 @@ class Cache:
             return any(keys[keys.searchsorted(key) % len(keys)] == key for key in hashes)
 
         known = [folder for folder in sorted(first.parent.glob(f"{first.name}*")) if knows_any(folder)]
-        headers = (Header.read(folder, even_if_damaged=True) for folder in known)
-        if len({header.generation for header in headers if header}) > 1:
+        headers = filter(None, (Header.read(folder, even_if_damaged=True) for folder in known))
+        if (
+            len({replace(each, settings=each.settings | {BEGUN_AGAIN_BY: ""}).generation for each in headers})
+            > 1
+        ):
             raise UsageError(
                 f"This list names outputs of caches with different settings: see {known[0]} and {known[1]}. "
                 "Split the list, or give its rows new outputs."

@@ -17,6 +17,8 @@ from ..errors import UsageError, cause_of
 from ..models import ModelFiles
 
 FORMAT_VERSION = 2
+# A setting that holds the hash of the script that began the cache again. So no older entry counts.
+BEGUN_AGAIN_BY = "begun_again_by_script"
 _LIBRARIES = ("torch", "triton", "diffusers", "transformers", "tokenizers", "ftfy", "pillow", "numpy", "h5py")
 
 
@@ -85,10 +87,12 @@ class Header:
         """A hash of the settings and the weights, which together decide the values."""
         return f"{hash_text(json.dumps([self.settings, self.fingerprints], sort_keys=True)):016x}"
 
+    def is_same(self, wanted: "Header") -> bool:
+        return self.generation == wanted.generation and not self.other_facts(wanted)
+
     def require_same(self, wanted: "Header", root: Path) -> None:
         """Refuse a run that would mix other values into the cache."""
-        other_facts = self.other_facts(wanted)
-        if self.generation == wanted.generation and not other_facts:
+        if self.is_same(wanted):
             return
         before, now = self._described(), wanted._described()
         differences = [
@@ -96,9 +100,9 @@ class Header:
             f"{now.get(name, (0, 'not set'))[1]} now"
             for name in {**before, **now}
             if before.get(name, (None,))[0] != now.get(name, (None,))[0]
-        ]
+        ] or self.other_facts(wanted)
         raise UsageError(
-            "\n".join([f"The cache in {root} was made with other settings:", *(differences or other_facts)])
+            "\n".join([f"The cache in {root} was made with other settings:", *differences])
             + "\nUse those settings or another output folder, or pass --overwrite to redo everything."
         )
 

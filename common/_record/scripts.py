@@ -4,9 +4,7 @@ import ast
 from pathlib import Path
 
 from .._disk.identity import combine, hash_bytes
-
-# A setting that holds the hash of an edited script that began the cache again. So no older entry counts.
-BEGUN_AGAIN_BY = "begun_again_by_script"
+from .header import BEGUN_AGAIN_BY, Header
 
 _hashes: dict[str, str] = {}
 
@@ -34,20 +32,23 @@ def _is_docstring(line: ast.AST) -> bool:
 
 
 class Scripts:
-    """An empty file for each version, so that shares can add theirs at the same time."""
+    """An empty file for each version, so that shares can add theirs at the same time.
+
+    A version is trusted only with the settings that it was compared under: it may differ with others.
+    """
 
     def __init__(self, record_folder: Path, code: str) -> None:
         self.folder, self.code = record_folder / "scripts", code
 
-    def is_edited(self, settings: dict[str, object]) -> bool:
+    def is_edited(self, header: Header) -> bool:
         """False for a cache that notes no script, as older ones do: it is trusted."""
-        is_known = settings.get(BEGUN_AGAIN_BY) == self.code or self._file(settings).exists()
+        is_known = header.settings.get(BEGUN_AGAIN_BY) == self.code or self._file(header).exists()
         return not is_known and any(self.folder.glob("*-*"))
 
-    def add_this(self, settings: dict[str, object]) -> None:
-        if not self._file(settings).exists():
+    def add_this(self, header: Header) -> None:
+        if not self._file(header).exists():
             self.folder.mkdir(exist_ok=True)
-            self._file(settings).touch()
+            self._file(header).touch()
 
-    def _file(self, settings: dict[str, object]) -> Path:
-        return self.folder / f"{settings.get(BEGUN_AGAIN_BY, 0)}-{self.code}"
+    def _file(self, header: Header) -> Path:
+        return self.folder / f"{header.generation}-{self.code}"

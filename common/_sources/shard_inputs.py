@@ -116,7 +116,8 @@ def _take_caption(packed: Packed, kept: dict[str, Kept]) -> str:
     )
     text = _decoded(caption)
     if packed.path:
-        kept[packed.image] = video = FilePart(packed.path, 0, inputs.size(packed.path))
+        with inputs.open_file(packed.path) as file:  # so that an unreadable video fails only its sample
+            kept[packed.image] = video = FilePart(packed.path, 0, file.seek(0, os.SEEK_END))
         if video.size > MAX_INPUT_BYTES:
             raise BadItem("the file is larger than the limit of 1 GiB")
     for suffix in _TEXT_FEATURES:  # they are another model's

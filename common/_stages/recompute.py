@@ -8,7 +8,9 @@ import os
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +23,7 @@ from .._plan.cache import Cache
 from .._stores.files import Contents, FileStore, Sink, Written
 from .._tasks import Task
 from ..errors import UsageError, cause_of
-from ..items import Sample, Tensors
+from ..items import Item, Sample, Tensors
 from .batch import batches
 from .encode import Encoder
 from .model import Model
@@ -42,7 +44,7 @@ def adopt(cache: Cache, task: Task, sink: Sink) -> Written | None:
     if cache.entries.get(task.output):  # then it is known to be out of date
         return None
     try:
-        stamp, theirs = output_stamp(map(os.stat, paths)), _read(store, task.output)
+        stamp, theirs = output_stamp(map(os.stat, paths)), _read(store, task.item)
     except Exception:  # there is none, or it is half-written, which can raise anything
         return None
     if task.unlike_original or _difference(theirs, store.parse(sink.contents), cache.recipe.tolerance):
@@ -62,7 +64,7 @@ def why_not_adopted(cache: Cache, encoder: Encoder) -> str:
     def comparable() -> Iterator[tuple[Task, Sample]]:
         for item in heapq.nsmallest(8 * _COMPARED, existing, key=lambda _: draw()):
             try:
-                if not all(tensor.isfinite().all() for tensor in _read(store, item.key).values()):
+                if not all(tensor.isfinite().all() for tensor in _read(store, item).values()):
                     raise ValueError("it holds NaN or Inf")
             except Exception as error:  # a half-written file can raise anything
                 problems.append(f"{store.paths(item.key)[0]}: {cause_of(error)}")
@@ -80,43 +82,60 @@ def why_not_adopted(cache: Cache, encoder: Encoder) -> str:
         return f"none of them could be compared ({problems[0]})"
     differences = []
     for task, ours in _computed(cache, encoder, samples).items():
-        tolerance, theirs = cache.recipe.tolerance, _read(store, task.output)
+        tolerance, theirs = cache.recipe.tolerance, _read(store, task.item)
         if difference := ours if isinstance(ours, str) else _difference(theirs, store.parse(ours), tolerance):
             differences.append(f"{store.paths(task.output)[0]} is not what this run computes: {difference}")
     return differences[0] if 2 * len(differences) > len(samples) else ""
 
 
 def compare_edited_script(cache: Cache, model: Model) -> bool:
-    """True if a few finished samples come out the same, False if there are none, and else a refusal."""
-    data, entries = cache.data, cache.entries
-    recorded = data.listed[entries.counted(data.items.key_hashes[data.listed])]
-    sources = entries.column("source", entries.key_hashes)[entries.counted(entries.key_hashes)]
-    has_others = bool((sources != np.uint64(data.id)).any())  # outputs that this run could not redo
-    stored: dict[Task, Contents] = {}
-    for item in data.items.at(np.random.default_rng(0).permutation(recorded)):
-        if (state := examine(cache, item).state) == State.DONE:
-            stored.update(islice(cache.finished_samples(item), _COMPARED // 2))
-        has_others |= state == State.NO_INPUT
-        if len(stored) >= _COMPARED:
-            break
+    """True if a few finished samples come out the same, False if the cache may begin again. Or it refuses."""
     changed = f"The script or common/ has changed since {cache.store.root} was begun, and"
     if_sure = f"If you are sure that the features are the same, remove {cache.scripts.folder}."
-    if not stored and has_others:
-        raise UsageError(
-            f"{changed} its outputs cannot be compared, as this run does not have their inputs.\n"
-            f"First run the list or pattern that made them, or use another output folder. {if_sure}"
-        )
-    if stored:
-        log.info("The script or common/ has changed. A few finished items are computed again, to compare.")
-        try:
-            _compare(stored, cache, model.encoder(cache.header.settings["dtype"]))
-        except _Differs as difference:
+    if not (stored := _some_finished(cache, cache.data.listed)):
+        if _would_lose_outputs(cache):
             raise UsageError(
-                f"{changed} {difference}.\n"
-                "Undo the change, use another output folder, or pass --overwrite to redo everything. "
-                + if_sure
-            ) from None
-    return bool(stored)
+                f"{changed} its outputs cannot be compared, as this run does not have their inputs.\n"
+                "First run the list or pattern that made them, or use another output folder. "
+                f"If they are all of this data set, --overwrite gives them up. {if_sure}"
+            )
+        return False
+    log.info("The script or common/ has changed. A few finished items are computed again, to compare.")
+    stored |= _some_finished(cache, cache.data.extras)
+    try:
+        _compare(stored, cache, model.encoder(cache.header.settings["dtype"]))
+    except _Differs as difference:
+        if cache.options.overwrite:
+            return False
+        raise UsageError(
+            f"{changed} {difference}.\n"
+            f"Undo the change, use another output folder, or pass --overwrite to redo everything. {if_sure}"
+        ) from None
+    return True
+
+
+def _some_finished(cache: Cache, indices: np.ndarray) -> dict[Task, Contents]:
+    """A few samples of these items, each with what is stored of it."""
+    recorded = indices[cache.entries.counted(cache.data.items.key_hashes[indices])]
+    stored: dict[Task, Contents] = {}
+    for item in cache.data.items.at(np.random.default_rng(0).permutation(recorded)):
+        if examine(cache, item).state == State.DONE:
+            stored.update(islice(cache.finished_samples(item), _COMPARED // 2))
+        if len(stored) >= _COMPARED:
+            break
+    return stored
+
+
+def _would_lose_outputs(cache: Cache) -> bool:
+    """Whether any output counts that this job cannot redo. --overwrite gives up only its own data set's."""
+    items, entries = cache.data.items, cache.entries
+    counted = entries.key_hashes[entries.counted(entries.key_hashes)]
+    if (entries.column("source", counted) != np.uint64(cache.data.id)).any():
+        return True
+    if cache.options.overwrite:
+        return False
+    covered = items.at(cache.covered[np.isin(items.key_hashes[cache.covered], counted)])
+    return sum(examine(cache, item).state != State.NO_INPUT for item in covered) < len(counted)
 
 
 class _Differs(Exception):
@@ -131,25 +150,28 @@ def _compare(stored: dict[Task, Contents], cache: Cache, encoder: Encoder) -> No
         samples.append((task, sample))
     computed = _computed(cache, encoder, samples)
     errors = _errors(cache, stored, computed)
-    differing = _differing(errors, len(stored), rounding={})
+    # An adopted output was allowed to differ from this model's by the recipe's tolerance.
+    allowed = max(_SCRIPT_TOLERANCE, cache.recipe.tolerance if cache.header.adoption else 0)
+    find_differing = partial(_differing, samples=len(stored), allowed=allowed)
+    differing = find_differing(errors, rounding={})
     if differing and cache.header.settings["dtype"] != "fp32":
         # 16-bit results vary with the device and the batch. float32 shows by how much, for this model.
-        if _differing(_errors(cache, computed, _computed(cache, encoder, samples)), len(stored), rounding={}):
+        if find_differing(_errors(cache, computed, _computed(cache, encoder, samples)), rounding={}):
             raise _Differs("its features are now random")
         exact = _computed(cache, encoder, samples, in_float32=True)
         encoder.unload_float32()
         rounding = dict.fromkeys(errors, _UNMEASURED_ROUNDING)
         if not any(isinstance(each, str) for each in exact.values()):
             rounding = {name: max(each.values()) for name, each in _errors(cache, computed, exact).items()}
-        differing = _differing(errors, len(stored), rounding)
+        differing = find_differing(errors, rounding)
     if differing:
         raise _Differs(f"the script now computes other values for {differing.item.name}")
 
 
-def _differing(errors: _Errors, samples: int, rounding: dict[str, float]) -> Task | None:
+def _differing(errors: _Errors, rounding: dict[str, float], *, samples: int, allowed: float) -> Task | None:
     """The worst sample, if most samples differ by more than rounding explains, or one by far more."""
     for name, each in errors.items():
-        tolerance = _SCRIPT_TOLERANCE + 3 * min(rounding.get(name, 0), _MOST_ROUNDING)
+        tolerance = allowed + 3 * min(rounding.get(name, 0), _MOST_ROUNDING)
         worst = max(each, key=each.__getitem__)
         if 2 * sum(error > tolerance for error in each.values()) > samples or each[worst] > _FAR * tolerance:
             return worst
@@ -168,7 +190,7 @@ def _errors(
             raise _Differs(f"{task.item.name} is stored as {list(one)}, not {list(other)}")
         for file in (file for file in one if one[file] != other[file]):
             try:
-                before, now = cache.store.load(one[file]), cache.store.load(other[file])
+                before, now = (dict(_flattened(cache.store.load(each[file]))) for each in (one, other))
             except Exception as error:  # a script may write any format
                 raise _Differs(f"{task.item.name} gives other bytes, of an unknown format") from error
             if other_form := _other_form(before, now):
@@ -176,6 +198,15 @@ def _errors(
             for name in (name for name in before if isinstance(before[name], torch.Tensor)):
                 errors[f"{file} {name}"][task] = _error(before[name], now[name])
     return errors
+
+
+def _flattened(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """A .pt file may hold its tensors in lists and dicts."""
+    if isinstance(value, dict | list | tuple):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flattened(part, f"{name} {key}".strip())
+    else:
+        yield name, value
 
 
 def _error(before: torch.Tensor, now: torch.Tensor) -> float:
@@ -198,8 +229,8 @@ def _computed(
     }
 
 
-def _read(store: FileStore, key: str) -> Tensors:
-    return store.parse(next(store.read(key))[1])
+def _read(store: FileStore, item: Item) -> Tensors:
+    return store.parse(next(store.read(item))[1])
 
 
 def _difference(theirs: Tensors, ours: Tensors, tolerance: float) -> str:

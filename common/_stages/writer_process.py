@@ -10,7 +10,7 @@ from .._disk.identity import Identity
 from .._plan.cache import Cache
 from .._record.journal import Entry
 from .._stores.files import Sink
-from .._tasks import Task
+from .._tasks import InputLost, Task
 from .._workers import Parcel, Slot, Workers
 from ..errors import BadItem, cause_of
 from ..items import Item
@@ -39,6 +39,7 @@ class _Output:
     last: Task | None = None
     left_out: list[list[str]] = field(default_factory=list)  # the name and cause of each failed sample
     failures: list[tuple[Item, str]] = field(default_factory=list)  # those that the rank has not seen
+    lost: str = ""  # the cause, if the input could not be read again
 
     def failed(self, item: Item, *causes: str) -> Outcome:
         self.sink.discard()
@@ -67,9 +68,11 @@ class Writer(Workers):
         return [each if isinstance(each, Outcome) else each.result() for each in ending]
 
     def _add(self, output: _Output, task: Task, feature: Feature | str) -> None:
-        if not isinstance(feature, str):
+        if not isinstance(feature, str) and not output.lost:
             try:
                 output.sink.add(task, feature.tensors())
+            except InputLost as error:
+                output.lost = str(error)
             except BadItem as error:
                 feature = str(error)
                 output.failures.append((task.item, feature))
@@ -83,6 +86,8 @@ class Writer(Workers):
         item = last.last_of or last.item
         if len(output.left_out) == output.arrived or (last.is_whole_item and last.item.problem):
             return output.failed(item)  # the causes have been reported
+        if output.lost:
+            return output.failed(item, output.lost.removeprefix(f"{item.path}: "))
         try:
             read = self._cache.data.inputs.identity(item, last.identity)
         except (BadItem, OSError) as error:  # of the input: it fails the item, and not the run

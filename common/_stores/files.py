@@ -85,9 +85,9 @@ class FileStore:
         saved = self._save(task.item, feature)
         return {str(n): data for n, data in enumerate(saved if isinstance(saved, list) else [saved], 1)}
 
-    def read(self, key: str) -> Iterator[tuple[str, Contents]]:
+    def read(self, item: Item) -> Iterator[tuple[str, Contents]]:
         """Each sample of an output: its name there, and what `serialise` gave for it."""
-        yield "", {str(n): Path(path).read_bytes() for n, path in enumerate(self.paths(key), 1)}
+        yield "", {str(n): Path(path).read_bytes() for n, path in enumerate(self.paths(item.key), 1)}
 
     def parse(self, contents: Contents) -> Tensors:
         """A sample's tensors. Those of a second file get its number after their names."""

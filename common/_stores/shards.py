@@ -41,14 +41,17 @@ class ShardStore(FileStore):
         self.has_index = True
 
     def sink(self, task: Task) -> Sink:
-        return super().sink(task) if _is_extra(task) else _TarSink(self, task.output)
+        return super().sink(task) if _is_extra(task.item) else _TarSink(self, task.output)
 
     def serialise(self, task: Task, feature: Tensors) -> Contents:
-        if _is_extra(task):
+        if _is_extra(task.item):
             return super().serialise(task, feature)
         return {suffix: bytes(data) for suffix, data in task.kept.items()} | self._members(feature)
 
-    def read(self, key: str) -> Iterator[tuple[str, Contents]]:
+    def read(self, item: Item) -> Iterator[tuple[str, Contents]]:
+        return super().read(item) if _is_extra(item) else self._samples_in(item.key)
+
+    def _samples_in(self, key: str) -> Iterator[tuple[str, Contents]]:
         with tarfile.open(self.paths(key)[0]) as tar:
             for name, headers in groupby(tar, key=lambda header: _sample_name(header.name)):
                 members = ((header.name[len(name) + 1 :], tar.extractfile(header)) for header in headers)
@@ -149,6 +152,6 @@ def _sample_name(member: str) -> str:
     return posixpath.join(folder, base.partition(".")[0])
 
 
-def _is_extra(task: Task) -> bool:
-    """An item without a path, such as the null prompt, is stored as an ordinary file."""
-    return task.is_whole_item and not task.item.path
+def _is_extra(item: Item) -> bool:
+    """An item with a key and no path, such as the null prompt, is stored as an ordinary file."""
+    return bool(item.key) and not item.path

@@ -152,8 +152,54 @@ def test_outputs_of_another_pattern_are_not_taken_on_trust(toy, edited):
     first, second = ({"data_path": toy.data / name} for name in ("000.tar", "003.tar"))
     toy.fill(6, "shards").run(**first)
     assert "cannot be compared" in edited([HARMLESS], status=2, **second)
-    edited([HARMLESS], **first)
+    assert "cannot be compared" in edited([HARMLESS], "--overwrite", status=2, **second)
+    assert "0 done, 1 skipped" in edited([HARMLESS], **first)
     assert "1 done" in edited([HARMLESS], **second)
+
+
+def test_outputs_that_are_no_longer_listed_are_given_up_only_by_overwrite(toy, edited):
+    toy.fill(2).run()
+    (toy.data / "c0").rename(toy.folder / "c0"), (toy.data / "c1").rename(toy.folder / "c1")
+    put(toy.data / "new/0.png", image_bytes(noise(9)))
+    before = files(toy)
+    assert "cannot be compared" in edited([HARMLESS], status=2) and files(toy) == before
+    assert "1 done" in edited([HARMLESS], "--overwrite")
+
+
+def test_a_script_that_agreed_under_other_settings_is_compared_again(toy, edited):
+    mirror_at_4 = (CROP, f"{CROP}.transpose(0) if size == 4 else {CROP}")
+    toy.fill(6).run()
+    edited([mirror_at_4])
+    edited([], "--overwrite", size=4, limit=3)
+    assert "other values" in edited([mirror_at_4], size=4, status=2)
+
+
+def test_going_back_to_earlier_settings_revives_no_output_of_another_script(toy, edited):
+    toy.fill(6).run()
+    edited([MIRROR], "--overwrite", size=4, limit=2)
+    edited([MIRROR], "--overwrite", limit=2)
+    assert "4 done, 2 skipped" in edited([MIRROR])
+
+
+def test_an_adopted_output_may_differ_by_the_recipes_tolerance(toy, edited):
+    lenient = ("feature_bytes=feature_bytes,", "feature_bytes=feature_bytes, tolerance=0.08,")
+    toy.fill(6)
+    edited([(GAIN, f"{GAIN} * 1.05")])
+    shutil.rmtree(toy.record)
+    edited([lenient])
+    assert "0 done, 6 skipped" in edited([lenient, HARMLESS])
+    assert "other values" in edited([lenient, MIRROR], status=2)
+
+
+def test_another_null_prompt_is_refused(tmp_path, copy_of, models):
+    data = put_tar(tmp_path / "0.tar", {"0.png": image_bytes(noise(0)), "0.txt": b"a cat"})
+    flags = {"data_path": data, "output": tmp_path / "out", "null_prompt": tmp_path / "out/null.pt"}
+    flags |= {"layout": "webdataset", "model_path": models.t5, "device": "cpu", "num_workers": 0}
+    run("extract_text_features", **flags)
+    harmless = copy_of("extract_text_features.py", ("import os\n", "import os, sys\n"))
+    assert "computed again" in run(harmless, **flags)
+    unpadded = copy_of("extract_text_features.py", (" or item.key == self.null_key", ""))
+    assert "null.pt" in run(unpadded, status=2, **flags)
 
 
 def test_a_cache_that_notes_no_script_is_trusted_and_then_notes_one(toy, edited):
@@ -203,6 +249,14 @@ LABELLED = (
     "import io, torch; torch.save({'map': feature['map'].clone(), 'label': 7}, file := io.BytesIO()); "
     "return file.getvalue()",
 )
+
+
+def test_tensors_in_lists_are_compared_by_value(toy, edited):
+    nested = (LABELLED[0], LABELLED[1].replace("feature['map'].clone()", "[{'0': feature['map'].clone()}]"))
+    toy.fill(6)
+    edited([nested])
+    assert "0 done" in edited([nested, (GAIN, f"{GAIN} * 1.001")])
+    assert "other values" in edited([nested, MIRROR], status=2)
 
 
 @pytest.mark.parametrize(("layout", "own_format"), [("shards", PT), ("shards", TEXT), ("files", LABELLED)])

@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -145,3 +146,22 @@ def test_a_large_member_that_is_replaced_is_not_copied_from_the_input(tmp_path, 
         **flags,
     )
     assert tar_members(tmp_path / "out/0.tar")["0.txt"] == b"a cat"
+
+
+def test_a_tar_that_goes_away_before_its_large_members_are_copied_fails_once(toy, monkeypatch):
+    members = {}
+    for n in range(4):
+        members |= {f"{n}.png": image_bytes(noise(n)), f"{n}.bin": bytes(100_000)}
+    for name in "ab":
+        put_tar(toy.data / f"{name}.tar", members)
+    serialise, tar = ShardStore.serialise, toy.data / "a.tar"
+
+    def away_for_a_moment(store, task, feature):
+        if task.output == "a.tar" and task.position in (1, 2):
+            task.kept["bin"] = replace(task.kept["bin"], path=f"{tar}.gone")
+        return serialise(store, task, feature)
+
+    monkeypatch.setattr(ShardStore, "serialise", away_for_a_moment)
+    output = toy.run(layout="shards", status=1)
+    assert "1 done, 0 skipped, 1 failed" in output and "No such file" in output
+    assert sorted(os.listdir(toy.output)) == [".featcache", "b.tar", "index.json"]

@@ -76,9 +76,10 @@ def test_a_signal_to_every_rank_gives_one_summary(toy):
 @pytest.mark.parametrize(
     ("victim", "message", "layout"),
     [
-        (0, "decode worker died", "files"),
-        (1, "writer process died", "files"),
-        (1, "writer process died", "shards"),
+        (0, "reader died", "files"),
+        (-2, "decode worker died", "files"),
+        (-1, "writer process died", "files"),
+        (-1, "writer process died", "shards"),
     ],
 )
 def test_a_dead_worker_is_an_error(toy, victim, message, layout):

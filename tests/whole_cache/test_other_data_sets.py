@@ -139,18 +139,19 @@ def test_text_over_the_latents_of_two_autoencoders_is_refused(tmp_path, models):
 
 
 def test_pyramid_lists_in_one_folder_are_one_cache_only_if_they_share_an_output(tmp_path, models):
-    def extract(name, outputs, status=0, **flags):
+    def extract(name, outputs, *words, status=0, **flags):
         rows = [{"text": "a cat", "text_fea": str(tmp_path / "features" / each)} for each in outputs]
         anno_file = put_lines(tmp_path / name, rows)
-        return run(
-            "extract_text_features", anno_file=anno_file, model_path=models.pyramid, status=status, **flags
-        )
+        flags |= {"anno_file": anno_file, "model_path": models.pyramid}
+        return run("extract_text_features", *words, status=status, **flags)
 
     assert f"to {tmp_path / 'features'} at" in extract("a.jsonl", ["1.pt"], max_length=8)
     assert "1 done" in extract("b.jsonl", ["2.pt"], max_length=16)
     assert "1 skipped" in extract("b.jsonl", ["2.pt"], max_length=16)
     assert "other settings" in extract("c.jsonl", ["1.pt", "3.pt"], max_length=16, status=2)
     assert "different settings" in extract("c.jsonl", ["1.pt", "2.pt"], max_length=8, status=2)
+    extract("b.jsonl", ["2.pt"], "--overwrite", max_length=8)
+    assert "0 failed" in extract("c.jsonl", ["1.pt", "2.pt"], max_length=8)
 
 
 def test_adoption_vouches_for_no_file_that_it_has_not_compared(toy):
@@ -182,7 +183,7 @@ def test_repair_moves_nothing_of_the_users_out_of_a_ddt_cache(tmp_path, models):
     world = World(tmp_path, models, "Ddt")
     world.run()
     theirs = [put(world.cache / name, "weights") for name in ("models/vae.pt", "b/last.pt")]
-    assert "move them away: models/" in world.run("--repair")[1] and world.run("--check")[0] == 1
+    assert "models/. Move them away" in world.run("--repair")[1] and world.run("--check")[0] == 1
     assert all(path.exists() for path in theirs)
 
 
@@ -211,7 +212,7 @@ def test_a_shard_of_format_1_that_no_pattern_claims_fails_the_check(shards):
     shutil.copytree(ROOT / "tests/data/format_1/shards", shards.folder, dirs_exist_ok=True)
     away = shutil.move(shards.data / "000.tar", shards.folder)
     tar(shards.data / "new.tar", 5)
-    assert "run their list or pattern once" in shards.run("--repair")
+    assert "Rerun the command that made them" in shards.run("--repair")
     assert "stale: 000.tar" in shards.run("--check", status=1) and indexed(shards) == ["000.tar", "new.tar"]
     assert "0 done, 1 skipped" in shards.run(data_path=away)
     shards.run("--check")

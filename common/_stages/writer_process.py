@@ -57,14 +57,16 @@ class Writer(Workers):
 
     def _write(self, parcel: Parcel) -> list[Outcome]:
         """A recipe's `save` runs in one thread, and only the waiting for the disk in several."""
-        ending = []
+        full = []
         for task, feature in self.slot.unpack(parcel):
             output = self._outputs.pop(task.output, None) or _Output(self._cache.store.sink(task))
             self._add(output, task, feature)
             if output.last and output.arrived > output.last.position:
-                ending.append(self._end(output, output.last))
+                full.append((output, output.last))
             else:
                 self._outputs[task.output] = output
+        # After the loop: sealing beside `save` makes the threads compete for the GIL, and slows both.
+        ending = [self._end(output, last) for output, last in full]
         return [each if isinstance(each, Outcome) else each.result() for each in ending]
 
     def _add(self, output: _Output, task: Task, feature: Feature | str) -> None:

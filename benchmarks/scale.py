@@ -76,7 +76,8 @@ def _files(work: Path, count: int, sides: dict[str, Path], table: Table) -> None
         later = _extract(checkout, work, images, [[]] * _REPEATS + [["--check"]] * _REPEATS)
         if first.items != count or any(run.items for run in later):
             raise Failed(f"In {checkout}, the first run did not do all {count:,} items and the rest none.")
-        shutil.rmtree(work / "cache")
+        # Kept until the end: just after many files are deleted, ext4 can be slow to create the next side's.
+        (work / "cache").rename(work / f"cache-{count}-{side}")
         runs = {"first run": [first], "rerun": later[:_REPEATS], "`--check`": later[_REPEATS:]}
         seconds[side] = {name: statistics.median(run.seconds for run in each) for name, each in runs.items()}
         row = {"items": f"{count:,}", "checkout": side}

@@ -3,6 +3,7 @@
 It is started by its path and imports nothing from this package, so that it can drive any checkout.
 """
 
+import gc
 import json
 import math
 import os
@@ -44,6 +45,7 @@ def main(script: str, shapes: dict[str, list[int]], batch_size: int, runs: list[
     for flags in runs:
         encoded.clear()
         open_tars.clear()
+        gc.collect()  # or the one that the imports have made due falls in some run, and adds 0.2 s to it
         started, cpu_before = time.perf_counter(), time.process_time()
         with patch.object(common.loop, "run", run_without_model):
             if status := app([*flags, "--device=cpu", f"--batch-size={batch_size}"], standalone_mode=False):

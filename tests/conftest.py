@@ -10,6 +10,7 @@ from tests import support
 
 def pytest_collection_finish():
     gc.freeze()  # or every collection walks through all of torch, transformers and diffusers
+    gc.freeze = gc.unfreeze = lambda: None  # a run inside this process would undo that
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ The feature is the 8 x 8 crop, in [-1, 1], times the gain in the weights file.
 import os
 import sys
 import time
+import weakref
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -72,6 +73,9 @@ def main(
                 feature[(batch["pixels"] == 255).flatten(1).all(1)] = torch.inf  # white images
             return {"map": feature}
 
+        if overflow:
+            encode.itself = encode  # as in a model with hooks, which only a collection frees
+            weakref.finalize(encode, note, f"free {compute.dtype}").atexit = False
         return encode
 
     def npy(feature):

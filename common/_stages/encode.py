@@ -201,6 +201,7 @@ class Encoder:
         log.warning(
             f"Out of memory with {len(batch.tasks)} items in a batch. Going on with {size.of(values)}."
         )
+        gc.unfreeze()  # a model that was replaced by its float32 copy may be among the frozen objects
         gc.collect()
         torch.cuda.empty_cache()
 

@@ -1,5 +1,6 @@
 """One rank's items, from disk to disk: read, prepare, batch, encode, write."""
 
+import gc
 import time
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -54,6 +55,7 @@ def work_through(to_do: np.ndarray, cache: Cache, model: Model, tally: Tally, fa
         Writers(cache, writer_count, tally, failures) as writers,
     ):
         encoder = model.encoder(dtype)
+        gc.freeze()  # each full collection would visit all the libraries' objects, while the device waits
         tally.encoding, started = 1, time.perf_counter()
         try:
             chunks = readers.chunks(lambda: min(decoders.chunk_size(), most_in_chunk))
@@ -65,6 +67,7 @@ def work_through(to_do: np.ndarray, cache: Cache, model: Model, tally: Tally, fa
             with tally.timing("disk_seconds"):
                 writers.drain()
         finally:
+            gc.unfreeze()
             tally.working_seconds = tally.longest_seconds = time.perf_counter() - started
             tally.device_seconds = encoder.device_seconds
             tally.device_bytes = torch.cuda.max_memory_allocated(device) if on_gpu else 0

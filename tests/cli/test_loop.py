@@ -15,7 +15,7 @@ from common._stages.prepare import make_slots
 from common._stores.files import Sink
 from common._tally import Tally
 from common._workers import Slot
-from tests.support import image_bytes, noise, put, run
+from tests.support import finish, image_bytes, noise, put, run
 
 WHITE = image_bytes(np.full((8, 8, 3), 255, np.uint8))
 
@@ -62,6 +62,15 @@ def test_an_overflow_is_redone_in_float32_and_stays_there_if_it_recurs(toy):
         "32",
         *["32"] * 4,
     ]
+    toy.assert_right(tolerance=2e-3)
+
+
+def test_a_replaced_model_is_freed_when_memory_runs_out(toy):
+    toy.fill(12)
+    for name in ("c0/001.png", "c0/009.png"):
+        put(toy.data / name, WHITE)
+    assert "Going on with 2" in finish(toy.start(overflow="narrow", dtype="fp16", batch_size=4, fits=2))
+    assert "encode torch.float32 2" in toy.trace.read_text().partition("free torch.float16")[2]
     toy.assert_right(tolerance=2e-3)
 
 

@@ -210,6 +210,8 @@ class Job:
         header = replace(header, cache_id=cache_id)
         cache.attach(header)
         entries = cache.journal.load()
+        cache.own_ids = ownership.find_own_ids(cache)  # now, as cancelled entries cannot show a move
+        ownership.note_moves(cache)
         if stored and stored.other_facts(header):  # then nothing else may stay
             keys = iter(cache.journal.newest(set(entries.key_hashes.tolist())))
         elif entries.lines:

@@ -201,6 +201,15 @@ def test_a_trial_on_one_tar_after_a_move_keeps_the_others(shards):
     assert indexed(shards) == ["000.tar", "003.tar"]
 
 
+def test_a_move_is_noticed_by_a_run_with_overwrite(shards):
+    shards.fill(6, "shards").run()
+    (shards.data / "003.tar").unlink()
+    shards.data = shutil.move(shards.data, shards.folder / "moved")
+    assert "with --repair" in shards.run("--overwrite")
+    assert "stale: 003.tar" in shards.run("--check", status=1)
+    assert "set aside" in shards.run("--repair") and indexed(shards) == ["000.tar"]
+
+
 def test_a_link_to_the_data_is_the_same_data_set(toy):
     toy.fill(2).run()
     put(toy.data / "c0/000.png", image_bytes(noise(9)))

@@ -8,15 +8,15 @@ import tarfile
 import pytest
 import torch
 
-from tests.released import caches, format_2, reading
+from tests.released import caches, format_2, noted_scripts, reading
 from tests.support import image_bytes, noise, put, run, tar_members, visible_files
 
-JOBS = caches.JOBS | format_2.JOBS
+JOBS = caches.JOBS | format_2.JOBS | noted_scripts.JOBS
 
 
 @pytest.fixture(scope="module")
 def unpacked(tmp_path_factory):
-    return caches.unpack(tmp_path_factory.mktemp("released"), format_2.ARCHIVE)
+    return caches.unpack(tmp_path_factory.mktemp("released"), format_2.ARCHIVE, noted_scripts.ARCHIVE)
 
 
 @pytest.fixture

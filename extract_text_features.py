@@ -315,6 +315,7 @@ ModelName = Literal["pyramid_flux", "pyramid_mmdit"]
 DEFAULT_LENGTHS = {"pyramid": 128, "pixart-alpha": 120, "pixart-sigma": 300, "webdataset": 300}
 ONLY_FOR = {  # the flags that only some layouts take
     "anno-file": ["pyramid"],
+    "caption": ["webdataset"],
     "caption-column": ["webdataset"],
     "compress": ["pixart-alpha", "pixart-sigma"],
     "data-path": ["pixart-alpha", "pixart-sigma", "webdataset"],
@@ -322,6 +323,7 @@ ONLY_FOR = {  # the flags that only some layouts take
     "image-list-json": ["pixart-alpha", "pixart-sigma"],
     "model-name": ["pyramid", "webdataset"],
     "multi-scale": ["pixart-sigma"],
+    "no-images": ["webdataset"],
     "pipeline": ["webdataset"],
 }
 
@@ -369,6 +371,12 @@ def main(
     caption_column: Annotated[
         str | None, Option(help="webdataset: the captions' table column, .json field or suffix.")
     ] = None,
+    caption: Annotated[
+        str | None, Option(metavar="TEXT", help="webdataset: the caption of each sample that has none.")
+    ] = None,
+    no_images: Annotated[
+        bool, Option("--no-images", help="webdataset: neither read nor keep images and videos.")
+    ] = False,
     options: common.options.Options,
 ) -> None:
     """Cache each caption's text-encoder features.
@@ -398,6 +406,9 @@ def main(
             output=output,
             prompts=True,
             videos=True,
+            images=not no_images,
+            caption=caption,
+            overwrite=options.overwrite,
         )
         tars = partial(
             common.shards.TarShards, root, reads="text", facts=common.shard_sources.facts_of(str(data_path))

@@ -194,10 +194,8 @@ class Cropper:
     fast: bool  # resize with torch instead of Pillow
 
     def prepare(self, crop: Callable[[Image, Item], Image], item: Item, data: bytes) -> Sample:
-        from PIL import ImageOps
-
         def transform(image: Image) -> Image:
-            return ImageOps.mirror(crop(image, item)) if self.flip else crop(image, item)
+            return common.transforms.mirror(crop(image, item)) if self.flip else crop(image, item)
 
         return self.decoder.sample(data, transform, listed_ratio=item.ratio)
 
@@ -348,8 +346,8 @@ def main(
     elif layout == "repa":
         recipe = repa(Path(data_path), output, cropper, model)
     elif layout == "webdataset":
-        columns = {"image_column": image_column, "caption_column": caption_column}
-        recipe = webdataset(data_path, output, cropper, model, videos=bool(frames), **columns)
+        reading = {"image_column": image_column, "caption_column": caption_column, "videos": bool(frames)}
+        recipe = webdataset(data_path, output, cropper, model, overwrite=options.overwrite, **reading)
     else:
         recipe = pixart(
             Path(data_path), output, cropper, model, layout == "pixart-sigma", image_list_json, image_root

@@ -1,9 +1,6 @@
-"""ShardReader beside the webdataset library: the same shards, to the same shuffled training batches."""
+"""Our two loaders beside the webdataset library: the same shards, to the same shuffled training batches."""
 
-import io
-import json
 import statistics
-import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -17,13 +14,14 @@ import typer
 import webdataset
 from torch.utils.data import DataLoader
 
-from datasets import ShardReader
+from datasets import BucketBatchSampler, ShardDataset, ShardReader
 
 from . import _machine
+from ._shard_caches import SCALE, npy, write_cache
 from ._tables import figure, note, print_table
 
 Batch = dict[str, Any]
-_SHARDS, _SCALE, _MAX_LENGTH, _BUFFER = 4, 0.18215, 120, 1000
+_SHARDS, _MAX_LENGTH, _BUFFER = 4, 120, 1000
 
 
 class Case(NamedTuple):
@@ -40,7 +38,7 @@ CASES = {
 }
 _LEGEND = """\
 - Samples a second: the median of rounds that take turns, with the shards in the page cache.
-- Both sides shuffle, decode, sample and scale the latents, pad the text, and stack a batch."""
+- All sides shuffle, decode, sample and scale the latents, pad the text, and stack a batch."""
 
 
 def main(
@@ -58,44 +56,54 @@ def main(
             count = max(1, round(case.batches * scale)) * case.batch_size
             write_shards(Path(folder), case, count)
             sides = {
-                side.__name__: partial(side, Path(folder), case.batch_size) for side in (library, reader)
+                side.__name__: partial(side, Path(folder), case.batch_size, workers)
+                for side in (library, reader, dataset)
             }
-            rows.append({"shards": name, **compare(sides, count * _SHARDS, workers, rounds)})
+            rows.append({"shards": name, **compare(sides, count * _SHARDS, rounds)})
     print_table(rows)
     print(_LEGEND)
 
 
-def compare(
-    sides: Mapping[str, Callable[[], Any]], samples: int, workers: int, rounds: int
-) -> dict[str, str]:
+def compare(sides: Mapping[str, Callable[[], Any]], samples: int, rounds: int) -> dict[str, str]:
     seconds: dict[str, list[float]] = {side: [] for side in sides}
     for _ in range(rounds + 1):  # the first warms up
-        for side, dataset in sides.items():
+        for side, loader in sides.items():
             started = time.perf_counter()
-            loader = DataLoader(dataset(), batch_size=None, num_workers=workers)
-            served = {key for batch in loader for key in batch["key"]}
+            served = {key for batch in loader() for key in batch["key"]}
             seconds[side].append(time.perf_counter() - started)
             if len(served) != samples:
                 raise RuntimeError(f"The {side} served {len(served)} of {samples} samples")
-    theirs, ours = (samples / statistics.median(seconds[side][1:]) for side in ("library", "reader"))
-    return {"webdataset": figure(theirs), "ShardReader": figure(ours), "ratio": f"{ours / theirs:.2f}×"}
+    theirs, streamed, mapped = (samples / statistics.median(each[1:]) for each in seconds.values())
+    return {
+        "webdataset": figure(theirs),
+        "ShardReader": f"{figure(streamed)} ({streamed / theirs:.2f}×)",
+        "ShardDataset": f"{figure(mapped)} ({mapped / streamed:.0%} of ShardReader)",
+    }
 
 
-def reader(root: Path, batch_size: int, shuffle: bool = True) -> Iterable[Batch]:
-    return ShardReader(root, batch_size, max_length=_MAX_LENGTH, shuffle=shuffle, shuffle_buffer=_BUFFER)
+def reader(root: Path, batch_size: int, workers: int, shuffle: bool = True) -> Iterable[Batch]:
+    batches = ShardReader(root, batch_size, max_length=_MAX_LENGTH, shuffle=shuffle, shuffle_buffer=_BUFFER)
+    return DataLoader(batches, batch_size=None, num_workers=workers)
 
 
-def library(root: Path, batch_size: int, shuffle: bool = True) -> Iterable[Batch]:
+def dataset(root: Path, batch_size: int, workers: int, shuffle: bool = True) -> Iterable[Batch]:
+    data = ShardDataset(root, max_length=_MAX_LENGTH)
+    sampler = BucketBatchSampler(data, batch_size, shuffle=shuffle)
+    return DataLoader(data, batch_sampler=sampler, collate_fn=data.collate, num_workers=workers)
+
+
+def library(root: Path, batch_size: int, workers: int, shuffle: bool = True) -> Iterable[Batch]:
     shards = sorted(map(str, root.glob("*.tar")))
     samples = webdataset.WebDataset(shards, shardshuffle=len(shards) if shuffle else False)
-    return samples.shuffle(_BUFFER if shuffle else 0).decode().batched(batch_size, collation_fn=collate)
+    batches = samples.shuffle(_BUFFER if shuffle else 0).decode().batched(batch_size, collation_fn=collate)
+    return DataLoader(batches, batch_size=None, num_workers=workers)
 
 
 def collate(samples: list[dict[str, Any]]) -> Batch:
     """What ShardReader does after decoding, written as tightly."""
     batch: Batch = {"key": [each["__key__"] for each in samples], "txt": [each["txt"] for each in samples]}
     mean, std = torch.from_numpy(np.stack([each["latent.npy"] for each in samples])).float().chunk(2, dim=1)
-    batch["latent"] = torch.randn(mean.shape).mul_(std).add_(mean).mul_(_SCALE)
+    batch["latent"] = torch.randn(mean.shape).mul_(std).add_(mean).mul_(SCALE)
     if "cls" in samples[0]:
         batch["label"] = torch.tensor([each["cls"] for each in samples])
     if "t5.npy" in samples[0]:
@@ -109,31 +117,15 @@ def collate(samples: list[dict[str, Any]]) -> Batch:
 
 
 def write_shards(root: Path, case: Case, count: int) -> None:
-    """Random features, under plain headers as the extractors write them."""
     rng = np.random.default_rng(0)
-    latent, text = _npy(rng.random(case.latent)), rng.random((_MAX_LENGTH, case.text_width))
-    captions = [_npy(text[:tokens]) for tokens in rng.integers(5, 60, size=32)]
-    shards = [{"name": f"{shard:05}.tar", "samples": count} for shard in range(_SHARDS)]
-    for shard in range(_SHARDS):
-        with tarfile.open(root / f"{shard:05}.tar", "w") as tar:
-            for number in range(shard * count, (shard + 1) * count):
-                members = {"txt": b"a photo of a cat", "latent.npy": latent}
-                if case.text_width:
-                    members["t5.npy"] = captions[number % len(captions)]
-                else:
-                    members["cls"] = str(number % 1000).encode()
-                for suffix, data in members.items():
-                    header = tarfile.TarInfo(f"{number:09}.{suffix}")
-                    header.size = len(data)
-                    tar.addfile(header, io.BytesIO(data))
-    index = {"format_version": 1, "scaling_factor": _SCALE, "shards": shards}
-    (root / "index.json").write_text(json.dumps(index))
+    latent, text = npy(rng.random(case.latent)), rng.random((_MAX_LENGTH, case.text_width))
+    captions = [npy(text[:tokens]) for tokens in rng.integers(5, 60, size=32)]
 
+    def members(number: int) -> dict[str, bytes]:
+        other = {"t5.npy": captions[number % 32]} if case.text_width else {"cls": b"%d" % (number % 1000)}
+        return {"txt": b"a photo of a cat", "latent.npy": latent, **other}
 
-def _npy(values: np.ndarray) -> bytes:
-    file = io.BytesIO()
-    np.save(file, values.astype(np.float16))
-    return file.getvalue()
+    write_cache(root, _SHARDS * count, count, members)
 
 
 if __name__ == "__main__":

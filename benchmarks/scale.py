@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
 
 import common
@@ -21,9 +22,10 @@ from ._costs import Against, Cost, checkouts, costs
 from ._machine import Folder, workspace
 from ._processes import Failed, run_python
 from ._scripts import LATENTS, path_flags
+from ._shard_caches import npy, write_cache
 from ._tables import Table, choose, figure, size
 
-_PARTS = ("files", "sources", "loader")
+_PARTS = ("files", "sources", "loader", "dataset")
 _REPEATS = 3  # of each run that changes nothing on the disk; the median is reported
 _image = partial(_inputs.plain_image, file_bytes=_inputs.IMAGE_BYTES)
 
@@ -32,6 +34,9 @@ def main(
     parts: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(_PARTS)}. Default: all.")] = None,
     items: Annotated[int, typer.Option(min=10, help="The larger size of files and loader.")] = 100_000,
     samples: Annotated[int, typer.Option(min=10, help="The larger size of sources, 110 kB each.")] = 10_000,
+    joined: Annotated[
+        int, typer.Option(min=250_000, help="The larger size of dataset, 6 kB each.")
+    ] = 1_000_000,
     against: Against = None,
     folder: Folder = None,
 ) -> None:
@@ -42,6 +47,8 @@ def main(
     sources: the same images from tars, parquet, a zip and a folder with metadata.csv, into shards.
 
     loader: the memory of InternalDataSigma.
+
+    dataset: ShardDataset over two caches of tiny features, beside ShardReader.
 
     python -m benchmarks.scale files --items 1000000 --against ../featcache-before
     """
@@ -58,6 +65,9 @@ def main(
         if "loader" in chosen:
             for count in (items // 10, items):
                 table.add(_loader(work, count))
+        if "dataset" in chosen:
+            for count in (joined // 10, joined):
+                table.add(_dataset(work, count))
 
 
 def _extract(checkout: Path, work: Path, data: Path, runs: list[list[str]]) -> list[Cost]:
@@ -173,6 +183,28 @@ def _loader(work: Path, count: int) -> dict[str, str]:
         "memory that it adds": size(found["added"]),
         "a worker's own": size(found["worker"]),
     }
+
+
+def _dataset(work: Path, count: int) -> dict[str, str]:
+    features = {"latents": {"latent.npy": npy(np.ones((8, 4, 4)))}, "text": {"t5.npy": npy(np.ones((9, 8)))}}
+    for name, own in features.items():
+        write_cache(work / name, count, 1000, partial(_with_caption, own))
+    [found] = run_python(["-m", "benchmarks._dataset_costs", *(work / name for name in features)]).measured
+    for name in features:
+        shutil.rmtree(work / name)
+    return {
+        "ShardDataset's samples": f"{count:,}",
+        "opening two caches": f"{figure(found['opening'])} s",
+        "bytes a sample and cache": figure(found["added"] / count / 2),
+        "a worker's own memory": size(found["worker"]),
+        "ShardReader, samples/s": figure(found["reader"]),
+        "ShardDataset": figure(found["single"]),
+        "with the join": figure(found["joined"]),
+    }
+
+
+def _with_caption(features: dict[str, bytes], number: int) -> dict[str, bytes]:
+    return {"txt": b"photo number %d" % number, **features}
 
 
 if __name__ == "__main__":

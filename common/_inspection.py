@@ -37,12 +37,17 @@ def check(job: Job) -> int:
         say(f"{word}: {name}: {cause}")
 
     audit, named = Audit(cache, cache.covered, deep=True), set()
+    without_table = []
     for item, finding in audit:
         if finding.state != State.DONE:
             report(_WORDS[finding.state], item.key, finding.cause)
             named.add(hash(item.key))
         elif finding.unlinked:
             report("missing", item.key, "no rank file links to it")
+        elif finding.table_fault == "damaged":
+            report("damaged", item.key, "its sample table is damaged, or is another tar's")
+        elif finding.table_fault:
+            without_table.append(item.key)
         for name, cause in finding.left_out:
             report("missing", name, cause)
     for item in cache.data.items.at(cache.covered[audit.states == State.MISSING]):
@@ -57,6 +62,10 @@ def check(job: Job) -> int:
         for name, content in leftovers.index_files(cache, found, leftovers.find_outdated(cache)).items():
             if not store.index_says(name, content):
                 report("stale", name, "it is missing, or does not list what is on the disk")
+    if store.input_is_incomplete:
+        report("missing", "the input", "it is a cache that is not complete; finish its job, then this one")
+    advice = "without a sample table: {}. ShardDataset needs it to open quickly; any run adds it."
+    leftovers.remark(without_table, len(without_table), advice)
     leftovers.remark_on([each for each in found if each.kind != leftovers.Kind.STRAY])
     totals = ", ".join(f"{counts[word]:,} {word}" for word in ("missing", "stale", "damaged"))
     checked = counted(cache.data.count(cache.covered), store.unit)

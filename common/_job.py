@@ -126,6 +126,8 @@ class Job:
 
         for path in cache.store.summary_paths():
             path.unlink(missing_ok=True)
+        if cache.store.index_promises(data.items.at(to_do)):  # a kill would leave it over old and new shards
+            self._write_index(finished=False)
         work_through(to_do, cache, self.model, self.tally, self.failures)
 
     def close(self, *, finished: bool) -> None:
@@ -212,6 +214,7 @@ class Job:
         entries = cache.journal.load()
         cache.own_ids = ownership.find_own_ids(cache)  # now, as cancelled entries cannot show a move
         ownership.note_moves(cache)
+        cache.store.prevent_reuse(items.at(cache.covered))
         if stored and stored.other_facts(header):  # then nothing else may stay
             keys = iter(cache.journal.newest(set(entries.key_hashes.tolist())))
         elif entries.lines:
@@ -256,7 +259,7 @@ class Job:
         cache.journal.load()
         audit = Audit(cache, indices, deep=options.repair)
         entries: list[Entry] = []
-        unlinked = []
+        unlinked, without_table = [], []
         for item, finding in audit:
             if finding.state == State.NO_INPUT:  # its output stays, as a disk may just be unmounted
                 self.failures.add(item, finding.cause)
@@ -267,14 +270,29 @@ class Job:
                 entries.append(finding.entry)
             if finding.unlinked:
                 unlinked.append(item.key)
+            if finding.table_fault:
+                without_table.append(item)
             for name, cause in finding.left_out:
                 self.failures.add(Item("", origin=name), cause)
             if len(entries) >= 10_000:
                 cache.commit(entries)
                 entries = []
+        unreadable, done = (indices[audit.states == state] for state in (State.NO_INPUT, State.DONE))
+        others_are_read = len(unreadable) < int(np.count_nonzero(audit.states != State.MISSING))
+        for item in ownership.made_from_other_inputs(cache, unreadable, others_are_read=others_are_read):
+            cache.store.set_aside(item.key)
+            self.tally.note("Set aside as *.stale, as another input made them", [item.key])
+            entries.append(Entry(item.key))
         cache.commit(entries)
         cache.store.link(unlinked)
-        self.tally.skipped = cache.data.count(indices[audit.states == State.DONE])
+        if without_table:
+            from ._stages.recompute import add_tables
+
+            for key in add_tables(cache, without_table):
+                self.tally.note("Shards that got their sample table", [key])
+        self.tally.skipped = cache.data.count(done)
+        counted_keys = cache.data.items.key_hashes[done[~np.isin(done, cache.data.extras)]]
+        self.tally.skipped_samples = int(cache.entries.column("samples", counted_keys).sum())
         return indices[~np.isin(audit.states, (State.DONE, State.NO_INPUT))]
 
     def _write_index(self, *, finished: bool) -> tuple[list[leftovers.Leftover], np.ndarray | None]:

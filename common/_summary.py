@@ -95,6 +95,11 @@ def summarise(heading: str, cache: Cache, tally: Tally, failures: Failures, seco
         f"{heading}: {tally.done:,} done, {tally.skipped:,} skipped, {tally.failed:,} failed, in "
         f"{duration(seconds)}."
     ]
+    if unit != "item":
+        lines.append(
+            f"Samples: {tally.samples - tally.reused:,} encoded, {tally.reused:,} reused, "
+            f"{tally.skipped_samples:,} in skipped {unit}s."
+        )
     if tally.done and tally.longest_seconds:
         what, per = counted(tally.done, unit), "items"
         if unit != "item":

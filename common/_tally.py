@@ -23,7 +23,9 @@ class Tally:
     done: int = 0
     samples: int = 0  # in the items done; more than one for a shard
     encoded: int = 0  # samples handed to the writers
+    reused: int = 0  # of `samples`: their features came from the shards that they replace
     skipped: int = 0
+    skipped_samples: int = 0
     failed: int = 0  # items, or samples of a shard
     failed_items: int = 0  # of those to do
     bytes: int = 0

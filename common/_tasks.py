@@ -1,15 +1,16 @@
 """The record that goes through the stages, one for each sample, and how an item becomes such records."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from ._disk.identity import Identity, combine, hash_bytes, input_digest, input_stamp, read_input
 from .errors import RunError, cause_of
-from .items import Item, Sample
+from .items import Item, RowId, Sample
 
-_UNREAD = Identity()
+_UNREAD, _NO_ROW = Identity(), RowId(0, 0)
 
 
 class InputLost(RunError):
@@ -52,13 +53,22 @@ class Task:
     kept: dict[str, Kept] = field(default_factory=dict)  # members to store unchanged, beside the feature
     held_bytes: int = 0  # memory in use until the sample is written
     identity: Identity = _UNREAD  # of the input, when it was read
+    row_id: RowId = _NO_ROW  # of a sample in a shard
+    note: str = ""  # the source's, for the summary
     content_hash: int = 0  # of the sample: equal samples are encoded once
     unlike_original: bool = False
+    metadata: dict[str, Any] | None = None  # the sample's
+    reused: Mapping[str, Kept] | None = None  # its features, if the shard that is redone already has them
 
     @property
     def is_whole_item(self) -> bool:
         """False for a sample of a shard, whose `item` has no key. True for a shard that cannot be read."""
         return bool(self.item.key)
+
+    @property
+    def member_bytes(self) -> int:
+        """The size of what is stored for the sample without being computed."""
+        return sum(map(len, self.kept.values())) + sum(map(len, (self.reused or {}).values()))
 
     def prepared(self, prepare: Callable[[Item, bytes], Sample]) -> Sample | str:
         """The sample, or the cause of its failure."""
@@ -72,7 +82,9 @@ class Task:
             return cause_of(error).removeprefix(f"{self.item.path}: ")
         sample.arrays = {name: np.asarray(array, order="C") for name, array in sample.arrays.items()}
         contents = (array.reshape(-1).view(np.uint8).data for array in sample.arrays.values())
-        self.content_hash, self.unlike_original = combine(*map(hash_bytes, contents)), sample.unlike_original
+        shapes = (array.shape for array in sample.arrays.values())
+        self.content_hash = combine(*map(hash_bytes, contents), *shapes)
+        self.unlike_original, self.metadata = sample.unlike_original, sample.metadata or None
         return sample
 
 
@@ -90,6 +102,10 @@ class Inputs:
 
     def digest(self, item: Item) -> int:
         return input_digest(item)
+
+    def is_unmounted(self, item: Item) -> bool:
+        """For an item whose digest has changed: whether that is because its files cannot be seen now."""
+        return False
 
     def identity(self, item: Item, when_read: Identity) -> Identity:
         """What to record of an input whose samples are all encoded. `when_read` is its last task's."""

@@ -72,13 +72,14 @@ class ClipReader:
         """A sample whose "pixels" are uint8 (T, H, W, 3). Without `data`, the video is the item's file."""
         notes: set[str] = set()
         with _as_bad_item(), io.BytesIO(data) if data or not item.path else open(item.path, "rb") as file:
-            pixels = self._read(file, notes)
+            pixels, rate = self._read(file, notes)
         if len(pixels) < self.frames:
             pixels = pixels[: len(pixels) - (len(pixels) - 1) % self.step]
             notes.add(_SHORT)
-        return Sample({"pixels": pixels}, sorted(notes))
+        return Sample({"pixels": pixels}, sorted(notes), metadata={"fps": float(rate)} if rate else {})
 
-    def _read(self, file: BinaryIO, notes: set[str]) -> np.ndarray:
+    def _read(self, file: BinaryIO, notes: set[str]) -> tuple[np.ndarray, Any]:
+        """The frames, and their rate if it is known."""
         with _open(file) as container:
             stream = _video_stream(container)
             with closing(_decoded(container, stream, notes)) as timed:
@@ -89,7 +90,7 @@ class ClipReader:
                 pixels = np.empty((self.frames, *converter.size, 3), np.uint8)
                 for count, frame in enumerate(islice(chain([first], chosen), self.frames), 1):
                     pixels[count - 1] = converter.convert(frame)
-        return pixels[:count]
+            return pixels[:count], self.fps or stream.guessed_rate
 
 
 @contextmanager

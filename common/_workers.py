@@ -28,7 +28,7 @@ import numpy as np
 
 from ._memory import reuse_freed_memory
 from ._ranks.signals import STOP_SIGNALS
-from .errors import RunError
+from .errors import RunError, UsageError
 
 Self = TypeVar("Self", bound="Workers")
 
@@ -162,7 +162,7 @@ def _serve(function: Callable[[Any], Any], pipe: Connection, parent: int) -> Non
         argument = pipe.recv()
         try:
             pipe.send((function(argument), None))
-        except OSError as error:
+        except (OSError, UsageError) as error:
             pipe.send((None, error))
         except Exception:
             pipe.send((None, RuntimeError(f"A worker failed:\n{traceback.format_exc()}")))

@@ -20,6 +20,7 @@ from .options import ImageOptions
 
 MAX_PIXELS = _decoding.MAX_PIXELS
 MAX_ASPECT_RATIO = 100
+CROP = "featcache crop"  # in a cropped image's `info`: its size, and the pixels cut at top, left and right
 
 _PNG_TAIL_BYTES = 1 << 17  # a PNG may have its metadata after the pixels
 _PROFILE_MODES = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}
@@ -60,7 +61,11 @@ class Decoder:
         image = self._decode(data, sample)
         if listed_ratio and (listed_ratio - 1) * (image.height - image.width) < 0:
             sample.notes.append(_SIDES_SWAPPED)
-        sample.arrays["pixels"] = np.asarray(transform(image))
+        sample.metadata["original_size"] = image.height, image.width
+        sample.arrays["pixels"] = np.asarray(cropped := transform(image))
+        size, *corner, _ = getattr(cropped, "info", {}).get(CROP, (None, 0))
+        if size and size == cropped.size:  # or it was resized or cropped again, in a way that we do not know
+            sample.metadata["crop_top_left"] = corner
         return sample
 
     def size(self, path: str | os.PathLike[str]) -> tuple[int, int]:

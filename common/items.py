@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 if TYPE_CHECKING:
     import numpy as np
@@ -44,6 +44,15 @@ class Item(NamedTuple):
         return f"{name} ({self.origin})" if name and self.origin else name or self.origin
 
 
+class RowId(NamedTuple):
+    """Shows whether samples of two caches are one row of the data. Each number is a hash."""
+
+    place: int  # the table or archive, and the row's number or key there
+    cells: int  # the row without its images, whichever columns a run reads
+    images: int = 0  # the images that lie inside the table or tar; 0 if they were not read
+    key_column: int = 1  # the column whose path gave the key; 1 in a folder or a zip; 0 if it is no path
+
+
 class Packed(NamedTuple):
     """One input inside a shard."""
 
@@ -52,6 +61,8 @@ class Packed(NamedTuple):
     image: str = ""  # the suffix of the image or video among them, if there is one
     path: str = ""  # that member's own file, for a video, which is not read whole
     problem: str = ""  # why it cannot be used
+    row_id: RowId | None = None  # None if the key alone tells the sample, as in a folder
+    note: str = ""  # for the summary to count
 
 
 class Unpacker(Protocol):
@@ -86,3 +97,4 @@ class Sample:
     arrays: dict[str, np.ndarray]  # all that the feature depends on, the model's main input first
     notes: list[str] = field(default_factory=list)  # the summary counts each, and names some items
     unlike_original: bool = False  # the original script would have seen other pixels
+    metadata: dict[str, Any] = field(default_factory=dict)  # numbers for a trainer, kept in a shard's table

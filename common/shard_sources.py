@@ -3,12 +3,15 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ._messages import remarks
 from ._sources import inputs, names, tables, tars, trees
 from ._sources.samples import Wanted
+from ._sources.shard_inputs import CaptionUnpacker
+from ._stores import sample_table
 from .errors import BadItem, UsageError
 from .folders import IMAGE_EXTENSIONS
 from .items import Item, Source, Unpacker
@@ -34,14 +37,25 @@ def shards(
     output: Path | None = None,
     prompts: bool = False,
     videos: bool = False,
+    images: bool = True,
+    caption: str | None = None,
+    overwrite: bool = False,
 ) -> Source:
     """One item for each shard, and the unpacker that reads them.
 
     `prompts` also accepts captions without images, and `videos` accepts videos as well as images.
-    Class folders give labels only if `output` names the cache, since a cache made without labels gets none.
+    Without `images`, neither is read. `caption` is for each sample that has none. Class folders give labels
+    only if `output` names the cache, since an old cache without labels gets none until an `overwrite`.
     """
-    image, caption = ((name or "").strip().lower().lstrip(".") for name in (image_column, caption_column))
-    wanted = Wanted(image, caption, prompts, videos)
+    image, text = ((name or "").strip().lower().lstrip(".") for name in (image_column, caption_column))
+    wanted = Wanted(image, text, prompts, videos, images, caption)
+    source = _source(data_path, wanted, output, overwrite)
+    if source.unpacker and (caption is not None or not images):
+        return replace(source, unpacker=CaptionUnpacker(source.unpacker, wanted))
+    return source
+
+
+def _source(data_path: str, wanted: Wanted, output: Path | None, overwrite: bool) -> Source:
     location = os.path.abspath(data_path)
     if not inputs.is_folder(data_path):
         paths = inputs.matching(str(data_path))
@@ -51,7 +65,7 @@ def shards(
     listing = inputs.listing(Path(location))
     if paths := _archives_or_parquet(location, listing, wanted):
         return _from_files(location, paths, _data_files(location), wanted)
-    items, unpacker = _read_folder(location, listing, wanted, output)
+    items, unpacker = _read_folder(location, listing, wanted, output, overwrite)
     return Source(items, [Path(location)], unpacker=unpacker, location=location)
 
 
@@ -107,7 +121,7 @@ def _read_zips(paths: list[str], wanted: Wanted) -> tuple[list[Item], trees.Labe
 
 
 def _read_folder(
-    root: str, listing: trees.Listing, wanted: Wanted, output: Path | None
+    root: str, listing: trees.Listing, wanted: Wanted, output: Path | None, overwrite: bool
 ) -> tuple[Iterable[Item], Unpacker]:
     if items := tables.metadata_items(root, listing, wanted, SAMPLES_PER_SHARD):
         return items, tables.TableUnpacker(wanted)
@@ -118,8 +132,8 @@ def _read_folder(
             f"Give a table or a list by its own name, and archives in subfolders as '{root}/**/*.tar'."
         )
     labels = trees.labels_of(listing, wanted) if output else None
-    if labels and tars.lacks_labels(str(output)):
-        remarks.append(f"No labels are stored, as {output} was made without them. A new --output gets them.")
+    if labels and not overwrite and tars.lacks_labels(str(output)):
+        remarks.append(f"No labels are stored, as {output} was made without them. --overwrite adds them.")
         labels = None
     elif labels:
         labels.report()
@@ -163,6 +177,6 @@ def _archives_or_parquet(root: str, listing: trees.Listing, wanted: Wanted) -> l
 
 
 def _data_files(folder: str) -> Iterator[str]:
-    """The files under a folder, without the index of one of our caches."""
-    is_cache = tars.index_of(folder)
-    return (path for path in inputs.files_under(folder) if not (is_cache and path.endswith("/index.json")))
+    """The files under a folder, without the index and the sample tables of one of our caches."""
+    ours = ("/index.json", sample_table.SUFFIX) if tars.index_of(folder) else ()
+    return (path for path in inputs.files_under(folder) if not path.endswith(ours))

@@ -10,7 +10,7 @@ from PIL import Image
 
 from . import _libraries
 from .errors import BadItem
-from .images import MAX_PIXELS
+from .images import CROP, MAX_PIXELS
 
 _LANCZOS_FROM = 2048  # PixArt changes its filter at this size
 
@@ -23,8 +23,7 @@ def adm_crop(image: Image.Image, size: int, *, fast: bool = False) -> Image.Imag
     scale = size / (min(image.size) >> halvings)
     width, height = (round((side >> halvings) * scale) for side in image.size)
     image = _resize(_rgb(image), width, height, Image.Resampling.BICUBIC, fast, halvings)
-    left, top = (image.width - size) // 2, (image.height - size) // 2
-    return image.crop((left, top, left + size, top + size))
+    return _crop(image, (image.width - size) // 2, (image.height - size) // 2, size, size)
 
 
 def resize_longest(image: Image.Image, size: int, *, fast: bool = False) -> Image.Image:
@@ -53,6 +52,15 @@ def bucket_crop(
         cover = width, max(height, int(image.height * width / image.width))
     resample = Image.Resampling.LANCZOS if base_size >= _LANCZOS_FROM else Image.Resampling.BICUBIC
     return _centre(_resize(_rgb(image), *cover, resample, fast), width, height)
+
+
+def mirror(image: Image.Image) -> Image.Image:
+    """Flip left and right. A crop's corner becomes the one that it has in the flipped picture."""
+    mirrored = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    if crop := image.info.get(CROP):
+        size, top, left, right = crop
+        mirrored.info[CROP] = size, top, right, left
+    return mirrored
 
 
 def _rgb(image: Image.Image) -> Image.Image:
@@ -93,5 +101,10 @@ def _torch_has(resample: Image.Resampling, image: Image.Image) -> bool:
 
 
 def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
-    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
-    return image.crop((left, top, left + width, top + height))
+    return _crop(image, round((image.width - width) / 2), round((image.height - height) / 2), width, height)
+
+
+def _crop(image: Image.Image, left: int, top: int, width: int, height: int) -> Image.Image:
+    cropped = image.crop((left, top, left + width, top + height))
+    cropped.info[CROP] = cropped.size, top, left, image.width - left - width
+    return cropped

@@ -8,6 +8,7 @@ from .internal_data import InternalData, InternalDataSigma
 from .internal_data_ms import InternalDataMSSigma
 from .pyramid_text import PyramidText
 from .repa_latents import RepaLatents
+from .shard_dataset import ShardDataset
 from .shard_reader import ShardReader
 from .vq_codes import VQCodes
 
@@ -20,8 +21,13 @@ __all__ = [
     "InternalDataSigma",
     "PyramidText",
     "RepaLatents",
+    "ShardDataset",
     "ShardReader",
     "VQCodes",
     "get_data_path",
     "set_data_root",
 ]
+
+
+class IterableDataset:
+    """Not for use. Accelerate takes any `datasets` package for Hugging Face's, and imports this name."""

@@ -1,4 +1,4 @@
-"""Read the `<key>.prompt.safetensors` members that `--pipeline` writes, and batch them as the pipeline does.
+"""Read the `<key>.prompt.safetensors` members that `--pipeline` writes.
 
 A member's metadata has one entry, "padding": JSON that says, for each tensor stored without its padding
 rows, how to batch it. A number pads with zeros to that many rows, "longest" pads to the batch's longest,
@@ -16,7 +16,7 @@ import torch
 
 @dataclass(frozen=True)
 class Prompt:
-    """One caption's tensors, under the names that the pipeline's `__call__` takes."""
+    """One caption's tensors. A pipeline's have the names that its `__call__` takes."""
 
     tensors: dict[str, torch.Tensor]
     padding: dict[str, int | str]
@@ -42,27 +42,3 @@ def load(data: bytes) -> Prompt:
     )  # the library reads it only from disk
     padding = json.loads(header.get("__metadata__", {}).get("padding", "{}"))
     return Prompt(dict(sorted(tensors.items())), padding)
-
-
-def collate(prompts: list[Prompt]) -> dict[str, Any]:
-    """Keyword arguments for the pipeline, with a batch axis."""
-    first = prompts[0]
-    for prompt in prompts:
-        if prompt.shape != first.shape:
-            raise ValueError(f"Prompts of the shapes {first.shape} and {prompt.shape} cannot share a batch")
-    return {
-        name: _batched([prompt.tensors[name] for prompt in prompts], first.padding.get(name))
-        for name in first.tensors
-    }
-
-
-def _batched(tensors: list[torch.Tensor], padding: int | str | None) -> torch.Tensor | list[torch.Tensor]:
-    if padding is None:
-        return torch.stack(tensors)
-    if padding == "list":
-        return tensors
-    rows = max(map(len, tensors)) if padding == "longest" else int(padding)
-    batch = tensors[0].new_zeros(len(tensors), rows, *tensors[0].shape[1:])
-    for number, tensor in enumerate(tensors):
-        batch[number, : len(tensor)] = tensor
-    return batch

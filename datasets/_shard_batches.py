@@ -1,4 +1,4 @@
-"""Read the members of a batch's samples, and make the dict that a trainer takes."""
+"""Read a sample's members into an item, and make the batch that a trainer takes of several items."""
 
 from __future__ import annotations
 
@@ -6,98 +6,139 @@ import codecs
 import io
 import re
 import warnings
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from . import _prompts
 from ._files import reading
+from ._prompts import Prompt
 from ._shard_index import LatentScale
 from ._shard_samples import FEATURES, Member, Sample, opened, read_array, read_bytes
+
+Item = dict[str, Any]
 
 _CLASS_NUMBER = re.compile(rb"\s*-?[0-9]{1,18}\s*")
 
 
-class _Loaded(NamedTuple):
-    sample: Sample
-    caption: str
-    features: dict[str, Any]
-    raw: dict[str, bytes]
-
-
 @dataclass(frozen=True)
-class BatchLoader:
+class SampleLoader:
+    """Reads the samples of one cache."""
+
     root: str
     scale: LatentScale | None
     max_length: int | None
     members: tuple[str, ...]
 
-    def __call__(self, samples: list[Sample], noise: torch.Generator) -> dict[str, Any]:
-        rows = self._load_all(samples)
-        batch: dict[str, Any] = {
-            "key": [row.sample.key for row in rows],
-            "txt": [row.caption for row in rows],
-        }
-        if labels := self._labels(rows):
-            batch["label"] = torch.tensor(labels)
-        batch.update({suffix: [row.raw.get(suffix) for row in rows] for suffix in self.members})
-        if latents := _feature(rows, "latent"):
-            if self.scale is None:
-                raise ValueError(f"{self.root} holds latents, but its index.json has no scaling_factor")
-            mean, std = torch.from_numpy(np.stack(latents)).float().chunk(2, dim=1)
-            batch["latent"] = self.scale.apply(torch.randn(mean.shape, generator=noise).mul_(std).add_(mean))
-        if captions := _feature(rows, "t5"):
-            batch["t5"], batch["mask"] = _padded(captions, self.max_length)
-        if pooled := _feature(rows, "pooled"):
-            batch["pooled"] = torch.from_numpy(np.stack(pooled))
-        if prompts := _feature(rows, "prompt"):
-            batch.update(_prompts.collate(prompts))
-        return batch
+    def load(self, file: io.BufferedReader, sample: Sample) -> tuple[Item, Prompt]:
+        """The item, whose `latent` is still a mean and a std, and apart from it the text features."""
+        stored = sample.members
+        item: Item = {"key": sample.key, "txt": ""}
+        if "txt" in stored and "txt" not in self.members:
+            item["txt"] = _read_caption(file, stored["txt"])
+        if "cls" in stored and _CLASS_NUMBER.fullmatch(label := read_bytes(file, stored["cls"])):
+            item["label"] = int(label)
+        for suffix in self.members:
+            member = stored.get(suffix) or stored.get(suffix.lower())
+            item[suffix] = member and read_bytes(file, member)
+        for suffix, member in stored.items():
+            if suffix == FEATURES["latent"]:
+                item["latent"] = torch.from_numpy(read_array(file, member))
+            elif suffix.endswith(".npy") and suffix not in (*FEATURES.values(), *self.members):
+                item = _read_other(file, member, suffix) | item
+        return item, self._text(file, stored)
 
-    def _load_all(self, samples: list[Sample]) -> list[_Loaded]:
+    def latents(self, posteriors: torch.Tensor, noise: torch.Generator | None) -> torch.Tensor:
+        if self.scale is None:
+            raise ValueError(f"{self.root} holds latents, but its index.json has no scaling_factor")
+        return self.scale.latents_of(posteriors, noise)
+
+    def batch(self, samples: list[Sample], noise: torch.Generator) -> Item:
         """Each shard is opened once, and read from front to back."""
-        rows = {}
+        items: list[Item] = [{}] * len(samples)
         in_disk_order = sorted(enumerate(samples), key=lambda pair: (pair[1].shard.path, pair[1].offset))
         for shard, group in groupby(in_disk_order, key=lambda pair: pair[1].shard):
             with opened(shard) as file:
-                rows.update({place: self._load(file, sample) for place, sample in group})
-        return [rows[place] for place in range(len(samples))]
+                for place, sample in group:
+                    item, text = self.load(file, sample)
+                    items[place] = item | text.tensors
+        self._check_alike(samples, items)
+        batch = collate(items, text.padding)
+        return batch | {"latent": self.latents(batch["latent"], noise)} if "latent" in batch else batch
 
-    def _load(self, file: io.BufferedReader, sample: Sample) -> _Loaded:
-        features = {
-            name: (_read_prompt if name == "prompt" else read_array)(file, member)
-            for name, suffix in FEATURES.items()
-            if (member := sample.members.get(suffix))
-        }
-        raw = {
-            suffix: read_bytes(file, member)
-            for suffix in ("cls", *self.members)
-            if (member := sample.members.get(suffix) or sample.members.get(suffix.lower()))
-        }
-        has_caption = "txt" in sample.members and "txt" not in self.members
-        return _Loaded(
-            sample, _read_caption(file, sample.members["txt"]) if has_caption else "", features, raw
-        )
+    def _text(self, file: io.BufferedReader, stored: dict[str, Member]) -> Prompt:
+        text = Prompt({}, {})
+        if member := stored.get(FEATURES["prompt"]):
+            with reading(member.name):
+                text = _prompts.load(read_bytes(file, member))
+        if member := stored.get(FEATURES["t5"]):
+            t5 = read_array(file, member)
+            text.tensors.update(t5=torch.from_numpy(t5), mask=torch.ones(len(t5), dtype=torch.long))
+            length: int | str = "longest" if self.max_length is None else self.max_length
+            text.padding.update(t5=length, mask=length)
+        if member := stored.get(FEATURES["pooled"]):
+            text.tensors["pooled"] = torch.from_numpy(read_array(file, member))
+        return text
 
-    def _labels(self, rows: list[_Loaded]) -> list[int]:
-        """The class numbers, or [] unless every sample has one."""
-        lacking = [row for row in rows if not _CLASS_NUMBER.fullmatch(row.raw.get("cls", b""))]
-        if lacking and "cls" not in self.members and any("cls" in row.raw for row in rows):
+    def _check_alike(self, samples: list[Sample], items: list[Item]) -> None:
+        for suffix in FEATURES.values():
+            lacking = [sample for sample in samples if suffix not in sample.members]
+            if 0 < len(lacking) < len(samples):
+                raise ValueError(f"{lacking[0].shard.path} has no {lacking[0].key}.{suffix}, unlike others")
+        lacking = [sample for sample, item in zip(samples, items) if "label" not in item]
+        if lacking and "cls" not in self.members and any("cls" in sample.members for sample in samples):
             warnings.warn(
-                f"Some samples in {lacking[0].sample.shard.path} have no number in their .cls, so their "
+                f"Some samples in {lacking[0].shard.path} have no number in their .cls, so their "
                 'batches have no label. members=["cls"] gives those members as they are.',
                 stacklevel=1,
             )
-        return [] if lacking else [int(row.raw["cls"]) for row in rows]
 
 
-def _read_prompt(file: io.BufferedReader, member: Member) -> _prompts.Prompt:
-    with reading(member.name):
-        return _prompts.load(read_bytes(file, member))
+def collate(items: Sequence[Item], padding: Mapping[str, int | str]) -> Item:
+    """A batch with the names that every item has. `padding` is as in `_prompts`."""
+    shared = (name for name in items[0] if all(name in item for item in items))
+    return {name: _batched(name, [item[name] for item in items], padding.get(name)) for name in shared}
+
+
+def _batched(name: str, values: list[Any], padding: int | str | None) -> Any:
+    """Text, bytes, and tensors that do not fit together stay in a list."""
+    if isinstance(values[0], (int, float)):
+        return torch.tensor(values)
+    if padding == "list" or not isinstance(values[0], torch.Tensor):
+        return values
+    if padding is not None:
+        return _padded(values, max(map(len, values)) if padding == "longest" else int(padding))
+    shapes = {value.shape for value in values}
+    if len(shapes) > 1 and name.endswith("latent"):
+        raise ValueError(f"The latents of a batch have the shapes {shapes}. Use a BucketBatchSampler.")
+    return torch.stack(values) if len(shapes) == 1 else values
+
+
+def _padded(tensors: list[torch.Tensor], length: int) -> torch.Tensor:
+    if max(map(len, tensors)) > length:
+        warnings.warn(f"Some captions have more tokens than max_length={length}, and are cut.", stacklevel=1)
+    first = tensors[0]
+    shape = len(tensors), length, *first.shape[1:]
+    # numpy's zeros come from the system, so the memory of the padding is never written.
+    zeros = np.zeros(int(np.prod(shape)) * first.element_size(), np.uint8)
+    batch = torch.from_numpy(zeros).view(first.dtype).view(shape)
+    for row, tensor in zip(batch, tensors):
+        row[: len(tensor)] = tensor[:length]
+    return batch
+
+
+def _read_other(file: io.BufferedReader, member: Member, suffix: str) -> Item:
+    """A .npy that is none of our features may have come with the input, and may hold anything."""
+    try:
+        return {suffix.removesuffix(".npy"): torch.from_numpy(read_array(file, member))}
+    except (ValueError, TypeError):
+        warnings.warn(f'A .{suffix} is not a tensor. members=["{suffix}"] gives its bytes.', stacklevel=1)
+        return {}
 
 
 def _read_caption(file: io.BufferedReader, member: Member) -> str:
@@ -111,23 +152,3 @@ def _read_caption(file: io.BufferedReader, member: Member) -> str:
         f"the caption {member.name} is neither UTF-8 nor UTF-16 with a byte-order mark. "
         'members=["txt"] gives captions as bytes.'
     )
-
-
-def _feature(rows: list[_Loaded], name: str) -> list[Any]:
-    """This feature of every sample, or [] if none has it."""
-    lacking = [row.sample for row in rows if name not in row.features]
-    if 0 < len(lacking) < len(rows):
-        raise ValueError(f"{lacking[0].shard.path} has no {lacking[0].key}.{FEATURES[name]}, unlike others")
-    return [] if lacking else [row.features[name] for row in rows]
-
-
-def _padded(captions: list[np.ndarray], length: int | None) -> tuple[torch.Tensor, torch.Tensor]:
-    tokens = torch.tensor([len(caption) for caption in captions])
-    if length is None:
-        length = int(tokens.max())
-    elif tokens.max() > length:
-        warnings.warn(f"Some captions have more tokens than max_length={length}, and are cut.", stacklevel=1)
-    features = np.zeros((len(captions), length, captions[0].shape[-1]), captions[0].dtype)
-    for row, caption in zip(features, captions):
-        row[: len(caption)] = caption[:length]
-    return torch.from_numpy(features), (torch.arange(length) < tokens[:, None]).long()

@@ -20,24 +20,31 @@ class Shard:
     path: str
     samples: int
     size: int
+    written: int  # the time, in nanoseconds. With the size, it shows that the file has been replaced.
 
 
 @dataclass(frozen=True)
 class LatentScale:
-    """`scale` and `shift` hold one number, or one for each channel after pixel_unshuffle by `patch`."""
+    """`scale` and `shift` are (1, 1, 1), or (C, 1, 1) for the channels after pixel_unshuffle by `patch`."""
 
-    scale: list[float]
-    shift: list[float]
+    scale: torch.Tensor
+    shift: torch.Tensor
     patch: int
 
-    def apply(self, latents: torch.Tensor) -> torch.Tensor:
+    def latents_of(self, posteriors: torch.Tensor, noise: torch.Generator | None) -> torch.Tensor:
+        """Scaled samples from a batch of means and stds. Without `noise`, the scaled means."""
+        mean, std = posteriors.float().chunk(2, dim=1)
+        if noise is None:
+            return self._scaled(mean.clone())
+        return self._scaled(torch.randn(mean.shape, generator=noise).mul_(std).add_(mean))
+
+    def _scaled(self, latents: torch.Tensor) -> torch.Tensor:
         """Scale a batch of images (B, C, h, w) or of clips (B, C, t, h, w). It may be changed in place."""
-        scale, shift = (torch.tensor(values).view(-1, 1, 1) for values in (self.scale, self.shift))
         frames = latents.movedim(1, -3)
         if self.patch == 1:
-            frames.sub_(shift).mul_(scale)
+            frames.sub_(self.shift).mul_(self.scale)
             return latents
-        folded = (pixel_unshuffle(frames, self.patch) - shift) * scale
+        folded = (pixel_unshuffle(frames, self.patch) - self.shift) * self.scale
         return pixel_shuffle(folded, self.patch).movedim(-3, 1).contiguous()
 
 
@@ -53,7 +60,7 @@ def read_index(root: str) -> tuple[list[Shard], LatentScale | None]:
         listed = [(os.path.join(root, shard["name"]), int(shard["samples"])) for shard in index["shards"]]
         scale = None
         if "scaling_factor" in index:
-            factor, shift = _as_list(index["scaling_factor"]), _as_list(index.get("shift_factor") or 0)
+            factor, shift = _column(index["scaling_factor"]), _column(index.get("shift_factor") or 0)
             scale = LatentScale(factor, shift, int(index.get("latent_patch", 1)))
     if not index.get("complete", True):
         warnings.warn(f"{path} is not complete: only the {len(listed)} shards listed are read.", stacklevel=3)
@@ -63,8 +70,9 @@ def read_index(root: str) -> tuple[list[Shard], LatentScale | None]:
 def _shard(path: str, samples: int) -> Shard:
     if not os.path.isfile(path):
         raise FileNotFoundError(f"{path} is missing, but index.json lists it")
-    return Shard(path, samples, os.path.getsize(path))
+    stat = os.stat(path)
+    return Shard(path, samples, stat.st_size, stat.st_mtime_ns)
 
 
-def _as_list(value: float | list[float]) -> list[float]:
-    return [float(number) for number in (value if isinstance(value, list) else [value])]
+def _column(value: float | list[float]) -> torch.Tensor:
+    return torch.tensor(value, dtype=torch.float32).view(-1, 1, 1)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import random
+import warnings
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from itertools import groupby
 from tarfile import BLOCKSIZE
@@ -74,6 +75,31 @@ def shuffled(samples: Iterable[Sample], buffer_size: int, rng: random.Random) ->
             yield buffer.pop(rng.randrange(len(buffer)))
     rng.shuffle(buffer)
     yield from buffer
+
+
+class ClassMixing:
+    """Warns if shuffled neighbours have the same label far more often than two samples taken at random."""
+
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self._counts: Counter[int] = Counter()
+        self._last: int | None = None
+        self._seen = self._equal_neighbours = self._equal_pairs = 0
+
+    def watch(self, labels: list[int]) -> None:
+        for label in labels:
+            self._equal_neighbours += label == self._last
+            self._equal_pairs += self._counts[label]
+            self._counts[label] += 1
+            self._last, self._seen = label, self._seen + 1
+        excess = self._equal_neighbours / self._seen - 2 * self._equal_pairs / self._seen**2
+        if self._root and excess > 0.1 + 3 / self._seen**0.5:  # the second term is room for chance
+            warnings.warn(
+                f"The samples of {self._root} are sorted by class, and the shuffle buffer is too small to "
+                "mix them. Use ShardDataset, or raise shuffle_buffer.",
+                stacklevel=1,
+            )
+            self._root = ""  # once is enough
 
 
 def full_batches(samples: Iterable[Sample], size: int) -> Generator[Batch, None, tuple[int, list[Batch]]]:

@@ -45,7 +45,8 @@ class Sample(NamedTuple):
 def opened(shard: Shard) -> Iterator[io.BufferedReader]:
     """Open the shard's file, and add its path to any error raised while it is open."""
     with reading(shard.path), open(shard.path, "rb") as file:
-        if os.fstat(file.fileno()).st_size != shard.size:
+        stat = os.fstat(file.fileno())
+        if (stat.st_size, stat.st_mtime_ns) != (shard.size, shard.written):
             raise ValueError("it has changed since this reader was made")
         yield file
 
@@ -73,7 +74,7 @@ def samples_from(shard: Shard, file: io.BufferedReader, offset: int) -> Iterator
         for _, suffix, header in headers:
             member = members[suffix] = Member(header.name, header.offset_data, header.size)
             members.setdefault(suffix.lower(), member)
-        if not members.keys().isdisjoint(FEATURES.values()):
+        if any(suffix.endswith(".npy") or suffix == FEATURES["prompt"] for suffix in members):
             latent, prompt = members.get(FEATURES["latent"]), members.get(FEATURES["prompt"])
             shape = latent and _array_form(file, latent)[0], prompt and _prompt_shape(file, prompt)
             yield Sample(shard, key, headers[0][2].offset, members, shape)

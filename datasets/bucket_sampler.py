@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 import numpy as np
-from torch.utils.data import Sampler
+from torch.utils.data import ConcatDataset, Dataset, DistributedSampler, Sampler, Subset
 
-from ._ranks import rank_and_world_size
-from .internal_data_ms import InternalDataMSSigma
+from ._ranks import OnRank
+from .shard_dataset import ShardDataset
 
 _QUIET_LOSS = 0.02  # the share of an epoch that may be left out without a warning
 
 
-class BucketBatchSampler(Sampler[list[int]]):
+class BucketBatchSampler(OnRank, Sampler[list[int]]):
     """Batches of one bucket each, the same number on every rank. Pass it as a DataLoader's `batch_sampler`.
 
+    `dataset` is a ShardDataset or an InternalDataMSSigma, or any ConcatDataset or Subset of them.
     With `drop_last`, each bucket's short batch is dropped, as are batches left over among the ranks.
     Without it, short batches stay, and up to `world_size - 1` batches are repeated to even out the ranks.
     """
 
     def __init__(
         self,
-        dataset: InternalDataMSSigma,
+        dataset: Dataset[Any],
         batch_size: int,
         *,
         shuffle: bool = True,
@@ -34,9 +36,19 @@ class BucketBatchSampler(Sampler[list[int]]):
     ) -> None:
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
-        self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
-        self.rank, self.world_size = rank_and_world_size(rank, world_size)
+        if isinstance(dataset, DistributedSampler):  # Lightning makes the sampler again, around one of these
+            rank, world_size = dataset.rank, dataset.num_replicas
+            shuffle, seed, dataset = dataset.shuffle, dataset.seed, dataset.dataset
+        OnRank.__init__(self, rank, world_size)
+        self.dataset: Any = dataset
+        self.batch_size, self.drop_last = batch_size, drop_last
         self._shuffle, self._seed, self._epoch = shuffle, seed, 0
+        self._cached: tuple[Any, list[np.ndarray]] = (None, [])
+
+    @property
+    def sampler(self) -> BucketBatchSampler:
+        """Lightning calls `set_epoch` on this attribute of a batch sampler."""
+        return self
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. Every rank must use the same seed and epoch."""
@@ -69,10 +81,29 @@ class BucketBatchSampler(Sampler[list[int]]):
         return count // size if self.drop_last else (count + size - 1) // size
 
     def _buckets(self) -> list[np.ndarray]:
-        buckets = [np.asarray(members, np.int64) for members in self.dataset.ratio_index.values()]
-        if sum(map(len, buckets)) != len(self.dataset):
-            raise ValueError(
-                "ratio_index does not list every item. Use this package's InternalDataMSSigma, "
-                "and shrink it only with sample_subset."
-            )
-        return buckets
+        if self._cached[0] is not self.dataset or hasattr(self.dataset, "ratio_index"):  # that may be edited
+            self._cached = self.dataset, list(_by_shape(self.dataset).values())
+        return self._cached[1]
+
+
+def _by_shape(dataset: Any) -> dict[Hashable, np.ndarray]:
+    """The indices of each bucket's items."""
+    if isinstance(dataset, ShardDataset):
+        return dataset.indices_by_shape()
+    if isinstance(dataset, Subset):
+        taken = np.asarray(dataset.indices, np.int64) % len(dataset.dataset)  # type: ignore[arg-type]
+        buckets = _by_shape(dataset.dataset).items()
+        return {shape: np.flatnonzero(np.isin(taken, indices)) for shape, indices in buckets}
+    if isinstance(dataset, ConcatDataset):
+        parts: dict[Hashable, list[np.ndarray]] = {}
+        for part, first in zip(dataset.datasets, [0, *dataset.cumulative_sizes]):
+            for shape, indices in _by_shape(part).items():
+                parts.setdefault(shape, []).append(indices + first)
+        return {shape: np.concatenate(indices) for shape, indices in parts.items()}
+    ratios = getattr(dataset, "ratio_index", {})
+    if sum(map(len, ratios.values())) != len(dataset):
+        raise ValueError(
+            f"This {type(dataset).__name__} has no ratio_index that lists every item. Use a ShardDataset or "
+            "this package's InternalDataMSSigma, and shrink it only with Subset or sample_subset."
+        )
+    return {(id(dataset), ratio): np.asarray(indices, np.int64) for ratio, indices in ratios.items()}

@@ -15,10 +15,10 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ._files import StrPath
-from ._ranks import rank_and_world_size
-from ._shard_batches import BatchLoader
+from ._ranks import OnRank
+from ._shard_batches import SampleLoader
 from ._shard_index import read_index
-from ._shard_order import Survey, full_batches, run_of, shuffled
+from ._shard_order import ClassMixing, Survey, full_batches, run_of, shuffled
 from ._shard_samples import Sample
 
 _QUIET_LOSS = 0.02  # the share of an epoch that may be left out without a warning
@@ -34,13 +34,14 @@ class _Progress:
     noise: str = ""  # the generator's state after them, in hex: a tensor would be slow to send at each step
 
 
-class ShardReader(IterableDataset[dict[str, Any]]):
+class ShardReader(OnRank, IterableDataset[dict[str, Any]]):
     """Yields whole batches, so give it to a DataLoader with `batch_size=None`.
 
     A batch has `key` and `txt` (lists) and, where the shards hold them, `latent` (B, C, h, w) or
     (B, C, t, h, w), sampled and scaled; `label` (B,); `t5` (B, T, D) with `mask` (B, T); `pooled` (B, P); and
-    a pipeline's prompt tensors under their own names. T is `max_length`, or with None the length of the
-    batch's longest caption. Each suffix in `members`, such as "json", adds a list of its bytes.
+    a pipeline's prompt tensors and any other `<name>.npy` under their own names. T is `max_length`, or with
+    None the length of the batch's longest caption. Each suffix in `members`, such as "json", adds a list of
+    its bytes.
 
     The shards are joined into one sequence, and each worker of each rank reads one part of it. Every rank
     yields `len(self)` batches. For that, `drop_last` leaves samples out. Without it, a few batches repeat.
@@ -63,11 +64,11 @@ class ShardReader(IterableDataset[dict[str, Any]]):
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
         self.root = os.path.abspath(root)
-        self.rank, self.world_size = rank_and_world_size(rank, world_size)
+        OnRank.__init__(self, rank, world_size)
         self._batch_size, self._seed = batch_size, seed
         self._shuffle, self._shuffle_buffer = shuffle, shuffle_buffer
         self._shards, scale = read_index(self.root)
-        self._load = BatchLoader(self.root, scale, max_length, tuple(members))
+        self._loader = SampleLoader(self.root, scale, max_length, tuple(members))
         self._samples = sum(shard.samples for shard in self._shards)
         listing = [(os.path.basename(shard.path), shard.samples) for shard in self._shards]
         self._contents = f"{self._samples} samples, checksum {zlib.crc32(ascii(listing).encode()):08x}"
@@ -75,13 +76,13 @@ class ShardReader(IterableDataset[dict[str, Any]]):
         # Shared with the workers, so that persistent workers see set_epoch.
         self._epoch = torch.tensor(0).share_memory_()
         self._read_by_workers = torch.tensor(False).share_memory_()
+        self._epoch_is_used = torch.tensor(False).share_memory_()
         self._progress = _Progress(epoch=0)
         self._resumed: dict[str, Any] | None = None  # a loaded state, until its pass starts
 
         if not self._samples:
             raise ValueError(f"{self.root} has 0 samples: too few for a batch")
         self._survey = None if drop_last else Survey(self._shards, batch_size)
-        self._remainder = self._samples % (batch_size * self.world_size) if drop_last else 0
         batches = f"batch_size={batch_size} and world_size={self.world_size}"
         if not len(self):
             raise ValueError(f"{self.root} has {self._samples} samples: too few for {batches}. {_KEEP_ALL}")
@@ -95,6 +96,7 @@ class ShardReader(IterableDataset[dict[str, Any]]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the order and the noise of the next pass. Every rank must use the same seed and epoch."""
         self._epoch.fill_(epoch)
+        self._epoch_is_used.fill_(False)
         if epoch != self._progress.epoch:
             self._progress, self._resumed = _Progress(int(epoch)), None
 
@@ -114,6 +116,7 @@ class ShardReader(IterableDataset[dict[str, Any]]):
         self._require_same_settings(state)
         self._progress = _Progress(state["epoch"], state["served"], state["noise"])
         self._resumed = dict(state)
+        self._epoch_is_used.fill_(False)
 
     def __len__(self) -> int:
         if self._survey:
@@ -135,8 +138,23 @@ class ShardReader(IterableDataset[dict[str, Any]]):
         self.__dict__.update(attributes)
         self._epoch.share_memory_()
         self._read_by_workers.share_memory_()
+        self._epoch_is_used.share_memory_()
+
+    @property
+    def _remainder(self) -> int:
+        return 0 if self._survey else self._samples % (self._batch_size * self.world_size)
 
     def _pass(self, progress: _Progress) -> Iterator[dict[str, Any]]:
+        if not len(self):  # the ranks may have started after this reader was made
+            raise ValueError(f"{self.root} has too few samples for {self.world_size} ranks. {_KEEP_ALL}")
+        if self._shuffle and _worker_and_count()[0] == 0:
+            if self._epoch_is_used:
+                warnings.warn(
+                    f"This pass over {self.root} repeats the order and the noise of the last one. "
+                    "Call the reader's set_epoch(epoch) before each pass.",
+                    stacklevel=1,
+                )
+            self._epoch_is_used.fill_(True)
         shards, turn = list(self._shards), 0
         rng = random.Random(f"{self._seed}:{progress.epoch}")
         if self._shuffle:
@@ -156,9 +174,12 @@ class ShardReader(IterableDataset[dict[str, Any]]):
             noise.set_state(torch.frombuffer(bytearray.fromhex(progress.noise), dtype=torch.uint8))
         if self._shuffle:
             samples = shuffled(samples, self._shuffle_buffer, rng)
+        mixing = ClassMixing(self.root)
         # The order needs only headers, so batches that were already served are skipped without reading.
         for group in islice(self._batched(samples, len(mine)), progress.served, None):
-            batch = self._load(group, noise)
+            batch = self._loader.batch(group, noise)
+            if self._shuffle and "label" in batch:
+                mixing.watch(batch["label"].tolist())
             progress.served += 1
             progress.noise = noise.get_state().numpy().tobytes().hex()
             yield batch

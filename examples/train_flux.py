@@ -1,4 +1,4 @@
-"""Fine-tune a tiny FLUX for a few steps: captioned photos, through the two scripts, into ShardReader.
+"""Fine-tune a tiny FLUX for a few steps: captioned photos, through the two scripts, into ShardDataset.
 
 python -m examples.train_flux demo_output/flux
 """
@@ -17,7 +17,7 @@ from diffusers import FluxTransformer2DModel
 from torch.nn.functional import mse_loss, pixel_unshuffle
 from torch.utils.data import DataLoader
 
-from datasets import ShardReader
+from datasets import BucketBatchSampler, ShardDataset
 from examples import stand_in_pipelines
 
 HERE = Path(__file__).parent
@@ -31,26 +31,45 @@ def main(
     steps: int = 20,
     batch_size: int = 2,
     learning_rate: float = 3e-3,
+    caption_dropout: float = 0.1,
 ) -> None:
-    """--photos is a folder with a .txt beside each image, and --model a FLUX pipeline."""
+    """--photos is a folder with a .txt beside each image, and --model a FLUX pipeline.
+
+    Each photo is trained on at two sizes: --image-size, and half of it.
+    """
     if model is None:
         print("No --model: training a STAND-IN with random weights.")
         model = str(stand_in_pipelines.pipeline(output / "stand_in", "Flux"))
     photos = photos or captioned_photos(output / "photos")
-    latents, shards = output / "latents", output / "shards"
-    extract("vae_latents", photos, latents, "--vae", model, "--image-size", image_size)
-    extract("text_features", latents, shards, "--pipeline", "--model-path", model)
+    text, null = output / "text", output / "null.pt"
+    extract(
+        "text_features",
+        photos,
+        text,
+        "--model-path",
+        model,
+        "--pipeline",
+        "--no-images",
+        "--null-prompt",
+        null,
+    )
+    sizes = []
+    for size in (image_size, max(16, image_size // 32 * 16)):  # FLUX needs a multiple of 16
+        latents = output / f"latents_{size}"
+        extract("vae_latents", photos, latents, "--vae", model, "--image-size", size)
+        sizes.append(ShardDataset([latents, text], null_prompt=null, caption_dropout=caption_dropout))
+    data = sizes[0] + sizes[1]
 
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     transformer = FluxTransformer2DModel.from_pretrained(model, subfolder="transformer").to(device).train()
     optimizer = torch.optim.AdamW(transformer.parameters(), lr=learning_rate)
-    reader = ShardReader(shards, batch_size)
-    loader = DataLoader(reader, batch_size=None)
+    sampler = BucketBatchSampler(data, batch_size)
+    loader = DataLoader(data, batch_sampler=sampler, collate_fn=sizes[0].collate)
 
     def epochs() -> Iterator[dict]:
         for epoch in count():
-            reader.set_epoch(epoch)
+            sampler.set_epoch(epoch)
             yield from loader
 
     for step, batch in enumerate(islice(epochs(), steps), 1):

@@ -5,7 +5,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
 
 import pytest
 
-from tests import support
+from tests import shard_runs, support
 
 
 def pytest_collection_finish():
@@ -31,3 +31,11 @@ def toy(tmp_path):
     toy = support.Toy(tmp_path)
     yield toy
     toy.kill_all()
+
+
+@pytest.fixture
+def shards(tmp_path, models, monkeypatch):
+    """Three samples make a shard, and paths start from the test's folder."""
+    monkeypatch.setattr("common.shard_sources.SAMPLES_PER_SHARD", 3)
+    monkeypatch.chdir(tmp_path)
+    return shard_runs.Shards(tmp_path, models)

@@ -97,6 +97,15 @@ def visible_files(root):
     return sorted(str(name) for name in names if not any(part.startswith(".") for part in name.parts))
 
 
+def shard_files(*names):
+    """What a folder with these shards lists."""
+    return [
+        ".featcache",
+        *(name + ending for name in names for ending in (".table.npy", ".tar")),
+        "index.json",
+    ]
+
+
 def snapshot(root):
     return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in root.rglob("*")}
 

@@ -108,6 +108,15 @@ def read_shared(path: str | os.PathLike[str]) -> bytes:
             retries -= 1
 
 
+def has_entries(folder: str) -> bool:
+    """False for a folder that is empty or not there, as when its disk is not mounted."""
+    try:
+        with os.scandir(folder) as entries:
+            return any(entries)
+    except OSError:
+        return False
+
+
 def set_aside(path: str) -> str:
     """Rename an output to *.stale, so that it is neither read nor lost."""
     names = (f"{path}.{number}.stale" if number else f"{path}.stale" for number in count())

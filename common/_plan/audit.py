@@ -31,6 +31,7 @@ class Finding(NamedTuple):
     entry: Entry | None = None  # a new one to record: the item is done, under other stamps
     unlinked: bool = False  # whole, but readers cannot find it
     left_out: Sequence[Sequence[str]] = ()  # the name and cause of each sample that a finished output lacks
+    table_fault: str = ""  # of a whole shard's sample table: "missing" or "damaged"
 
 
 _DONE = Finding(State.DONE)
@@ -52,7 +53,7 @@ class Audit:
         cache, count = self._cache, len(self._indices)
         if not cache.entries.lines:
             return
-        workers = min(cache.ranks.cores, 32) if (asked := cache.options.num_workers) is None else asked
+        workers = cache.audit_workers
         size = int(np.clip(count // (8 * max(workers, 1)), 1, 1024))
         chunks = (slice(start, start + size) for start in range(0, count, size))
         with Workers(self._examine_chunk, min(workers, count), "worker that checks the cache") as pool:
@@ -93,6 +94,8 @@ def examine(cache: Cache, item: Item, deep: bool = False) -> Finding:
     try:
         read = data.inputs.stamp(item)
         if (deep or read != entry.input_stamp) and data.inputs.digest(item) != entry.input_digest:
+            if data.inputs.is_unmounted(item):
+                raise BadItem("the folders of its images are empty or not there, as on an unmounted disk")
             return INPUT_CHANGED
         failures = entry.failures
         if entry.left_out and (deep or not failures):
@@ -103,13 +106,15 @@ def examine(cache: Cache, item: Item, deep: bool = False) -> Finding:
         cause = error.strerror if isinstance(error, OSError) else error
         return Finding(State.NO_INPUT, f"the input cannot be read ({cause})")
     unlinked = not cache.store.is_linked(item.key)
+    table_fault = cache.store.table_fault(item, entry.output_digest, deep=deep)
+    done = Finding(State.DONE, "", None, unlinked, failures, table_fault)
     recorded = entry.input_stamp, entry.output_stamp, entry.source, entry.failures
     if (read, written, data.id, failures) == recorded:
-        return Finding(State.DONE, "", None, unlinked, failures) if unlinked or failures else _DONE
+        return done if unlinked or failures or table_fault else _DONE
     entry = entry._replace(
         input_stamp=read, output_stamp=written, source=data.id, input=data.input_name(item), failures=failures
     )
-    return Finding(State.DONE, "", entry, unlinked, failures)
+    return done._replace(entry=entry)
 
 
 def _still_failing(cache: Cache, item: Item) -> list[list[str]]:

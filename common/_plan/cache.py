@@ -28,6 +28,7 @@ class Cache:
 
     def __init__(self, recipe: Recipe, options: Options, ranks: Ranks, code: str) -> None:
         self.recipe, self.options, self.ranks = recipe, options, ranks
+        self.audit_workers = min(ranks.cores, 32) if options.num_workers is None else options.num_workers
         self.store = recipe.layout.open()
         self.data = DataSet(recipe, self.store, [*filter(None, (options.clean_list, options.preview))])
         self.covered = self.data.indices(options.share, options.limit)  # by this job, over all its ranks
@@ -51,6 +52,7 @@ class Cache:
 
     def attach(self, header: Header) -> None:
         self.header, self.journal = header, Journal(self.record_folder, header.generation)
+        self.store.generation = header.generation
         self.store.attach(header.cache_id, self.ranks.stride(self.options.share)[0])
 
     def commit(self, entries: list[Entry]) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._disk.files import has_entries
 from .._disk.identity import hash_text
 from .._messages import NAMES_SHOWN, counted, remarks, some
 from .._record.journal import Entry
@@ -83,13 +84,12 @@ def find_leftovers(cache: Cache) -> list[Leftover]:
             return Kind.OTHERS if is_here else Kind.STRAY
         if os.path.lexists(entry.input):
             return Kind.OTHERS
-        return Kind.STRAY if _has_entries(os.path.dirname(entry.input)) else Kind.OTHERS_UNSEEN
+        return Kind.STRAY if has_entries(os.path.dirname(entry.input)) else Kind.OTHERS_UNSEEN
 
     def judged(entry: Entry) -> Leftover:
         is_valid = entry.output_digest and os.path.exists(cache.store.paths(entry.key)[0])
-        if not is_valid or repeats_an_item(entry):
-            return Leftover(entry.key, Kind.STRAY)
-        return Leftover(entry.key, kind_of(entry), entry.samples)
+        kind = kind_of(entry) if is_valid and not repeats_an_item(entry) else Kind.STRAY
+        return Leftover(entry.key, kind, 0 if kind == Kind.STRAY else entry.samples)
 
     return [judged(recorded.get(key) or Entry(key)) for key in keys]
 
@@ -162,12 +162,4 @@ def _absent(keys: Iterable[str], key_hashes: np.ndarray) -> Iterator[str]:
 def _is_unmounted(path: str) -> bool:
     """Whether the way to an input's folder ends at an empty mount point, or at a link that leads nowhere."""
     nearest = next((folder for folder in Path(path).parents if os.path.lexists(folder)), None)
-    return nearest is not None and not os.path.isdir(os.path.dirname(path)) and not _has_entries(str(nearest))
-
-
-def _has_entries(folder: str) -> bool:
-    try:
-        with os.scandir(folder) as entries:
-            return any(entries)
-    except OSError:
-        return False
+    return nearest is not None and not os.path.isdir(os.path.dirname(path)) and not has_entries(str(nearest))

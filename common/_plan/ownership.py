@@ -5,6 +5,7 @@ A data set's id is a hash of its location. A file `moves/<old>-<new>` in the rec
 
 import os
 from collections.abc import Iterator
+from os.path import basename
 
 import numpy as np
 
@@ -74,6 +75,17 @@ def take_over(cache: Cache) -> Iterator[Entry]:
             "Give each data set its own output. If they are one data set, remove what they would replace, "
             "or pass --overwrite to redo everything."
         )
+
+
+def made_from_other_inputs(cache: Cache, unreadable: np.ndarray, *, others_are_read: bool) -> Iterator[Item]:
+    """Of items whose inputs cannot be read, those whose outputs are another input's, as when rows shift."""
+    entries = cache.journal.newest(set(cache.data.items.key_hashes[unreadable].tolist()))
+    for item in cache.data.items.at(unreadable):
+        before, now = entries[item.key].input, cache.data.input_name(item)
+        # The same name in another folder may be the same file, moved to a disk that is not mounted.
+        may_have_moved = entries[item.key].source != cache.data.id or not others_are_read
+        if before not in ("", now) and not (may_have_moved and basename(before) == basename(now)):
+            yield item
 
 
 def _with_earlier_ids(cache: Cache, source: int) -> set[int]:

@@ -16,6 +16,7 @@ from .._weights.fingerprint import fingerprint, signature
 from ..errors import UsageError, cause_of
 from ..models import ModelFiles
 
+VERSION = "0.2.0"  # of featcache, as in pyproject.toml. A pasted copy has no package to ask.
 FORMAT_VERSION = 2
 # A setting that holds the hash of the script that began the cache again. So no older entry counts.
 BEGUN_AGAIN_BY = "begun_again_by_script"
@@ -125,7 +126,7 @@ class Header:
 
 
 def _versions() -> dict[str, str]:
-    versions = {}
+    versions = {"featcache": VERSION}
     for name in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)

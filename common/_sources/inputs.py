@@ -8,7 +8,7 @@ from io import BufferedReader
 from braceexpand import braceexpand
 
 from .. import folders
-from .._disk import identity
+from .._disk import files, identity
 from ..errors import UsageError
 from .names import is_video
 
@@ -16,6 +16,7 @@ exists = os.path.exists
 is_folder = os.path.isdir
 size = os.path.getsize
 listing = folders.walk
+has_entries = files.has_entries
 read = identity.read_file
 stamp = identity.input_stamp
 digest = identity.input_digest
@@ -60,10 +61,10 @@ def names_in(folder: str, pattern: str) -> list[str]:
 
 def files_under(folder: str) -> Iterator[str]:
     """The visible files, for a message. Skips caches in subfolders, and folders that cannot be listed."""
-    for parent, subfolders, files in os.walk(folder):
+    for parent, subfolders, names in os.walk(folder):
         subfolders[:] = sorted(
             name
             for name in subfolders
             if not name.startswith(".") and not is_folder(os.path.join(parent, name, ".featcache"))
         )
-        yield from (os.path.join(parent, name) for name in sorted(files) if not name.startswith("."))
+        yield from (os.path.join(parent, name) for name in sorted(names) if not name.startswith("."))

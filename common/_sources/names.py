@@ -27,6 +27,11 @@ def is_video(name: str) -> bool:
     return name.lower().endswith(VIDEO_EXTENSIONS)
 
 
+def path_under(folder: str, cell: str) -> str:
+    """The file that a table's cell names. The table may come from Windows."""
+    return posixpath.normpath(posixpath.join(folder, cell.strip().replace("\\", "/")))
+
+
 def sample_key(name: str) -> str:
     """The key for a file's path. WebDataset ends a key at the first dot, and skips a top `__folder__`."""
     return re.sub(r"^_+(?=_[^/]*__/)", "", posixpath.splitext(name)[0].replace(".", "_"))

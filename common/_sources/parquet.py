@@ -1,7 +1,9 @@
 """Parquet files, as Hugging Face's datasets and pandas write them, streamed a page at a time."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import repeat
 from typing import Any
 
 import xxhash
@@ -9,6 +11,7 @@ import xxhash
 from .._messages import size as size_text
 from ..errors import BadItem, UsageError, cause_of
 from . import inputs
+from .names import path_under
 from .samples import TableRow, Wanted, choose_columns
 
 try:
@@ -35,7 +38,7 @@ class ParquetTable:
     """A span is (first row, rows, first row group, rows to skip in it)."""
 
     def __init__(self, path: str, wanted: Wanted) -> None:
-        self.path = path
+        self.path, self._reads_images = path, wanted.images
         self._metadata: Any = None
         with self._opened() as file:
             self._metadata = file.metadata
@@ -45,7 +48,7 @@ class ParquetTable:
         embedded = [name for name, kind in self._types.items() if _is_file(kind)]
         binary = [name for name, kind in self._types.items() if _holds_bytes(kind)]
         self.columns = choose_columns(path, list(self._types), wanted, self._example, embedded, binary)
-        self._embeds = self.columns.image in embedded
+        self.embeds = self.columns.image in embedded
 
     def spans(self, size: int) -> Iterator[tuple[int, ...]]:
         """Whole row groups, with at least `size` rows in all. Only a large group without images is cut."""
@@ -53,7 +56,7 @@ class ParquetTable:
         start = 0, 0
         for group in range(self._metadata.num_row_groups):
             rows = self._metadata.row_group(group).num_rows
-            step = max(size, rows if self._embeds else -(-rows // _MOST_CUTS))
+            step = max(size, rows if self.embeds else -(-rows // _MOST_CUTS))
             for skip in range(0, rows, step):
                 start = start if count else (group, skip)
                 count += min(step, rows - skip)
@@ -66,7 +69,9 @@ class ParquetTable:
     def rows(self, span: tuple[int, ...]) -> Iterator[TableRow]:
         _, count, _, skip = span
         names = [name for name in self._types if name not in self.columns.unread]
-        for batch in self._batches(self._groups(span), names, 16 if self._embeds else 1024):
+        if self.embeds and not self._reads_images and not self.may_name_files(span):
+            names.remove(self.columns.image)
+        for batch in self._batches(self._groups(span), names, 16 if self.embeds else 1024):
             part = batch.slice(min(skip, len(batch)), count)
             skip, count = max(0, skip - len(batch)), count - len(part)
             yield from _as_rows(part)
@@ -76,14 +81,20 @@ class ParquetTable:
 
     def may_name_files(self, span: tuple[int, ...]) -> bool:
         """Where Hugging Face leaves out an image's bytes, it stores the path of its file."""
-        if not self._embeds:
+        if not self.embeds:
             return bool(self.columns.image)
         chunks = (chunk for name, chunk in self._chunks(span) if name == f"{self.columns.image}.bytes")
-        return any(not chunk.is_stats_set or chunk.statistics.null_count != 0 for chunk in chunks)
+        if any(not chunk.is_stats_set or chunk.statistics.null_count != 0 for chunk in chunks):
+            return True
+        # Others write empty bytes, which the footer does not count. Then the file is there.
+        column, folder = f"{self.columns.image}.path", os.path.dirname(self.path)
+        batches = self._batches(self._groups(span), [column], 1024) if column in self._column_paths else ()
+        cells = (row[self.columns.image] for one in batches for row in _as_rows(one) if isinstance(row, dict))
+        return any(inputs.exists(path_under(folder, cell["path"])) for cell in cells if cell["path"])
 
     def stored_hash(self, span: tuple[int, ...]) -> int | None:
         """Hash embedded images as they are stored, which is quicker than decoding the rows."""
-        if not self._embeds:
+        if not self.embeds:
             return None
         hasher = xxhash.xxh3_64()
         with inputs.open_file(self.path) as file:
@@ -95,6 +106,13 @@ class ParquetTable:
                     hasher.update(block)
                     left -= len(block)
         return hasher.intdigest()
+
+    def image_hashes(self, span: tuple[int, ...]) -> Iterator[int]:
+        if not (self.embeds and self._reads_images):
+            yield from repeat(0)
+        for group in self._groups(span):
+            if rows := self._metadata.row_group(group).num_rows:
+                yield from repeat(self.stored_hash((0, rows, group, 0)) or 0, rows)
 
     def _groups(self, span: tuple[int, ...]) -> Iterator[int]:
         _, count, group, skip = span

@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from .._disk.identity import MAX_INPUT_BYTES, combine
+from .._disk.identity import MAX_INPUT_BYTES, combine, hash_bytes
 from .._tasks import FilePart
 from ..errors import BadItem, UsageError
 from ..folders import IMAGE_EXTENSIONS
-from ..items import Packed
+from ..items import Packed, RowId
 from . import inputs
 from .names import VIDEO_EXTENSIONS, extension, is_video, listed
 
@@ -21,6 +21,7 @@ CAPTION_TOO_LONG = "its caption is larger than the limit of 1 MiB"
 NO_IMAGES = "none"  # as --image-column: read only the captions of a table
 
 _LARGE_BYTES = 16 << 10
+_MEDIA = IMAGE_EXTENSIONS + VIDEO_EXTENSIONS
 
 
 class Wanted(NamedTuple):
@@ -30,6 +31,12 @@ class Wanted(NamedTuple):
     caption_column: str = ""
     prompts: bool = False
     videos: bool = False
+    images: bool = True  # False: images and videos are neither read nor kept
+    caption: str | None = None  # for each sample that has none
+
+    @property
+    def needs_captions(self) -> bool:
+        return self.prompts and self.caption is None
 
     @property
     def extensions(self) -> tuple[str, ...]:
@@ -92,12 +99,18 @@ def image_and_caption(
     )
 
 
-def pack(key: str, files: Sequence[SampleFile], wanted: Wanted) -> Packed:
-    """Read a sample's files in their order, or raise BadItem. Its caption becomes the member "txt"."""
+def pack(key: str, files: Sequence[SampleFile], wanted: Wanted, tar: str = "") -> Packed:
+    """Read a sample's files in their order, or raise BadItem. Its caption becomes the member "txt".
+
+    `tar` names the tar that holds them, if one does.
+    """
     by_suffix = {file.suffix: file for file in files}
     if len(by_suffix) < len(files):
         raise BadItem(f"two samples have this key (its members: {listed([file.suffix for file in files])})")
     image, caption = image_and_caption(tuple(by_suffix), wanted)
+    if not wanted.images:
+        others = (file for file in files if not f".{file.suffix}".endswith(_MEDIA) and file.suffix != image)
+        by_suffix, image = {file.suffix: file for file in others}, ""
     if video_path := by_suffix[image].path if f".{image}" in VIDEO_EXTENSIONS else "":
         del by_suffix[image]  # the decoder reads only the part that it needs
     if caption and by_suffix[caption].size > MAX_CAPTION_BYTES:
@@ -107,9 +120,18 @@ def pack(key: str, files: Sequence[SampleFile], wanted: Wanted) -> Packed:
     members = Members({suffix: file.read() for suffix, file in by_suffix.items()})
     large = (file for file in by_suffix.values() if file.size >= _LARGE_BYTES)
     members.parts = {file.suffix: (members[file.suffix], file.part) for file in large if file.part}
-    if caption or wanted.caption_column:
+    row_id = _row_in_tar(combine(tar, key), files, members, wanted) if tar else None
+    if caption or wanted.caption_column or wanted.caption is not None:
         members["txt"] = members[caption] if caption else caption_in_json(members, wanted)
-    return Packed(key, members, image, video_path)
+    return Packed(key, members, image, video_path, row_id=row_id)
+
+
+def _row_in_tar(place: int, files: Sequence[SampleFile], members: Members, wanted: Wanted) -> RowId:
+    """The sizes of the images count as cells, since they are known without reading."""
+    hashes = {suffix: hash_bytes(data) for suffix, data in members.items()}
+    texts = [hashes[suffix] for suffix in hashes if suffix.endswith(("txt", "json", "cls", *CAPTION_NAMES))]
+    cells = combine(*((file.suffix, file.size) for file in files), *texts)
+    return RowId(place, cells, combine(*hashes.values()) if wanted.images else 0, key_column=0)
 
 
 def with_members(packed: Packed, added: dict[str, bytes]) -> Packed:
@@ -122,6 +144,10 @@ def caption_in_json(members: Mapping[str, bytes], wanted: Wanted) -> bytes:
     """The caption of a sample that has no file for it."""
     fields = json_fields(members)
     found = [name for name in fields if name.lower() in wanted.caption_names]
+    if wanted.caption is not None and all(fields[name] is None for name in found):
+        is_unclear = not wanted.caption_column and any(s.endswith((".txt", *CAPTION_NAMES)) for s in members)
+        if not is_unclear:
+            return b""
     if len(found) != 1:
         caption = f'the caption "{wanted.caption_column}"' if wanted.caption_column else "a .txt caption"
         within = f"; fields of its .json: {listed(fields)}" if fields else ""
@@ -223,7 +249,7 @@ def choose_columns(
         images = list(embedded) or called("file_name") or list(filter(holds_paths, others))
     image_flag = "" if wanted.image_column == NO_IMAGES else wanted.image_column
     image = only(images, "image", image_flag, required=not wanted.prompts)
-    caption = only(captions, "caption", wanted.caption_column, required=wanted.prompts)
+    caption = only(captions, "caption", wanted.caption_column, required=wanted.needs_captions)
     label = next((name for name in called("label") if whole_number(example(name)) is not None), "")
     videos = "video" in image.lower() if image in embedded else bool(image) and is_video(str(example(image)))
     return Columns(image, caption, label, tuple(name for name in binary if name != image), videos)

@@ -4,16 +4,40 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from .._disk.identity import MAX_INPUT_BYTES, Identity
+from .._disk.identity import MAX_INPUT_BYTES, Identity, combine, hash_bytes, hash_text
 from .._tasks import FilePart, Inputs, Kept, Task
 from ..errors import BadItem, cause_of
-from ..items import Item, Packed, Unpacker
-from . import inputs, samples, tars, trees
+from ..items import Item, Packed, RowId, Unpacker
+from . import inputs, samples, tables, tars, trees
 from .names import listed
 
-_TEXT_FEATURES = ("t5.npy", "pooled.npy", "prompt.safetensors")
+
+class CaptionUnpacker(NamedTuple):
+    """Another unpacker's samples, for --caption and --no-images."""
+
+    source: Unpacker
+    wanted: samples.Wanted
+
+    def unpack(self, shard: Item) -> Iterator[Packed]:
+        for packed in self.source.unpack(shard):
+            own = packed.members.get("txt", b"")
+            if self.wanted.caption is None or own.decode(samples.encoding_of(own), "replace").strip():
+                yield packed
+            else:
+                packed = samples.with_members(packed, {"txt": os.fsencode(self.wanted.caption)})
+                yield packed._replace(note="Samples without a caption, which got --caption")
+
+    def stamp(self, shard: Item) -> int:
+        return combine(self.source.stamp(shard), self.wanted.images, repr(self.wanted.caption))
+
+    def digest(self, shard: Item) -> int:
+        """Without images it covers just what is read, so another photo changes nothing."""
+        if self.wanted.images:
+            return combine(self.source.digest(shard), self.wanted.caption)
+        read = ((each.key, each.row_id or (), each.members) for each in self.unpack(shard))
+        return combine(*(combine(key, *row, *own, *map(hash_bytes, own.values())) for key, row, own in read))
 
 
 class ShardInputs(Inputs):
@@ -39,6 +63,12 @@ class ShardInputs(Inputs):
     def digest(self, item: Item) -> int:
         with self._lock:
             return self._unpacker(item).digest(item) if item.path else super().digest(item)
+
+    def is_unmounted(self, item: Item) -> bool:
+        unpacker = self._given
+        if isinstance(unpacker, CaptionUnpacker) and unpacker.wanted.images:
+            unpacker = unpacker.source
+        return bool(item.path) and isinstance(unpacker, tables.TableUnpacker) and unpacker.is_unmounted(item)
 
     def identity(self, item: Item, when_read: Identity) -> Identity:
         now = Identity(self.digest(item), self.stamp(item))
@@ -75,6 +105,8 @@ class ShardInputs(Inputs):
                 item, data, kept = split(shard, packed, self._reads)
                 held = self._waiting_bytes + sum(map(len, kept.values()))
                 task = Task(item, shard.key, None, position, packed.key, data, kept, held, identity)
+                task.row_id = packed.row_id or RowId(hash_text(packed.key), hash_text(packed.key))
+                task.note = packed.note
             if task is None:
                 raise BadItem("it holds no samples")
         except (BadItem, OSError) as error:
@@ -120,8 +152,6 @@ def _take_caption(packed: Packed, kept: dict[str, Kept]) -> str:
             kept[packed.image] = video = FilePart(packed.path, 0, file.seek(0, os.SEEK_END))
         if video.size > MAX_INPUT_BYTES:
             raise BadItem("the file is larger than the limit of 1 GiB")
-    for suffix in _TEXT_FEATURES:  # they are another model's
-        kept.pop(suffix, None)
     return text
 
 

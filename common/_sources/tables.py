@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, Protocol
 import xxhash
 from PIL import Image
 
-from .._disk.identity import combine
+from .._disk.identity import combine, hash_text
 from .._messages import counted, remarks, some
 from ..errors import BadItem, UsageError, cause_of
-from ..items import Item, Packed
+from ..items import Item, Packed, RowId
 from . import inputs, samples, text_tables, trees
-from .names import extension, report_unread, sample_key, stem, warn_of_splits
+from .names import extension, path_under, report_unread, sample_key, stem, warn_of_splits
 from .samples import Columns, NoSuchColumn, SampleFile, TableRow, Wanted
 
 _CAPTIONS_ALONE = f" (--image-column {samples.NO_IMAGES} reads the captions alone)"
@@ -34,6 +34,7 @@ class Table(Protocol):
 
     path: str
     columns: Columns
+    embeds: bool  # whether the image column holds the images themselves
 
     def spans(self, size: int) -> Iterator[tuple[int, ...]]: ...
 
@@ -44,6 +45,9 @@ class Table(Protocol):
 
     def stored_hash(self, span: tuple[int, ...]) -> int | None:
         """A hash of these rows' bytes, where that is quicker than reading the rows."""
+
+    def image_hashes(self, span: tuple[int, ...]) -> Iterator[int]:
+        """For each row, a hash that covers its embedded images in every column. 0 if none are read."""
 
 
 # From tables to shards
@@ -56,7 +60,7 @@ def items(paths: list[str], wanted: Wanted, size: int) -> list[Item]:
         spans: list[tuple[int, ...]] = [()]  # a file that cannot be opened fails as one shard
         with suppress(BadItem, OSError):
             table, spans = _cut(path, wanted, size)
-            advice = _CAPTIONS_ALONE if wanted.prompts and table.columns.image else ""
+            advice = _CAPTIONS_ALONE if wanted.prompts and wanted.images and table.columns.image else ""
             first_paths.setdefault(f"{table.columns}{advice}", path)
         if not spans:
             remarks.append(f"{path} has no rows.")
@@ -88,7 +92,9 @@ def metadata_items(root: str, listing: trees.Listing, wanted: Wanted, size: int)
                 unread.difference_update(file[len(root) + 1 :] for file in _named_files(table, span[1:]))
                 found.append(Item(f"{len(found):05d}.tar", root, members=(name,), span=span))
         except NoSuchColumn as error:
-            if not has_caption_files and (wanted.prompts or wanted.image_column or wanted.caption_column):
+            if not has_caption_files and (
+                wanted.needs_captions or wanted.image_column or wanted.caption_column
+            ):
                 raise
             remarks.append(f"Warning: {error} The folder is read without its tables.")
             return []
@@ -131,18 +137,23 @@ class TableUnpacker(NamedTuple):
         table, span = self._table_and_span(shard)
         folder = shard.path if shard.members else os.path.dirname(shard.path)
         keys: set[str] = set()
-        for number, row in enumerate(table.rows(span), span[0]):
-            key = f"{stem(table.path).replace('.', '_')}_{number:09d}"
+        table_name = shard.members[0] if shard.members else stem(table.path)
+        rows = zip(table.rows(span), table.image_hashes(span), strict=False)
+        for number, (row, images) in enumerate(rows, span[0]):
+            key, key_column = f"{stem(table.path).replace('.', '_')}_{number:09d}", 0
             try:
                 if isinstance(row, BadItem):
                     raise row
                 name, data = _image_cell(table, row)
                 if name and (path := _path_of(table, name)).startswith(f"{folder}/"):
-                    key = sample_key(path[len(folder) + 1 :])
+                    key, key_column = sample_key(path[len(folder) + 1 :]), hash_text(table.columns.image)
                     while key in keys:  # an image may have several rows
                         key = f"{key}_{number}"
                     keys.add(key)
-                image = self._packed_image(key, table, row, name, data)
+                cells = [pair for pair in row.items() if not table.embeds or pair[0] != table.columns.image]
+                content = hash_text(json.dumps(cells, default=str))
+                row_id = RowId(combine(table_name, number), content, images, key_column)
+                image = self._packed_image(key, table, row, name, data)._replace(row_id=row_id)
                 yield samples.with_members(image, self._other_members(row, table.columns))
             except (BadItem, OSError) as error:
                 yield Packed(key, {}, problem=cause_of(error))
@@ -164,6 +175,11 @@ class TableUnpacker(NamedTuple):
         images = map(inputs.content_hash, _named_files(table, span))
         return combine(rows, table.columns.identity, span[0], *shard.members, *images)
 
+    def is_unmounted(self, shard: Item) -> bool:
+        """Whether the rows name image files, and none of their folders can be seen."""
+        folders = set(map(os.path.dirname, _named_files(*self._table_and_span(shard))))
+        return bool(folders) and not any(map(inputs.has_entries, folders))
+
     def _table_and_span(self, shard: Item) -> tuple[Table, tuple[int, ...]]:
         version = inputs.version(shard.files[0])
         if shard.span and version != shard.span[0]:
@@ -174,12 +190,14 @@ class TableUnpacker(NamedTuple):
         return table, shard.span[1:]
 
     def _packed_image(self, key: str, table: Table, row: dict[str, Any], name: str, data: bytes) -> Packed:
+        if name and ("://" in name or not name.lower().endswith(self.wanted.extensions)):
+            raise BadItem(f'its "{table.columns.image}" is {name[:200]}, not the path of an image file')
+        if not self.wanted.images and (name or table.embeds):
+            return Packed(key, {})
         if data:
             suffix = self._embedded_suffix(row[table.columns.image], data)
             return Packed(key, {suffix: data}, suffix)
         if name:
-            if "://" in name or not name.lower().endswith(self.wanted.extensions):
-                raise BadItem(f'its "{table.columns.image}" is {name[:200]}, not the path of an image file')
             return samples.pack(
                 key, [SampleFile.at(_path_of(table, name))], Wanted(videos=self.wanted.videos)
             )
@@ -201,7 +219,7 @@ class TableUnpacker(NamedTuple):
         members = {}
         if (caption := row.get(columns.caption) if columns.caption else None) is not None:
             members["txt"] = samples.caption_bytes(caption, columns.caption)
-        elif self.wanted.prompts:
+        elif self.wanted.needs_captions:
             raise BadItem(f'its caption "{columns.caption}" is missing')
         if columns.label:
             if (label := samples.whole_number(value := row.get(columns.label))) is None:
@@ -241,11 +259,11 @@ def _image_cell(table: Table, row: dict[str, Any]) -> tuple[str, bytes]:
         return "", cell or b""
     with suppress(UnicodeError):
         if isinstance(cell, str) and b"\0" not in os.fsencode(cell):
-            return cell.strip().replace("\\", "/"), b""
+            return cell.strip(), b""
     raise BadItem(
         f'its "{table.columns.image}" is {json.dumps(cell, default=str)[:40]}, not an image or a path'
     )
 
 
 def _path_of(table: Table, name: str) -> str:
-    return os.path.normpath(os.path.join(os.path.dirname(table.path), name))
+    return path_under(os.path.dirname(table.path), name)

@@ -118,7 +118,9 @@ def facts(paths: list[str]) -> dict[str, Any]:
 
 
 def lacks_labels(cache: str) -> bool:
-    """Whether a cache holds samples from class folders without their labels, as older caches do."""
+    """Whether an older featcache began this cache, and stored samples of class folders without labels."""
+    if "featcache" in _record_of(cache).get("libraries", ()):
+        return False
     for name in inputs.names_in(cache, "[0-9]*.tar"):
         with suppress(BadItem, OSError), _opened(f"{cache}/{name}") as file:
             for key, headers in groupby(_headers(file), key=lambda header: header.key):
@@ -132,11 +134,15 @@ def _indexes(paths: list[str]) -> dict[str, dict[str, Any]]:
 
 def _recorded_models(folder: str) -> dict[str, str]:
     """For an older index, which has no `made_from`."""
-    try:
-        with inputs.open_file(f"{folder}/{_RECORD}") as file:
-            return {role: model["fingerprint"] for role, model in json.load(file)["models"].items()}
-    except (OSError, ValueError, TypeError, KeyError, AttributeError):
-        return {}
+    with suppress(TypeError, KeyError, AttributeError):
+        return {role: model["fingerprint"] for role, model in _record_of(folder)["models"].items()}
+    return {}
+
+
+def _record_of(folder: str) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError), inputs.open_file(f"{folder}/{_RECORD}") as file:
+        return dict(json.load(file))
+    return {}
 
 
 # Reading a tar
@@ -160,7 +166,7 @@ class TarUnpacker(NamedTuple):
             for key, group in groupby(headers, key=lambda header: header.key):
                 files = [_sample_file(shard.path, file, header) for header in group]
                 try:
-                    yield pack(key, files, self.wanted)
+                    yield pack(key, files, self.wanted, shard.key)
                 except BadItem as error:
                     yield Packed(key, {}, problem=str(error))
 

@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, TextIO
 
 from .._messages import remarks
@@ -48,6 +48,8 @@ class PromptList:
     A span is (first row, rows, position in the file, line number there).
     """
 
+    embeds = False
+
     def __init__(self, path: str, wanted: Wanted) -> None:
         self.path = path
         with self._lines(0, 0) as lines:
@@ -84,6 +86,9 @@ class PromptList:
 
     def stored_hash(self, span: tuple[int, ...]) -> int | None:
         return None
+
+    def image_hashes(self, span: tuple[int, ...]) -> Iterator[int]:
+        return repeat(0)
 
     def _header(self, lines: _Lines, wanted: Wanted) -> list[str]:
         return ["prompt"]

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from .._disk.identity import combine
 from .._messages import remarks, some
 from ..errors import BadItem, UsageError, cause_of
-from ..items import Item, Packed
+from ..items import Item, Packed, RowId
 from . import inputs
 from .names import extension, is_video, report_unread, sample_key, splits_among, warn_of_splits
 from .samples import VIDEO_WEIGHT, SampleFile, Wanted, image_and_caption, json_fields, pack, with_members
@@ -101,7 +101,7 @@ def _paired(names: list[str], wanted: Wanted, unread: list[str]) -> Iterator[lis
         # Of 1.TXT and 1.txt, the lower case comes last and is taken.
         beside = {extension(one)[1:]: one for one in by_stem[posixpath.splitext(name)[0]] if one not in used}
         _, caption = image_and_caption(tuple(beside), wanted, _CAPTION_SUFFIXES)
-        if wanted.prompts and is_video(name) and not caption:
+        if wanted.needs_captions and is_video(name) and not caption:
             continue  # a stray video among photographs
         # A video and its thumbnail are one sample.
         media = filter(beside.get, image_suffixes)
@@ -258,6 +258,9 @@ class TreeUnpacker(NamedTuple):
             names = list(group)
             try:
                 packed = pack(key, [file for name in names for file in tree.files(name)], self.wanted)
+                if isinstance(tree, ZipTree):  # several zips may have the same keys
+                    place = combine(os.path.basename(shard.path), key)
+                    packed = packed._replace(row_id=RowId(place, place))
                 yield self.labels.added_to(packed, names[0]) if self.labels else packed
             except tree.sample_errors as error:
                 yield Packed(key, {}, problem=cause_of(error))

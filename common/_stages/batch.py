@@ -79,7 +79,10 @@ def _torch_type(array: np.ndarray) -> torch.dtype:
 
 
 def batches(samples: Iterable[tuple[Task, Sample]], size: BatchSize, pin: bool) -> Iterator[Batch]:
-    """A full batch stays open until a new sample comes, so that repeats can join it."""
+    """A full batch stays open until a new sample comes, so that repeats can join it.
+
+    A sample without arrays joins no batch. It is counted, as it waits in a writer for the samples before it.
+    """
     filling: dict[tuple, _Filling] = {}
     clock, last = 0, ()
     for task, sample in samples:
@@ -91,13 +94,14 @@ def batches(samples: Iterable[tuple[Task, Sample]], size: BatchSize, pin: bool) 
             and (shapes != last or task.content_hash not in filling[last].tasks)
         ):
             yield filling.pop(last).batch()
-        if shapes not in filling:
+        if shapes and shapes not in filling:
             while filling and sum(each.bytes for each in filling.values()) > _MOST_FILLING_BYTES:
                 yield filling.pop(next(iter(filling))).batch()
             filling[shapes] = _Filling(sample, size, clock, pin)
-        filling[shapes].add(task, sample)
-        last, oldest = shapes, next(iter(filling))
-        if clock - filling[oldest].opened >= _PATIENCE:
+        if shapes:
+            filling[shapes].add(task, sample)
+        last, oldest = shapes, next(iter(filling), ())
+        if oldest and clock - filling[oldest].opened >= _PATIENCE:
             yield filling.pop(oldest).batch()
     for each in filling.values():
         yield each.batch()

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
+from .._plan.cache import Cache
 from .._tasks import Task
-from .._workers import Parcel, Slot, WorkerDied, Workers
+from .._workers import Blob, Parcel, Slot, WorkerDied, Workers
 from ..errors import RunError
 from ..items import Sample
-from ..recipe import Recipe
 
 _CHUNK_BYTES = 8 << 20  # of samples in one call to a worker
 _MOST_IMAGES, _MOST_CAPTIONS = 32, 128  # in one call
@@ -20,12 +20,12 @@ def make_slots(workers: int, sample_bytes: int, input_bytes: int) -> list[Slot]:
 
 
 class Decoders(Workers):
-    """The workers that run a recipe's `prepare`."""
+    """The workers that run a recipe's `prepare`. A sample whose features are reused loses its arrays."""
 
-    def __init__(self, recipe: Recipe, count: int, slots: list[Slot]) -> None:
+    def __init__(self, cache: Cache, count: int, slots: list[Slot]) -> None:
         super().__init__(self._prepare_chunk, min(count, len(slots)), "decode worker")
-        self._prepare, self._slots = recipe.prepare, slots
-        self._largest = recipe.sample_bytes  # of the samples so far
+        self._prepare, self._reusable, self._slots = cache.recipe.prepare, cache.store.reusable, slots
+        self._largest = cache.recipe.sample_bytes  # of the samples so far
 
     def chunk_size(self) -> int:
         """How many samples suit one call."""
@@ -53,6 +53,10 @@ class Decoders(Workers):
         """Runs in a worker."""
         slot, results = self._slots[chunk[0]], []
         for task in slot.unpack(chunk[1]):
-            results.append((task, task.prepared(self._prepare)))
+            sample = task.prepared(self._prepare)
+            if not isinstance(sample, str) and (found := self._reusable(task)):
+                task.reused, sample.arrays = {suffix: Blob(data) for suffix, data in found.items()}, {}
+                task.held_bytes += sum(map(len, found.values()))
+            results.append((task, sample))
             task.data = None
         return slot.pack(results)

@@ -1,6 +1,7 @@
 """Computing stored outputs again, to learn whether this run would write the same.
 
 That is asked of outputs that have no record, such as an original script's, and after a script is edited.
+A finished shard that lacks its sample table is read again too, but needs no model.
 """
 
 import heapq
@@ -8,20 +9,26 @@ import os
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from .. import atomic
 from .._disk import files
 from .._disk.identity import output_digest, output_stamp
-from .._messages import log
+from .._messages import counted, log
 from .._plan.audit import State, examine
 from .._plan.cache import Cache
 from .._stores.files import Contents, FileStore, Sink, Written
+from .._stores.sample_table import path_of
+from .._stores.shards import ShardStore
 from .._tasks import Task
+from .._workers import Workers
 from ..errors import UsageError, cause_of
 from ..items import Item, Sample, Tensors
 from .batch import batches
@@ -88,6 +95,29 @@ def why_not_adopted(cache: Cache, encoder: Encoder) -> str:
     return differences[0] if 2 * len(differences) > len(samples) else ""
 
 
+def add_tables(cache: Cache, shards: list[Item]) -> Iterator[str]:
+    """Write the sample tables of finished shards, from their inputs. Gives the keys of those that got one."""
+
+    def prepared(shard: Item) -> Iterator[tuple[Task, Contents]]:
+        for task, stored in cache.finished_samples(shard):
+            task.prepared(cache.recipe.prepare)
+            yield task, stored
+
+    def add(shard: Item) -> bool:
+        entry, table = cache.entries.get(shard.key), None
+        assert entry and isinstance(cache.store, ShardStore)
+        with suppress(Exception):  # a damaged tar can raise anything; --check names it
+            table = cache.store.table_for(shard.key, prepared(shard), entry.output_digest)
+        if not table or examine(cache, shard).state != State.DONE:  # the input may have changed meanwhile
+            return False
+        atomic.write(Path(path_of(cache.store.paths(shard.key)[0])), table)
+        return True
+
+    log.info(f"Reading the inputs of {counted(len(shards), 'finished shard')}, to add their sample tables.")
+    with Workers(add, count := min(cache.audit_workers, len(shards)), "worker that adds tables") as pool:
+        yield from (shard.key for shard, added in pool.map(shards, ahead=4 * count) if added)
+
+
 def compare_edited_script(cache: Cache, model: Model) -> bool:
     """True if a few finished samples come out the same, False if the cache may begin again. Or it refuses."""
     changed = f"The script or common/ has changed since {cache.store.root} was begun, and"
@@ -129,13 +159,13 @@ def _some_finished(cache: Cache, indices: np.ndarray) -> dict[Task, Contents]:
 def _would_lose_outputs(cache: Cache) -> bool:
     """Whether any output counts that this job cannot redo. --overwrite gives up only its own data set's."""
     items, entries = cache.data.items, cache.entries
-    counted = entries.key_hashes[entries.counted(entries.key_hashes)]
-    if (entries.column("source", counted) != np.uint64(cache.data.id)).any():
+    valid = entries.key_hashes[entries.counted(entries.key_hashes)]
+    if (entries.column("source", valid) != np.uint64(cache.data.id)).any():
         return True
     if cache.options.overwrite:
         return False
-    covered = items.at(cache.covered[np.isin(items.key_hashes[cache.covered], counted)])
-    return sum(examine(cache, item).state != State.NO_INPUT for item in covered) < len(counted)
+    covered = items.at(cache.covered[np.isin(items.key_hashes[cache.covered], valid)])
+    return sum(examine(cache, item).state != State.NO_INPUT for item in covered) < len(valid)
 
 
 class _Differs(Exception):

@@ -15,7 +15,7 @@ from .._tally import Failures, Tally
 from .._tasks import Task
 from ..items import Sample
 from .batch import Ahead, batches
-from .encode import Encoder, InFlight
+from .encode import Encoder, Feature, InFlight
 from .model import Model
 from .prepare import Decoders, make_slots
 from .read import READ_BYTES, Readers
@@ -51,7 +51,7 @@ def work_through(to_do: np.ndarray, cache: Cache, model: Model, tally: Tally, fa
     # The workers are forked before the model is loaded, so that none keeps a copy of it alive.
     with (
         Readers(cache.data, to_do, slots, at_once, fork=workers > 0) as readers,
-        Decoders(recipe, workers, slots) as decoders,
+        Decoders(cache, workers, slots) as decoders,
         Writers(cache, writer_count, tally, failures) as writers,
     ):
         encoder = model.encoder(dtype)
@@ -76,13 +76,16 @@ def work_through(to_do: np.ndarray, cache: Cache, model: Model, tally: Tally, fa
 def _usable(
     prepared: Iterable[tuple[Task, Sample | str]], writers: Writers, tally: Tally
 ) -> Iterator[tuple[Task, Sample]]:
-    """The samples for the model. A task that has failed goes straight to the writers."""
+    """The samples for the model. A task that has failed, or needs no model, goes straight to the writers."""
     for task, sample in prepared:
         if isinstance(sample, str):
             writers.write([(task, sample)])
             continue
-        for note in sample.notes:
+        for note in filter(None, (*sample.notes, task.note)):
             tally.note(note, [task.item.path or task.item.name])
+        if task.reused:
+            writers.write([(task, Feature([], ()))])
+            tally.encoded += 1
         yield task, sample
 
 

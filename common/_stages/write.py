@@ -77,7 +77,7 @@ class Writers:
             if isinstance(feature, str):
                 self._report(task.item, feature)
             else:
-                sizes[group] += feature.size + sum(map(len, task.kept.values()))
+                sizes[group] += feature.size + task.member_bytes
             if len(chunks[group]) >= _CHUNK_TASKS or sizes[group] >= CHUNK_BYTES:
                 self._submit(group, chunks.pop(group), sizes.pop(group))
         for group, chunk in chunks.items():
@@ -124,6 +124,7 @@ class Writers:
         self._finished.append(outcome.entry)
         if outcome.key not in self._cache.data.uncounted:
             self._tally.count(outcome.key, outcome.entry.samples, outcome.size)
+            self._tally.reused += outcome.reused
 
     def _report(self, item: Item, cause: str) -> None:
         """A failed item's old output is of another input or model, so no trainer may read it."""

@@ -28,6 +28,7 @@ class Outcome(NamedTuple):
     entry: Entry | None = None
     size: int = 0  # bytes written; 0 for an output that was adopted
     error: OSError | None = None  # of the output's disk: it stops the run
+    reused: int = 0  # samples that needed no encoding
 
 
 @dataclass
@@ -36,6 +37,7 @@ class _Output:
 
     sink: Sink
     arrived: int = 0
+    reused: int = 0
     last: Task | None = None
     left_out: list[list[str]] = field(default_factory=list)  # the name and cause of each failed sample
     failures: list[tuple[Item, str]] = field(default_factory=list)  # those that the rank has not seen
@@ -71,6 +73,7 @@ class Writer(Workers):
 
     def _add(self, output: _Output, task: Task, feature: Feature | str) -> None:
         if not isinstance(feature, str) and not output.lost:
+            output.reused += bool(task.reused)
             try:
                 output.sink.add(task, feature.tensors())
             except InputLost as error:
@@ -107,4 +110,4 @@ class Writer(Workers):
         counts = output.arrived - len(left_out), len(left_out)
         origin = cache.data.id, cache.data.input_name(item)
         entry = Entry(item.key, *read, written.digest, written.stamp, *counts, *origin, left_out)
-        return Outcome(item.key, output.failures, entry, written.size)
+        return Outcome(item.key, output.failures, entry, written.size, reused=output.reused)

@@ -55,6 +55,8 @@ class FileStore:
     unit = "item"
     reads: Literal["image", "text"] | None = None  # if items are shards: which member the model reads
     adoptable = True  # whether outputs with no record can be compared with what a run computes
+    input_is_incomplete = False  # its input is another cache, whose job has not finished
+    generation = ""  # of the cache's settings and models, once it is attached
 
     def __init__(
         self,
@@ -103,6 +105,17 @@ class FileStore:
         from safetensors.torch import load
 
         return load(data)
+
+    def reusable(self, task: Task) -> Contents:
+        """The features of a prepared sample, if the output that is redone already holds them."""
+        return {}
+
+    def prevent_reuse(self, items: Iterable[Item]) -> None:
+        """Make `reusable` find nothing in these outputs, also in a later run."""
+
+    def table_fault(self, item: Item, digest: int, *, deep: bool) -> str:
+        """Whether the sample table of a whole output is "missing" or "damaged". Only shards have one."""
+        return ""
 
     def set_aside(self, key: str) -> list[str]:
         """Rename what there is of an output, so that no trainer reads it. Gives the new names."""
@@ -153,6 +166,10 @@ class FileStore:
 
     def index_says(self, name: str, content: bytes) -> bool:
         return (self.root / name).is_file() and files.read_shared(self.root / name) == content
+
+    def index_promises(self, items: Iterable[Item]) -> bool:
+        """Whether the index on the disk calls any of these items finished, or the whole cache complete."""
+        return False
 
     def summary_paths(self) -> list[Path]:
         """Files that must go while outputs change: after a kill they would give new ones old labels."""

@@ -1,10 +1,12 @@
-"""The store of WebDataset tars, and the index.json that readers go by."""
+"""The store of WebDataset tars, their sample tables, and the index.json that readers go by."""
 
 import json
+import os
 import posixpath
 import tarfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
@@ -14,8 +16,11 @@ import xxhash
 from .._disk import files
 from .._disk.identity import combine, output_stamp
 from .._tasks import Task
+from ..errors import UsageError
 from ..items import Item, Tensors
+from . import sample_table
 from .files import Contents, FileStore, Save, Sink, Written
+from .sample_table import TEXT_FEATURES, EarlierTable, NewTable
 
 _INDEX = "index.json"
 _INDEX_VERSION = 1
@@ -37,8 +42,9 @@ class ShardStore(FileStore):
         facts: dict[str, Any],
     ) -> None:
         super().__init__(root, save)
-        self.reads, self._members, self._facts = reads, members, facts
-        self.has_index = True
+        self.reads, self.members, self._facts = reads, members, facts
+        self.has_index, self.input_is_incomplete = True, facts.get("complete") is False
+        self._earlier_table = lru_cache(maxsize=32)(EarlierTable)  # more than are open at once
 
     def sink(self, task: Task) -> Sink:
         return super().sink(task) if _is_extra(task.item) else _TarSink(self, task.output)
@@ -46,7 +52,7 @@ class ShardStore(FileStore):
     def serialise(self, task: Task, feature: Tensors) -> Contents:
         if _is_extra(task.item):
             return super().serialise(task, feature)
-        return {suffix: bytes(data) for suffix, data in task.kept.items()} | self._members(feature)
+        return _with_kept(task, self.members(feature))
 
     def read(self, item: Item) -> Iterator[tuple[str, Contents]]:
         return super().read(item) if _is_extra(item) else self._samples_in(item.key)
@@ -66,6 +72,31 @@ class ShardStore(FileStore):
             for name, tensor in self.load(data).items()
         }
 
+    def reusable(self, task: Task) -> Contents:
+        return self._earlier_table(self.paths(task.output)[0], self.generation).features_for(task)
+
+    def prevent_reuse(self, items: Iterable[Item]) -> None:
+        for item in items:
+            Path(sample_table.path_of(self.paths(item.key)[0])).unlink(missing_ok=True)
+
+    def table_fault(self, item: Item, digest: int, *, deep: bool) -> str:
+        return "" if _is_extra(item) else sample_table.fault(self.paths(item.key)[0], digest, deep=deep)
+
+    def table_for(self, key: str, samples: Iterable[tuple[Task, Contents]], digest: int) -> bytes | None:
+        """The table of a finished tar, from its samples. None if they do not give that digest."""
+        tar = _Tar(self.generation, lambda piece: None)
+        for task, members in samples:
+            # A feature that replaced the input's cannot be told from one that was kept.
+            is_unclear = self.reads == "text" and task.kept.keys() & TEXT_FEATURES
+            tar.add(task, members, [] if is_unclear else [each for each in members if each not in task.kept])
+        found, table = tar.end()
+        return table if found == digest else None
+
+    def set_aside(self, key: str) -> list[str]:
+        for table in filter(os.path.isfile, map(sample_table.path_of, self.paths(key))):
+            files.set_aside(table)
+        return super().set_aside(key)
+
     def listing(self) -> Iterable[str]:
         return [path.name for path in self.root.glob("[!.]*.tar")]
 
@@ -77,7 +108,7 @@ class ShardStore(FileStore):
             "format_version": _INDEX_VERSION,
             **self._facts,
             "made_from": self._facts.get("made_from", {}) | models,
-            "complete": complete and self._facts.get("complete", True),
+            "complete": complete and not self.input_is_incomplete,
             "shards": [{"name": name, "samples": samples} for name, samples in shards],
         }
         return {_INDEX: json.dumps(index, indent=1).encode()}
@@ -86,6 +117,13 @@ class ShardStore(FileStore):
         index, stored = json.loads(content), self._stored_index()
         # An index from before a key was added is still right.
         return all(stored.get(key) == index.get(key) for key in {*stored, "complete", "shards"})
+
+    def index_promises(self, items: Iterable[Item]) -> bool:
+        index = self._stored_index()
+        with suppress(KeyError, TypeError):
+            listed = {shard["name"] for shard in index["shards"]}
+            return index.get("complete", True) or any(item.key in listed for item in items)
+        return False
 
     def facts(self) -> dict[str, Any]:
         return json.loads(json.dumps({name: self._facts.get(name) or None for name in _BINDING_FACTS}))
@@ -101,50 +139,94 @@ class ShardStore(FileStore):
         return {}
 
 
+class _Tar:
+    """Turns samples into the bytes of a tar, which go to `write`, and into its sample table."""
+
+    def __init__(self, generation: str, write: Callable[[bytes], object]) -> None:
+        self._table, self._write = NewTable(generation), write
+        self._hasher, self._size = xxhash.xxh3_64(), 0
+
+    def add(self, task: Task, members: Contents, made: Collection[str]) -> None:
+        offsets = {}
+        for suffix, data in members.items():
+            header = tarfile.TarInfo(f"{task.name}.{suffix}")
+            header.size = len(data)
+            self._append(header.tobuf())
+            offsets[suffix] = self._size
+            self._append(data, bytes(-len(data) % tarfile.BLOCKSIZE))
+        self._table.add(task, members, offsets, made)
+
+    def end(self) -> tuple[int, bytes]:
+        """The tar's digest, and its table."""
+        self._append(bytes(2 * tarfile.BLOCKSIZE))
+        self._append(bytes(-self._size % tarfile.RECORDSIZE))
+        digest = combine(self._hasher.intdigest())
+        return digest, self._table.content(self._size, digest)
+
+    def _append(self, *pieces: bytes) -> None:
+        for piece in pieces:
+            self._hasher.update(piece)
+            self._write(piece)
+            self._size += len(piece)
+
+
 class _TarSink(Sink):
     """One tar. Features arrive in any order, and samples are written in the order of the input."""
 
     def __init__(self, store: ShardStore, key: str) -> None:
         super().__init__(store, key)
-        self._hasher = xxhash.xxh3_64()
-        self._waiting: dict[int, tuple[str, Contents]] = {}  # by position
+        self._path, self._members = store.paths(key)[0], store.members
+        self._tar = _Tar(store.generation, self._write)
+        self._waiting: dict[int, tuple[Task, Contents, list[str]] | None] = {}  # by position
         self._next = 0
         self._pending: files.PendingFile | None = None
 
     def add(self, task: Task, feature: Tensors) -> None:
-        self._take(task, self._store.serialise(task, feature))
+        made = {suffix: bytes(data) for suffix, data in (task.reused or self._members(feature)).items()}
+        self._waiting[task.position] = task, _with_kept(task, made), list(made)
+        task.kept, task.reused = {}, None  # so that a sample that waits is in memory only once
+        self._write_waiting()
 
     def skip(self, task: Task) -> None:
-        self._take(task, {})
+        self._waiting[task.position] = None
+        self._write_waiting()
 
     def seal(self) -> Written:
+        """A kill may leave the new table beside the old tar. No index lists the shard at that time."""
         assert self._pending
-        end = self._pending.file.tell() + 2 * tarfile.BLOCKSIZE
-        self._append(bytes(2 * tarfile.BLOCKSIZE + -end % tarfile.RECORDSIZE))
-        with files.naming(self._pending.path):
-            stat = self._pending.seal()
-        return Written(combine(self._hasher.intdigest()), output_stamp([stat]), stat.st_size)
+        with files.naming(self._path):
+            digest, table = self._tar.end()
+            stat = self._pending.flush()
+            files.write_together([sample_table.path_of(self._path)], [table])
+            self._pending.rename()
+        return Written(digest, output_stamp([stat]), stat.st_size)
 
     def discard(self) -> None:
         if self._pending:
             self._pending.discard()
 
-    def _take(self, task: Task, members: Contents) -> None:
-        self._waiting[task.position] = task.name, members
-        while self._next in self._waiting:
-            name, members = self._waiting.pop(self._next)
-            for suffix, data in members.items():
-                header = tarfile.TarInfo(f"{name}.{suffix}")
-                header.size = len(data)
-                self._append(header.tobuf(), data, bytes(-len(data) % tarfile.BLOCKSIZE))
-            self._next += 1
+    def _write_waiting(self) -> None:
+        with files.naming(self._path):
+            while self._next in self._waiting:
+                if sample := self._waiting.pop(self._next):
+                    self._tar.add(*sample)
+                self._next += 1
 
-    def _append(self, *pieces: bytes) -> None:
-        with files.naming(path := self._store.paths(self._key)[0]):
-            self._pending = self._pending or files.PendingFile(path)
-            for piece in pieces:
-                self._hasher.update(piece)
-                self._pending.file.write(piece)
+    def _write(self, piece: bytes) -> None:
+        self._pending = self._pending or files.PendingFile(self._path)
+        self._pending.file.write(piece)
+
+
+def _with_kept(task: Task, made: Contents) -> Contents:
+    """All of a sample's members. New text features take the place of another model's, and nothing else."""
+    replaced = TEXT_FEATURES if made.keys() & TEXT_FEATURES else ()
+    kept = {suffix: data for suffix, data in task.kept.items() if suffix not in replaced}
+    if clash := kept.keys() & made.keys():
+        raise UsageError(
+            f"{task.item.name} already has a .{min(clash)}, which this run would replace. Run it on the "
+            "original data, and join the two caches: ShardDataset(first, extra={'source': second})."
+        )
+    return {suffix: bytes(data) for suffix, data in kept.items()} | made
 
 
 def _sample_name(member: str) -> str:

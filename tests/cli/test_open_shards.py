@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from common import shard_sources
-from common._stores.shards import ShardStore
+from common._stores.shards import _TarSink
 from common._workers import Slot
 from common.errors import BadItem
-from tests.support import image_bytes, noise, put, put_lines, put_tar, run, tar_members
+from tests.support import image_bytes, noise, put, put_lines, put_tar, run, shard_files, tar_members
 
 WORKERS = {"num_workers": 6, "feature_bytes": 4 << 20, "batch_size": 5}  # three writers; chunks of eight
 
@@ -34,14 +34,14 @@ def tars(toy):
 
 @pytest.mark.parametrize(("feature_bytes", "writers"), [(4 << 20, 3), (1000, 2)])
 def test_large_features_give_every_writer_a_shard_at_once(toy, monkeypatch, feature_bytes, writers):
-    members = ShardStore.serialise
+    add = _TarSink.add
 
-    def noting(store, task, feature):
+    def noting(sink, task, feature):
         with toy.trace.open("a") as file:
             file.write(f"write {os.getpid()} {task.output}\n")
-        return members(store, task, feature)
+        return add(sink, task, feature)
 
-    monkeypatch.setattr(ShardStore, "serialise", noting)
+    monkeypatch.setattr(_TarSink, "add", noting)
     monkeypatch.setattr("common._stages.prepare._MOST_CAPTIONS", 8)
     fill(toy, [60] * 4).run(**WORKERS | {"feature_bytes": feature_bytes}, delay=0.02)
     before_any_tar_ends = [line.split() for line in toy.traced("write")[:59]]
@@ -74,7 +74,7 @@ def test_a_shard_that_fails_part_way_is_not_written_and_the_others_are(toy, monk
     monkeypatch.setattr(kind, "unpack", failing)
     output = toy.run(status=1, **WORKERS)
     assert "2 done, 0 skipped, 1 failed" in output and "1.tar: the disk went away" in output
-    assert sorted(os.listdir(toy.output)) == [".featcache", "0.tar", "2.tar", "index.json"]
+    assert sorted(os.listdir(toy.output)) == shard_files("0", "2")
 
 
 def test_samples_that_fail_or_overflow_keep_the_others_in_order(toy):
@@ -154,14 +154,14 @@ def test_a_tar_that_goes_away_before_its_large_members_are_copied_fails_once(toy
         members |= {f"{n}.png": image_bytes(noise(n)), f"{n}.bin": bytes(100_000)}
     for name in "ab":
         put_tar(toy.data / f"{name}.tar", members)
-    serialise, tar = ShardStore.serialise, toy.data / "a.tar"
+    add, tar = _TarSink.add, toy.data / "a.tar"
 
-    def away_for_a_moment(store, task, feature):
+    def away_for_a_moment(sink, task, feature):
         if task.output == "a.tar" and task.position in (1, 2):
             task.kept["bin"] = replace(task.kept["bin"], path=f"{tar}.gone")
-        return serialise(store, task, feature)
+        return add(sink, task, feature)
 
-    monkeypatch.setattr(ShardStore, "serialise", away_for_a_moment)
+    monkeypatch.setattr(_TarSink, "add", away_for_a_moment)
     output = toy.run(layout="shards", status=1)
     assert "1 done, 0 skipped, 1 failed" in output and "No such file" in output
-    assert sorted(os.listdir(toy.output)) == [".featcache", "b.tar", "index.json"]
+    assert sorted(os.listdir(toy.output)) == shard_files("b")

@@ -11,7 +11,17 @@ from PIL import Image
 import datasets
 from tests import reference
 from tests.released import caches
-from tests.support import PHOTOS, image_bytes, noise, put, put_tar, run, tar_members, visible_files
+from tests.support import (
+    PHOTOS,
+    image_bytes,
+    noise,
+    put,
+    put_tar,
+    run,
+    shard_files,
+    tar_members,
+    visible_files,
+)
 
 CAPTIONS = {"00": "a cat", "01": "a dog on a red car", "10": "a hen"}
 
@@ -103,7 +113,7 @@ def test_a_captioned_folder_in_buckets(tmp_path, models, monkeypatch):
     put(data / "things/coffee.v2.txt", "\ufeffa cup\r\n".encode("utf-16"))
     flags = {"data_path": data, "output": tmp_path / "out", "image_size": 256}
     latents(models, "--multi-scale", **flags)
-    assert visible_files(tmp_path / "out") == ["00000.tar", "00001.tar", "index.json"]
+    assert visible_files(tmp_path / "out") == shard_files("00000", "00001")[1:]
     names = [
         "animals/chelsea.cls",
         "animals/chelsea.latent.npy",
@@ -145,12 +155,7 @@ def test_a_damaged_tar_fails_by_name_and_the_others_finish(toy, damage):
     put(toy.data / "003.tar", DAMAGE[damage](whole))
     output = toy.run(status=1)
     assert "003.tar: " in output and "2 done" in output
-    assert sorted(path.name for path in toy.output.iterdir()) == [
-        ".featcache",
-        "000.tar",
-        "006.tar",
-        "index.json",
-    ]
+    assert sorted(path.name for path in toy.output.iterdir()) == shard_files("000", "006")
     assert not json.loads((toy.output / "index.json").read_text())["complete"]
     put(toy.data / "003.tar", whole)
     assert "1 done, 2 skipped" in toy.run()

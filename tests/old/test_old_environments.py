@@ -130,7 +130,7 @@ def arrays(name, content):
 
 def features(cache):
     found = read_maps(cache)
-    for name in visible_files(cache):
+    for name in (name for name in visible_files(cache) if not name.endswith(".table.npy")):
         files = tar_members(cache / name) if name.endswith(".tar") else {name: (cache / name).read_bytes()}
         for member, content in files.items():
             found |= arrays(member, content)

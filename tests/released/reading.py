@@ -83,6 +83,9 @@ def shards(caches):
                     assert_array_equal(batch["t5"][row][batch["mask"][row].bool()], stored[f"{key}.t5.npy"])
                 if cache != "text-from-folder":
                     draws.setdefault(key, []).append(batch["latent"][row] / 0.18215)
+        data = datasets.ShardDataset(caches / cache)
+        [indices] = datasets.BucketBatchSampler(data, 3)
+        assert set(data.collate([data[index] for index in indices])) >= set(batch)
         for key, latents in draws.items():
             assert_drawn_from(latents, *np.split(stored[f"{key}.latent.npy"], 2))
 
@@ -194,6 +197,14 @@ def shard_cache(cache):
             for name in ("scaling_factor", "shift_factor")
         )
         assert_drawn_from([row["latent"] / scale + shift for row in rows if row["key"] == key], mean, std)
+
+
+def shard_dataset(cache):
+    samples, data = samples_in(cache), datasets.ShardDataset(cache, members=["json"])
+    assert [item["key"] for item in data] == list(samples)
+    for item, members in zip(data, samples.values()):
+        assert_row_holds(item, members)
+        assert ("latent" in item) == ("latent.npy" in members)
 
 
 def reader_states(caches):

@@ -8,6 +8,7 @@ import tarfile
 import pytest
 import torch
 
+import datasets
 from tests.released import caches, format_2, noted_scripts, reading
 from tests.support import image_bytes, noise, put, run, tar_members, visible_files
 
@@ -32,7 +33,9 @@ def folder(unpacked, tmp_path, monkeypatch, request):
 
 def features(folder):
     """Not the tables of contents, which a newer release may bring up to date."""
-    names = (name for name in visible_files(folder) if not name.endswith(("index.json", "rank_0.h5")))
+    names = (
+        name for name in visible_files(folder) if not name.endswith(("index.json", "rank_0.h5", ".table.npy"))
+    )
     return {name: ((folder / name).stat().st_mtime_ns, (folder / name).read_bytes()) for name in names}
 
 
@@ -44,6 +47,25 @@ def test_a_rerun_skips_everything_and_the_check_passes(folder, job):
     assert f"0 done, {count} skipped, 0 failed" in run(*command.split(), device="cpu")
     run(*command.split(), "--check")
     assert features(folder) == before
+
+
+@pytest.mark.filterwarnings("ignore:.*are cut")
+@pytest.mark.parametrize("job", format_2.SHARD_JOBS)
+def test_a_shard_dataset_reads_them_without_their_tables_and_with_those_that_a_rerun_adds(folder, job):
+    reading.shard_dataset(folder / job)
+    run(*JOBS[job][1].split(), device="cpu", num_workers=0)
+    assert len(list((folder / job).glob("*.table.npy"))) == JOBS[job][0]
+    reading.shard_dataset(folder / job)
+
+
+def test_released_latents_and_text_join_by_key_if_their_captions_agree(folder):
+    data = datasets.ShardDataset([folder / "from-folder", folder / "text-from-folder"])
+    assert [(item["key"], item["txt"][:5]) for item in data] == [
+        ("cat/a", "A cat"), ("cat/b", "a red"), ("dog/c", "the d")
+    ]  # fmt: skip
+    for first, second in (("classes", "text-from-folder"), ("from-folder", "pipeline-flux")):
+        with pytest.raises(ValueError, match=f"sample tables, which .*{first} lacks. Run the command"):
+            datasets.ShardDataset([folder / first, folder / second])
 
 
 def test_a_chain_of_reruns_leaves_the_text_over_its_latents_finished(folder):
@@ -101,7 +123,7 @@ def test_shards_made_today_are_the_released_ones(folder, job):
     new = folder / job
     old = new.rename(folder / "released")
     run(*JOBS[job][1].split(), device="cpu", num_workers=0)
-    assert visible_files(new) == visible_files(old)
+    assert [name for name in visible_files(new) if not name.endswith(".table.npy")] == visible_files(old)
     assert json.loads((new / "index.json").read_text()) == json.loads((old / "index.json").read_text())
     for shard in old.glob("*.tar"):
         assert headers(new / shard.name) == headers(shard)

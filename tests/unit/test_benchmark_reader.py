@@ -5,14 +5,15 @@ from benchmarks import reader
 
 
 @pytest.mark.parametrize("text_width", [0, 8])
-def test_both_sides_make_the_same_batches(tmp_path, monkeypatch, text_width):
+@pytest.mark.parametrize("loader", [reader.reader, reader.dataset])
+def test_all_sides_make_the_same_batches(tmp_path, monkeypatch, loader, text_width):
     monkeypatch.setattr(torch, "randn", lambda shape, generator=None: torch.full(shape, 0.5))
     reader.write_shards(tmp_path, reader.Case((4, 2, 2), text_width, 2, 2), 4)
-    ours, theirs = (list(side(tmp_path, 2, shuffle=False)) for side in (reader.reader, reader.library))
+    ours, theirs = (list(side(tmp_path, 2, 0, shuffle=False)) for side in (loader, reader.library))
     assert len(ours) == 8
     for name in ("key", "txt"):
         assert [batch.pop(name) for batch in ours] == [batch.pop(name) for batch in theirs]
-    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close([{name: batch[name] for name in theirs[0]} for batch in ours], theirs)
 
 
 def test_a_run_prints_a_row_for_each_case(tmp_path, monkeypatch, capsys):

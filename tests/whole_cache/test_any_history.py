@@ -4,61 +4,17 @@ The rule: when --check exits 0, a trainer reads from the cache just what it woul
 For a longer search: HISTORIES=100 pytest tests/whole_cache/test_any_history.py
 """
 
-import os
 from collections import Counter
 
 import pytest
-from hypothesis import HealthCheck, Phase, example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.whole_cache.worlds import JUNK, LAYOUTS, World
+from tests.whole_cache.histories import CHANGES, RUNS, SEARCH, change
+from tests.whole_cache.worlds import LAYOUTS, World
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is not complete")
-RUNS = [
-    "",
-    "--repair",
-    "--limit=1",
-    "--shard=0/2",
-    "--shard=1/2",
-    "--overwrite",
-    "--overwrite --limit=1",
-    None,
-]
-CHANGES = ["add", "remove", "rename", "relabel", "replace", "edit", "spoil", "rename class", "empty class"]
-CHANGES += ["remove class", "model", "move", "nothing"]
 steps = st.tuples(st.sampled_from(CHANGES), st.integers(0, 9), st.sampled_from(RUNS))
-
-
-def change(world, what, pick, step):
-    photos = world.photos
-    name = sorted(photos)[pick % len(photos)]
-    (kind, stem), (seed, caption) = name.split("/"), photos[name]
-    other = "abdhz"[pick % 5]
-    others = {key: value for key, value in photos.items() if not key.startswith(kind)}
-    if what == "add":
-        photos[f"{other}/new{step}"] = (100 + step, f"new {step}")
-    elif what == "remove" and len(photos) > 2:
-        del photos[name]
-    elif what in ("rename", "relabel"):
-        photos[f"{kind}/was{stem}" if what == "rename" else f"{other}/{stem}"] = photos.pop(name)
-    elif what in ("replace", "spoil"):
-        photos[name] = (200 + step if what == "replace" else JUNK, caption)
-    elif what == "edit":
-        photos[name] = (seed, f"{step} {caption}")
-    elif what == "rename class" and other not in world.classes:
-        world.photos = {(other + key[1:] if key[0] == kind else key): value for key, value in photos.items()}
-        world.classes.remove(kind)
-    elif what == "empty class":
-        world.classes.add(other)
-    elif what == "remove class" and len(others) > 1:
-        world.photos = others
-        world.classes.remove(kind)
-    elif what == "model":
-        world.model += 1
-    elif what == "move":
-        world.move_data()
-    world.classes |= {key[0] for key in world.photos}
-    world.save()
 
 
 def hold_the_rule(world, fresh):
@@ -68,14 +24,7 @@ def hold_the_rule(world, fresh):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@settings(
-    max_examples=int(os.environ.get("HISTORIES", 2)),
-    derandomize=True,
-    database=None,
-    deadline=None,
-    phases=[Phase.explicit, Phase.generate],
-    suppress_health_check=list(HealthCheck),
-)
+@SEARCH
 @given(history=st.lists(steps, min_size=5, max_size=8))
 @example(
     history=[("rename class", 4, ""), ("relabel", 1, "--limit=1"), ("empty class", 0, ""), ("move", 0, "")]

@@ -103,7 +103,7 @@ def test_failed_samples_stay_failures_and_a_rerun_does_not_read_for_them(shards)
     put_tar(shards.data / "0.tar", {"a.png": image_bytes(noise(0)), "b.png": b"junk"})
     put_tar(shards.data / "1.tar", {"c.png": b"junk"})
     assert "1 done, 0 skipped, 2 failed" in shards.run(status=1)
-    assert visible_files(shards.output) == ["0.tar", "index.json"]
+    assert visible_files(shards.output) == ["0.table.npy", "0.tar", "index.json"]
     (shards.data / "1.tar").unlink()
     assert "0.tar: b: not an image" in shards.run(status=1) and not shards.traced("decode")
     assert "missing: " in shards.run("--check", status=1) and len(shards.traced("decode")) == 1
@@ -233,7 +233,8 @@ def test_a_list_that_is_moved_and_shortened_loses_its_last_shard(tmp_path, model
     run("extract_text_features", data_path=put(tmp_path / "old/p.txt", "a\nb\nc\n"), **text)
     shutil.rmtree(tmp_path / "old")
     run("extract_text_features", "--repair", data_path=put(tmp_path / "new/p.txt", "a\nb\n"), **text)
-    assert visible_files(tmp_path / "text") == ["index.json", "p-00000.tar", "p-00001.tar.stale"]
+    shards = ["p-00000.table.npy", "p-00000.tar", "p-00001.table.npy.stale", "p-00001.tar.stale"]
+    assert visible_files(tmp_path / "text") == ["index.json", *shards]
 
 
 def test_an_earlier_patterns_folder_may_be_away(shards):

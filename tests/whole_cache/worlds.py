@@ -23,7 +23,7 @@ class World:
     """`photos` maps "class/name" to a picture's seed and a caption. `model` numbers the weights."""
 
     def __init__(self, folder, models, layout):
-        self.folder, self.models, self.layout = folder, models, LAYOUTS[layout]
+        self.folder, self.models, self.layout = folder, models, LAYOUTS.get(layout, layout)
         self.data, self.cache, self.model = folder / "data", folder / "cache", 0
         self.photos = {
             f"{kind}/{kind}{n}": (10 * k + n, f"a {kind} {n}") for k, kind in enumerate("bdh") for n in (0, 1)
@@ -63,16 +63,19 @@ class World:
 
     def run(self, *flags, cache=None):
         """The worst exit status of the layout's commands, and all that they print."""
-        status, output = 0, ""
-        for script, shapes, own in self.layout.commands(self, cache or self.cache):
-            with (
-                patch("common.loop.run", self._with_cheap_model(shapes)),
-                patch("common.shard_sources.SAMPLES_PER_SHARD", 2),
-            ):
-                arguments = words(*flags, device="cpu", num_workers=0, **own)
-                result = CliRunner().invoke(import_module(script).app, arguments, catch_exceptions=False)
-            status, output = max(status, result.exit_code), output + result.output
-        return status, output
+        results = [self.run_one(each, *flags) for each in self.layout.commands(self, cache or self.cache)]
+        return max(status for status, _ in results), "".join(output for _, output in results)
+
+    def run_one(self, command, *flags):
+        script, shapes, own = command
+        with (
+            patch("common.loop.run", self._with_cheap_model(shapes)),
+            patch("common.shard_sources.SAMPLES_PER_SHARD", 2),
+        ):
+            arguments = words(*flags, *own.get("", ()), device="cpu", num_workers=0)
+            arguments += words(**{name: value for name, value in own.items() if name})
+            result = CliRunner().invoke(import_module(script).app, arguments, catch_exceptions=False)
+        return result.exit_code, result.output
 
     def fresh(self):
         shutil.rmtree(self.folder / "fresh", ignore_errors=True)
@@ -250,22 +253,7 @@ class TarShards(FolderShards):
         return [latents(world, cache, "webdataset", "tars")]
 
 
-class LatentsThenText(FolderShards):
-    def commands(world, cache):
-        flags = {"model_path": world.models.t5, "layout": "webdataset", "data_path": cache / "latents"}
-        return [
-            latents(world, cache / "latents", "webdataset", "tars"),
-            ("extract_text_features", text, flags | {"output": cache / "both"}),
-        ]
-
-    def ours(world, cache):
-        return FolderShards.ours(world, cache / "both")
-
-    def listed(cache):
-        return FolderShards.listed(cache / "both")
-
-
 LAYOUTS = {
     layout.__name__: layout
-    for layout in (Ddt, Repa, Codes, Attention, Sigma, Pyramid, FolderShards, TarShards, LatentsThenText)
+    for layout in (Ddt, Repa, Codes, Attention, Sigma, Pyramid, FolderShards, TarShards)
 }

@@ -1,0 +1,97 @@
+"""Find the samples that several caches have in common, or refuse if they could be paired wrongly.
+
+Caches of one table, or of the same tars, join by row. Others join by key, where keys are names of files.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from ._shard_cache import ShardCache
+
+_FOLDER = 1  # the `key_column` of samples from a folder or a zip
+_RERUN = "Run the command that made {} again: it encodes only what has changed."
+
+
+def join(caches: Sequence[ShardCache]) -> list[np.ndarray]:
+    """For each cache, its numbers of the common samples."""
+    # Only caches that have read a table's images can tell whether those have changed.
+    base = next((cache for cache in caches if cache.ids["images"].any()), caches[0])
+    numbers = [np.arange(len(base)) if cache is base else _matching(base, cache) for cache in caches]
+    is_common = np.all([each >= 0 for each in numbers], axis=0)
+    roots = " and ".join(cache.root for cache in caches)
+    if not (count := int(is_common.sum())):
+        raise ValueError(f"{roots} have no sample in common. Folders join by their files' names.")
+    if lost := [f"{len(cache) - count:,} of {cache.root}" for cache in caches if len(cache) > count]:
+        warnings.warn(
+            f"{count:,} samples are in every cache. The others are left out: {', '.join(lost)}.", stacklevel=3
+        )
+    return [each[is_common].astype(np.min_scalar_type(len(cache))) for cache, each in zip(caches, numbers)]
+
+
+def _matching(one: ShardCache, other: ShardCache) -> np.ndarray:
+    """For each sample of `one`, its number in `other`, or -1."""
+    columns = [np.unique(cache.ids["key_column"]).tolist() for cache in (one, other)]
+    if not (one.has_tables and other.has_tables):
+        return _by("key", one, other) if [_FOLDER] in columns else _by_key_and_caption(one, other)
+    keys_are_files = [_FOLDER] in columns or (
+        columns[0] == columns[1] and len(columns[0]) == 1 and columns[0][0]
+    )
+    if keys_are_files and not (_find(one.ids["cells"], other.ids["cells"]) >= 0).any():
+        return _by("key", one, other)
+    found = _by("place", one, other)
+    ours, theirs = np.flatnonzero(found >= 0), found[found >= 0]
+    if not len(ours):
+        raise ValueError(
+            f"{one.root} and {other.root} are not from the same table or tars, so their samples cannot be "
+            "paired. Make each straight from the same data."
+        )
+    images, other_images = one.ids["images"][ours], other.ids["images"][theirs]
+    differs = one.ids["cells"][ours] != other.ids["cells"][theirs]
+    differs |= (images != other_images) & (images != 0) & (other_images != 0)
+    if differs.any():
+        first = differs.argmax()
+        older = one if one.shard_of(ours[first]).written < other.shard_of(theirs[first]).written else other
+        raise ValueError(
+            f"{one.root} and {other.root} were made from different rows: {differs.sum():,} differ, first at "
+            f"{one.load(int(ours[first]))[0]['key']}. If the data has changed, {older.root} is the older "
+            f"cache. {_RERUN.format('it')}"
+        )
+    return found
+
+
+def _by_key_and_caption(one: ShardCache, other: ShardCache) -> np.ndarray:
+    """Without tables, the rows are not known. But text features fit any sample that has their caption."""
+    found = _by("key", one, other)
+    pairs = (
+        (one.load(ours), other.load(theirs)) for ours, theirs in enumerate(found.tolist()) if theirs >= 0
+    )
+    if not all(bool(a[1].tensors) != bool(b[1].tensors) and a[0]["txt"] == b[0]["txt"] for a, b in pairs):
+        without = other if one.has_tables else one
+        raise ValueError(f"A join needs the sample tables, which {without.root} lacks. {_RERUN.format('it')}")
+    return found
+
+
+def _by(name: str, one: ShardCache, other: ShardCache) -> np.ndarray:
+    for cache in (one, other):
+        ids = np.sort(cache.ids[name])
+        if len(repeated := ids[1:][ids[1:] == ids[:-1]]):
+            key = cache.load(int((cache.ids[name] == repeated[0]).argmax()))[0]["key"]
+            raise ValueError(
+                f"{cache.root} has the key {key} more than once, so it joins only with a finished cache of "
+                f"the same table or tars. {_RERUN.format('it') if not cache.has_tables else ''}"
+            )
+    return _find(one.ids[name], other.ids[name])
+
+
+def _find(wanted: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """A position of each wanted value, or -1."""
+    if np.array_equal(wanted, among):
+        return np.arange(len(wanted))
+    # A search for sorted values is several times faster.
+    order, other_order, found = wanted.argsort(), among.argsort(), np.empty(len(wanted), np.int64)
+    found[order] = other_order[among[other_order].searchsorted(wanted[order]) % len(among)]
+    return np.where(among[found] == wanted, found, -1)

@@ -1,0 +1,120 @@
+"""Any sample of a shard cache by its number, found through the shards' sample tables.
+
+docs/shards.md describes the tables. A shard without one is scanned instead, which is much slower.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+from bisect import bisect_right
+from itertools import accumulate
+from tarfile import BLOCKSIZE
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._files import reading
+from ._prompts import Prompt
+from ._shard_batches import Item, SampleLoader
+from ._shard_index import Shard, read_index
+from ._shard_samples import FEATURES, Member, Sample, opened, samples_between, samples_from
+
+_ROW_ID = ("place", "cells", "images", "key_column")
+_NAME_BYTES = 100  # in a tar's header
+
+
+class _Table(NamedTuple):
+    """Where a table's records lie in its file. A record is read only when its sample is."""
+
+    file: Shard
+    start: int
+    record_bytes: int
+    key: slice
+    details: slice
+
+
+class ShardCache:
+    """`shapes` gives each sample's number in `shape_names`. `ids`, if `joining`, is what a join compares."""
+
+    def __init__(self, root: str, max_length: int | None, members: tuple[str, ...], *, joining: bool) -> None:
+        self.root = root
+        self._shards, scale = read_index(root)
+        self.loader = SampleLoader(root, scale, max_length, members)
+        self._firsts = [0, *accumulate(shard.samples for shard in self._shards)]
+        self._tables: list[_Table | np.ndarray] = []  # for a shard without a table: its samples' offsets
+        self.shapes = np.empty(len(self), np.uint32)
+        self.ids = {name: np.zeros(len(self), np.uint64) for name in ("key", *_ROW_ID) if joining}
+        numbers: dict[bytes, int] = {}
+        for shard, first in zip(self._shards, self._firsts):
+            table, columns = _read_table(shard) or _scan(shard)
+            self._tables.append(table)
+            part = slice(first, first + shard.samples)
+            self.shapes[part] = [
+                numbers.setdefault(name, len(numbers)) for name in columns["shapes"].tolist()
+            ]
+            for name, ids in self.ids.items():
+                if name == "key":  # Python's hash will do, as no other process sees it
+                    ids[part] = np.fromiter(map(hash, columns["key"].tolist()), np.int64).view(np.uint64)
+                elif isinstance(table, _Table):
+                    ids[part] = columns[name]
+        self.shape_names = list(numbers)
+        self.features = {suffix for name in numbers for suffix in json.loads(name)}
+        self.has_tables = all(isinstance(table, _Table) for table in self._tables)
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def shard_of(self, number: int) -> Shard:
+        return self._shards[bisect_right(self._firsts, number) - 1]
+
+    def load(self, number: int) -> tuple[Item, Prompt]:
+        """As `SampleLoader.load`, with the table's sizes and frame rate in the item."""
+        place = bisect_right(self._firsts, number) - 1
+        shard, table, row = self._shards[place], self._tables[place], number - self._firsts[place]
+        if not isinstance(table, _Table):
+            with opened(shard) as file:
+                return self.loader.load(file, next(samples_from(shard, file, int(table[row]))))
+        with opened(table.file) as file:
+            record = os.pread(file.fileno(), table.record_bytes, table.start + row * table.record_bytes)
+            key = record[table.key].rstrip(b"\0").decode(errors="surrogateescape")
+            details = json.loads(record[table.details].rstrip(b"\0"))
+        members = {suffix: Member(f"{key}.{suffix}", *where) for suffix, where in details["members"].items()}
+        with opened(shard) as file:
+            _require_member(file, next(iter(members.values())))
+            item, text = self.loader.load(file, Sample(shard, key, 0, members, None))
+        return item | (details["metadata"] or {}), text
+
+
+def _read_table(shard: Shard) -> tuple[_Table, Any] | None:
+    """None if there is no table, or if it was left by a tar that an older featcache has replaced."""
+    path = f"{shard.path.removesuffix('.tar')}.table.npy"
+    if not os.path.exists(path):
+        return None
+    with reading(path), open(path, "rb") as file:
+        records, stat = np.load(file, allow_pickle=False), os.fstat(file.fileno())
+        start, tar_size = file.tell() - records.nbytes, int.from_bytes(file.read(8), "little")
+        fields = (records.dtype.fields[name] for name in ("key", "details"))
+        key, details = (slice(offset, offset + kind.itemsize) for kind, offset in fields)
+    table = _Table(
+        Shard(path, len(records), stat.st_size, stat.st_mtime_ns), start, records.itemsize, key, details
+    )
+    return (table, records) if (len(records), tar_size) == (shard.samples, shard.size) else None
+
+
+def _scan(shard: Shard) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    offsets, keys, shapes = [], [], []
+    for sample in samples_between(shard, 0, shard.samples):
+        features = (suffix for suffix in FEATURES.values() if suffix in sample.members)
+        offsets.append(sample.offset)
+        keys.append(sample.key.encode(errors="surrogateescape"))
+        shapes.append(json.dumps(dict.fromkeys(features, repr(sample.shape))).encode())
+    return np.array(offsets), {"key": np.array(keys), "shapes": np.array(shapes)}
+
+
+def _require_member(file: io.BufferedReader, member: Member) -> None:
+    """A tar that was copied in from another cache must not pass for this table's."""
+    file.seek(member.offset - BLOCKSIZE)
+    if file.read(_NAME_BYTES).rstrip(b"\0") != member.name.encode("ascii", "replace")[:_NAME_BYTES]:
+        raise ValueError(f"{member.name} is not where its sample table says. Run the script with --repair")

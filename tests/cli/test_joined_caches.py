@@ -1,0 +1,306 @@
+"""--no-images and --caption, and ShardDataset over caches that were made apart."""
+
+import io
+import json
+import re
+import shlex
+import shutil
+import sys
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+
+import datasets
+from common import shard_sources
+from datasets import ShardDataset, ShardReader
+from examples import stand_in_pipelines
+from tests import reference
+from tests.shard_runs import caption, picture
+from tests.support import ROOT, image_bytes, noise, put, put_lines, put_tar, run, tar_members
+
+ROWS = range(5)
+
+
+def members_of(folder):
+    return {name: data for tar in sorted(folder.glob("*.tar")) for name, data in tar_members(tar).items()}
+
+
+def mean_of(models, seed):
+    posterior = reference.mean_and_std(models.vae, Image.fromarray(noise(seed, 16, 16)))
+    return torch.as_tensor(posterior[:4]) * 0.18215
+
+
+def assert_rows(data, models, numbers, *, source=False):
+    """Row n has picture n and caption n, and its source is picture n + 1."""
+    expected = reference.t5_features(models.t5, list(map(caption, numbers)), 300)
+    for item, number, (embed, mask) in zip(data, numbers, expected, strict=True):
+        assert item["txt"] == caption(number)
+        np.testing.assert_allclose(item["t5"], embed[0, : mask.sum()], atol=2e-3)
+        np.testing.assert_allclose(item["latent"], mean_of(models, number), atol=1e-3)
+        if source:
+            np.testing.assert_allclose(item["source_latent"], mean_of(models, number + 1), atol=1e-3)
+
+
+def write(shards, form, numbers=ROWS, text=caption):
+    """The same pairs in each form. Gives --data-path. One row's source is the next row's target."""
+    folder = shards.folder
+    for number in {*numbers, *(number + 1 for number in numbers)}:
+        put(folder / f"data/frames/{number}.png", picture(number))
+    paths = [{"target": f"frames/{n}.png", "source": f"frames/{n + 1}.png", "text": text(n)} for n in numbers]
+    if form == "parquet":
+        rows = [{"target": picture(n), "source": picture(n + 1), "text": text(n)} for n in numbers]
+        shards.parquet("data/rows.parquet", rows, row_group_size=1)
+    elif form == "tars":  # each tar numbers its samples from 0
+        for first in (0, 3):
+            members = {}
+            for key, n in enumerate(numbers[first : first + 3]):
+                members |= {f"{key}.target.png": picture(n), f"{key}.source.png": picture(n + 1)}
+                members[f"{key}.txt"] = text(n).encode()
+            put_tar(folder / f"data/tars/{first}.tar", members)
+    elif form == "jsonl":
+        put_lines(folder / "data/rows.jsonl", paths)
+    else:
+        pd.DataFrame(paths).to_csv(folder / "data/metadata.csv", index=False)
+    return {"tars": "data/tars", "metadata": "data"}.get(form, f"data/rows.{form}")
+
+
+FORMS = ["parquet", "tars", "jsonl", "metadata"]
+
+
+def extract_all(shards, data):
+    shards.latents(data, "target", image_column="target")
+    shards.latents(data, "source", image_column="source")
+    shards.captions(data, image_column="target")
+
+
+def pairs():
+    return ShardDataset(["text", "target"], extra={"source": "source"}, sample=False)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("form", FORMS)
+def test_two_columns_join_by_row_until_the_rows_change(shards, models, form):
+    data = write(shards, form)
+    extract_all(shards, data)
+    assert_rows(pairs(), models, ROWS, source=True)
+    assert not any(name.endswith("png") for name in members_of(shards.folder / "text"))
+    assert [item["key"] for item in ShardDataset("text")] == [item["key"] for item in ShardDataset("target")]
+
+    changed = [4, 0, 1, 2, 3]
+    write(shards, form, changed)
+    shards.latents(data, "target", image_column="target")
+    with pytest.raises(ValueError, match=r"different rows.*/text is the older cache"):
+        pairs()
+    shards.captions(data, image_column="target")
+    with pytest.raises(ValueError, match=r"different rows.*/source is the older cache"):
+        pairs()
+    shards.latents(data, "source", image_column="source")
+    assert_rows(pairs(), models, changed, source=True)
+
+
+@pytest.mark.parametrize("form", ["parquet", "tars"])
+def test_rows_that_differ_only_in_their_images_are_told_apart(shards, form):
+    data = write(shards, form, text=lambda _: "a cat")
+    extract_all(shards, data)
+    write(shards, form, [1, 0, 2, 3, 4], text=lambda _: "a cat")
+    shards.latents(data, "source", image_column="source")
+    with pytest.raises(ValueError, match=r"different rows: 2 differ.*/target is the older cache"):
+        pairs()
+
+
+def test_a_cache_of_a_cache_does_not_join_with_a_column_by_its_keys(shards):
+    data = write(shards, "jsonl")
+    extract_all(shards, data)
+    shards.text("target", "chained")
+    with pytest.raises(ValueError, match="not from the same table or tars"):
+        ShardDataset("chained", extra={"source": "source"})
+
+
+def test_folders_join_by_key_and_leave_out_what_one_lacks(shards, models):
+    shards.photos([0, 1, 2, 4, 5])
+    for number in (1, 2, 3, 4, 5):
+        put(
+            shards.folder / f"sources/{number:04d}.webp",
+            image_bytes(noise(number + 1, 16, 16), "WEBP", lossless=True),
+        )
+    put(shards.folder / "photos/0002.png", "not an image")
+    shards.latents("photos", "target", allow_failures=1), shards.latents("sources", "source")
+    shards.captions("photos")
+    with pytest.warns(UserWarning, match=r"3 samples .* left out: 2 of .*text, 1 of .*target, 2 of .*source"):
+        assert_rows(pairs(), models, [1, 4, 5], source=True)
+
+    put(shards.folder / "photos/0001.txt", "a hen")
+    shards.captions("photos")
+    with pytest.warns(UserWarning, match="left out"):
+        assert ShardDataset(["target", "text"])[1]["txt"] == "a hen"
+
+
+def test_two_folders_with_their_own_metadata_join_by_key(shards, models):
+    for name, shift, numbers in (("photos", 0, [0, 1, 2]), ("sources", 1, [2, 0, 1])):
+        rows = [{"file_name": f"{n}.png", "text": "before" if shift else caption(n)} for n in numbers]
+        put_lines(shards.folder / name / "metadata.jsonl", rows)
+        for n in numbers:
+            put(shards.folder / name / f"{n}.png", picture(n + shift))
+    shards.latents("photos", "target"), shards.latents("sources", "source"), shards.captions("photos")
+    assert_rows(pairs(), models, [0, 1, 2], source=True)
+
+
+def test_zips_may_repeat_their_keys(shards, models):
+    for name, number in (("a", 0), ("b", 1)):
+        (
+            put(shards.folder / name / "0.png", picture(number)),
+            put(shards.folder / name / "0.txt", caption(number)),
+        )
+        shutil.make_archive(f"zips/{name}", "zip", name)
+    shards.latents("zips"), shards.captions("zips"), shards.latents("a", "folder")
+    assert_rows(ShardDataset(["latents", "text"], sample=False), models, [0, 1])
+    with pytest.raises(ValueError, match="text has the key 0 more than once"):
+        ShardDataset(["folder", "text"])
+
+
+def test_caches_that_cannot_be_one_data_set_are_refused(shards):
+    shards.photos([0]), shards.photos([1], "others")
+    shards.latents("photos"), shards.latents("photos", "flipped", "--flip"), shards.captions("others")
+    with pytest.raises(ValueError, match=r"both hold latent.npy.*extra=.*\+"):
+        ShardDataset(["latents", "flipped"])
+    with pytest.raises(ValueError, match="no sample in common"):
+        ShardDataset(["latents", "text"])
+
+
+@pytest.mark.parametrize("form", ["folder", "zip", "parquet", "tars", "jsonl"])
+def test_without_images_none_is_read_and_a_new_one_changes_nothing(shards, form):
+    def write_data(seed):
+        large = np.random.default_rng(seed).bytes(1 << 20)
+        files = {"0.jpg": large, "0.txt": b"a cat", "1.mp4": large, "1.txt": b"a dog"}
+        for name, content in files.items():
+            put(shards.folder / "folder" / name, content)
+        put_tar(shards.folder / "tars/0.tar", files)
+        put_lines(shards.folder / "rows.jsonl", [{"file_name": "folder/0.jpg", "text": "a cat"}])
+        shards.parquet("rows.parquet", [{"image": {"bytes": large, "path": "0.jpg"}, "text": "a cat"}])
+        shutil.make_archive("rows", "zip", "folder")
+
+    def bytes_read():
+        with open("/proc/self/io") as counts:
+            return int(counts.readline().split()[1])
+
+    data = form if form in ("folder", "tars") else f"rows.{form}"
+    write_data(0)
+    shards.captions(data)
+    assert {name.partition(".")[2] for name in members_of(shards.folder / "text")} == {"txt", "t5.npy"}
+    write_data(1)
+    assert "0 done, 1 skipped" in shards.captions(data)
+    if sys.platform == "linux":
+        before = bytes_read()
+        source = shard_sources.shards(data, prompts=True, videos=True, images=False)
+        for shard in source.items:
+            list(source.unpacker.unpack(shard)), source.unpacker.digest(shard), source.unpacker.stamp(shard)
+        assert bytes_read() - before < 1 << 20
+
+
+@pytest.mark.parametrize(
+    "form", ["folder", "tar", "csv", "csv without the column", "parquet of images alone"]
+)
+def test_a_caption_for_the_samples_that_have_none(shards, form):
+    files = {
+        "0.png": picture(0),
+        "1.png": picture(1),
+        "1.txt": b" \r\n",
+        "2.png": picture(2),
+        "2.txt": b"a cat",
+    }
+    for name, content in files.items():
+        put(shards.folder / "folder" / name, content)
+    put_tar(shards.folder / "0.tar", files)
+    put(shards.folder / "a.csv", "file_name,text\nfolder/0.png\nfolder/1.png,\nfolder/2.png,a cat\n")
+    put(shards.folder / "b.csv", "file_name\nfolder/0.png\nfolder/1.png\nfolder/2.png\n")
+    shards.parquet("c.parquet", {"image": list(map(picture, range(3)))})
+    data = {"folder": "folder", "tar": "0.tar", "csv": "a.csv"}.get(form) or (
+        "b.csv" if "csv" in form else "c.parquet"
+    )
+    given = 3 if " " in form else 2
+    shards.latents(data)
+    for text, flags in (("a dog", ["--no-images"]), ("a red dog", ["--no-images"]), ("a red dog", [])):
+        assert f"which got --caption: {given}" in shards.text(data, "text", *flags, caption=text)
+        assert [item["txt"] for item in ShardDataset(["latents", "text"])] == [text] * given + ["a cat"] * (
+            3 - given
+        )
+
+
+def test_a_caption_that_is_ambiguous_is_not_replaced(shards):
+    put_tar(shards.folder / "0.tar", {"0.png": picture(0), "0.en.txt": b"a cat", "0.fr.txt": b"un chat"})
+    assert "--caption-column names one" in shards.captions("0.tar", caption="a dog", status=1)
+
+
+@pytest.mark.parametrize("model", ["pyramid", "Flux", "QwenImage", "Wan", "ZImage"])
+def test_dropout_gives_the_features_of_an_empty_caption(shards, models, tmp_path, model):
+    path = models.pyramid if model == "pyramid" else stand_in_pipelines.pipeline(tmp_path / "model", model)
+    put_lines(
+        tmp_path / "prompts.jsonl", [{"text": text} for text in ("a red cat on a red car", "", "a dog")]
+    )
+    flags = [] if model == "pyramid" else ["--pipeline"]
+    shards.text("prompts.jsonl", "text", *flags, model_path=path, null_prompt="null.pt", max_length=48)
+    plain, dropped = (ShardDataset("text", null_prompt="null.pt", caption_dropout=rate) for rate in (0, 1))
+    [expected] = ShardReader("text", 3, shuffle=False)
+    ours = plain.collate([plain[0], dropped[0], plain[2]])
+    assert ours.pop("txt") == expected.pop("txt") and ours.pop("key") != expected.pop("key")
+    torch.testing.assert_close(ours, expected, atol=2e-3, rtol=2e-3)
+
+
+def test_dropout_has_its_rate_and_refuses_another_models_file(shards, models):
+    shards.photos([1])
+    shards.captions("photos", null_prompt="null.pt")
+    shards.captions("photos", "other", model_path=models.pyramid, null_prompt="other.pt")
+    torch.manual_seed(0)
+    data = ShardDataset("text", null_prompt="null.pt", caption_dropout=0.25)
+    assert 200 < sum(data[0]["txt"] == "" for _ in range(1000)) < 300
+    with pytest.raises(ValueError, match="other.pt does not fit the text features"):
+        ShardDataset("text", null_prompt="other.pt")
+    with pytest.raises(ValueError, match="needs null_prompt"):
+        ShardDataset("text", caption_dropout=0.1)
+
+
+def test_an_array_that_came_with_the_input_is_no_feature_of_either_cache(shards):
+    def npy(array):
+        np.save(file := io.BytesIO(), array)
+        return file.getvalue()
+
+    members = {}
+    for n in range(2):
+        members |= {f"{n}.png": picture(n), f"{n}.txt": b"a cat", f"{n}.depth.npy": npy(np.ones(n + 1))}
+        members |= {f"{n}.tags.npy": npy(np.array(["x"])), f"{n}.json": json.dumps({"n": n}).encode()}
+    put_tar(shards.folder / "0.tar", members)
+    shards.latents("0.tar"), shards.captions("0.tar")
+    data = ShardDataset(["latents", "text"], members=["json", "absent"])
+    with pytest.warns(UserWarning, match="tags.npy is not a tensor"):
+        batch, [streamed] = data.collate([data[0], data[1]]), ShardReader("latents", 2, shuffle=False)
+    assert (
+        [each.tolist() for each in batch["depth"]]
+        == [each.tolist() for each in streamed["depth"]]
+        == [[1], [1, 1]]
+    )
+    assert (batch["json"], batch["absent"]) == ([b'{"n": 0}', b'{"n": 1}'], [None, None])
+    assert len(data.indices_by_shape()) == 1
+
+
+@pytest.mark.parametrize(
+    ("page", "heading"), [("docs/shards.md", "## Editing pairs"), ("README.md", "To fine-tune FLUX")]
+)
+def test_the_manuals_examples_run(shards, tmp_path, page, heading):
+    flux = stand_in_pipelines.pipeline(tmp_path / "flux", "Flux")
+    shards.photos(range(4))
+    write(shards, "parquet")
+    (tmp_path / "data/rows.parquet").rename("edits.parquet")
+    text = (ROOT / page).read_text().partition(heading)[2]
+    commands, program = (re.search(f"```{kind}\n(.*?)```", text, re.DOTALL)[1] for kind in ("sh", "python"))
+    for line in (line for line in commands.splitlines() if line.startswith("python ")):
+        script, *arguments = shlex.split(line.replace("$FLUX", str(flux)).replace("1024", "32"))[1:]
+        run(script.removesuffix(".py"), *arguments, device="cpu", num_workers=0)
+    names = {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about more workers than cores
+        exec(program.replace("featcache.datasets", datasets.__name__), names)
+    assert {"latent", "prompt_embeds", *["source_latent"] * ("pairs" in heading)} <= names["batch"].keys()

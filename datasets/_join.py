@@ -6,7 +6,7 @@ Caches of one table, or of the same tars, join by row. Others join by key, where
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -19,7 +19,7 @@ _RERUN = "Run the command that made {} again: it encodes only what has changed."
 def join(caches: Sequence[ShardCache]) -> list[np.ndarray]:
     """For each cache, its numbers of the common samples."""
     # Only caches that have read a table's images can tell whether those have changed.
-    base = next((cache for cache in caches if cache.ids["images"].any()), caches[0])
+    base = next((cache for cache in caches if cache.row_ids["images"].any()), caches[0])
     numbers = [np.arange(len(base)) if cache is base else _matching(base, cache) for cache in caches]
     is_common = np.all([each >= 0 for each in numbers], axis=0)
     roots = " and ".join(cache.root for cache in caches)
@@ -34,30 +34,28 @@ def join(caches: Sequence[ShardCache]) -> list[np.ndarray]:
 
 def _matching(one: ShardCache, other: ShardCache) -> np.ndarray:
     """For each sample of `one`, its number in `other`, or -1."""
-    columns = [np.unique(cache.ids["key_column"]).tolist() for cache in (one, other)]
+    has_folder = {_FOLDER} in (one.key_columns, other.key_columns)
     if not (one.has_tables and other.has_tables):
-        return _by("key", one, other) if [_FOLDER] in columns else _by_key_and_caption(one, other)
-    keys_are_files = [_FOLDER] in columns or (
-        columns[0] == columns[1] and len(columns[0]) == 1 and columns[0][0]
-    )
-    if keys_are_files and not (_find(one.ids["cells"], other.ids["cells"]) >= 0).any():
-        return _by("key", one, other)
-    found = _by("place", one, other)
-    ours, theirs = np.flatnonzero(found >= 0), found[found >= 0]
-    if not len(ours):
+        return _by(ShardCache.key_hashes, one, other) if has_folder else _by_key_and_caption(one, other)
+    columns = one.key_columns | other.key_columns
+    keys_are_files = has_folder or (len(columns) == 1 and 0 not in columns)
+    if keys_are_files and not (_find(one.row_ids["cells"], other.row_ids["cells"]) >= 0).any():
+        return _by(ShardCache.key_hashes, one, other)
+    found = _by(lambda cache: cache.row_ids["place"], one, other)
+    if not (is_found := found >= 0).any():
         raise ValueError(
             f"{one.root} and {other.root} are not from the same table or tars, so their samples cannot be "
             "paired. Make each straight from the same data."
         )
-    images, other_images = one.ids["images"][ours], other.ids["images"][theirs]
-    differs = one.ids["cells"][ours] != other.ids["cells"][theirs]
-    differs |= (images != other_images) & (images != 0) & (other_images != 0)
+    differs = one.row_ids["cells"] != other.row_ids["cells"][found]
+    images, other_images = one.row_ids["images"], other.row_ids["images"][found]
+    differs = is_found & (differs | ((images != other_images) & (images != 0) & (other_images != 0)))
     if differs.any():
-        first = differs.argmax()
-        older = one if one.shard_of(ours[first]).written < other.shard_of(theirs[first]).written else other
+        first = int(differs.argmax())
+        older = one if one.shard_of(first).written < other.shard_of(found[first]).written else other
         raise ValueError(
             f"{one.root} and {other.root} were made from different rows: {differs.sum():,} differ, first at "
-            f"{one.load(int(ours[first]))[0]['key']}. If the data has changed, {older.root} is the older "
+            f"{one.load(first)[0]['key']}. If the data has changed, {older.root} is the older "
             f"cache. {_RERUN.format('it')}"
         )
     return found
@@ -65,7 +63,7 @@ def _matching(one: ShardCache, other: ShardCache) -> np.ndarray:
 
 def _by_key_and_caption(one: ShardCache, other: ShardCache) -> np.ndarray:
     """Without tables, the rows are not known. But text features fit any sample that has their caption."""
-    found = _by("key", one, other)
+    found = _by(ShardCache.key_hashes, one, other)
     pairs = (
         (one.load(ours), other.load(theirs)) for ours, theirs in enumerate(found.tolist()) if theirs >= 0
     )
@@ -75,16 +73,17 @@ def _by_key_and_caption(one: ShardCache, other: ShardCache) -> np.ndarray:
     return found
 
 
-def _by(name: str, one: ShardCache, other: ShardCache) -> np.ndarray:
-    for cache in (one, other):
-        ids = np.sort(cache.ids[name])
-        if len(repeated := ids[1:][ids[1:] == ids[:-1]]):
-            key = cache.load(int((cache.ids[name] == repeated[0]).argmax()))[0]["key"]
+def _by(ids_of: Callable[[ShardCache], np.ndarray], one: ShardCache, other: ShardCache) -> np.ndarray:
+    ids = {cache: ids_of(cache) for cache in (one, other)}
+    for cache, own in ids.items():
+        in_order = np.sort(own)
+        if len(repeated := in_order[1:][in_order[1:] == in_order[:-1]]):
+            key = cache.load(int((own == repeated[0]).argmax()))[0]["key"]
             raise ValueError(
                 f"{cache.root} has the key {key} more than once, so it joins only with a finished cache of "
                 f"the same table or tars. {_RERUN.format('it') if not cache.has_tables else ''}"
             )
-    return _find(one.ids[name], other.ids[name])
+    return _find(ids[one], ids[other])
 
 
 def _find(wanted: np.ndarray, among: np.ndarray) -> np.ndarray:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import io
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -19,7 +18,7 @@ from . import _prompts
 from ._files import reading
 from ._prompts import Prompt
 from ._shard_index import LatentScale
-from ._shard_samples import FEATURES, Member, Sample, opened, read_array, read_bytes
+from ._shard_samples import FEATURES, Member, Sample, ShardFile
 
 Item = dict[str, Any]
 
@@ -35,25 +34,27 @@ class SampleLoader:
     max_length: int | None
     members: tuple[str, ...]
 
-    def load(self, file: io.BufferedReader, sample: Sample) -> tuple[Item, Prompt]:
+    def load(self, file: ShardFile, sample: Sample) -> tuple[Item, Prompt]:
         """The item, whose `latent` is still a mean and a std, and apart from it the text features."""
         stored = sample.members
         item: Item = {"key": sample.key, "txt": ""}
         if "txt" in stored and "txt" not in self.members:
             item["txt"] = _read_caption(file, stored["txt"])
-        if "cls" in stored and _CLASS_NUMBER.fullmatch(label := read_bytes(file, stored["cls"])):
+        if (member := stored.get("cls")) and _CLASS_NUMBER.fullmatch(
+            label := file.read(member.offset, member.size)
+        ):
             item["label"] = int(label)
         for suffix in self.members:
             member = stored.get(suffix) or stored.get(suffix.lower())
-            item[suffix] = member and read_bytes(file, member)
+            item[suffix] = member and file.read(member.offset, member.size)
         for suffix, member in stored.items():
             if suffix == FEATURES["latent"]:
-                item["latent"] = torch.from_numpy(read_array(file, member))
+                item["latent"] = file.array(member)
             elif suffix.endswith(".npy") and suffix not in (*FEATURES.values(), *self.members):
                 item = _read_other(file, member, suffix) | item
         return item, self._text(file, stored)
 
-    def latents(self, posteriors: torch.Tensor, noise: torch.Generator | None) -> torch.Tensor:
+    def latents(self, posteriors: np.ndarray, noise: torch.Generator | None) -> np.ndarray:
         if self.scale is None:
             raise ValueError(f"{self.root} holds latents, but its index.json has no scaling_factor")
         return self.scale.latents_of(posteriors, noise)
@@ -63,26 +64,28 @@ class SampleLoader:
         items: list[Item] = [{}] * len(samples)
         in_disk_order = sorted(enumerate(samples), key=lambda pair: (pair[1].shard.path, pair[1].offset))
         for shard, group in groupby(in_disk_order, key=lambda pair: pair[1].shard):
-            with opened(shard) as file:
+            with ShardFile(shard) as file:
                 for place, sample in group:
                     item, text = self.load(file, sample)
                     items[place] = item | text.tensors
         self._check_alike(samples, items)
         batch = collate(items, text.padding)
-        return batch | {"latent": self.latents(batch["latent"], noise)} if "latent" in batch else batch
+        if "latent" in batch:
+            batch["latent"] = torch.from_numpy(self.latents(np.stack(batch["latent"]), noise))
+        return batch
 
-    def _text(self, file: io.BufferedReader, stored: dict[str, Member]) -> Prompt:
+    def _text(self, file: ShardFile, stored: dict[str, Member]) -> Prompt:
         text = Prompt({}, {})
         if member := stored.get(FEATURES["prompt"]):
             with reading(member.name):
-                text = _prompts.load(read_bytes(file, member))
+                text = _prompts.load(file.read(member.offset, member.size))
         if member := stored.get(FEATURES["t5"]):
-            t5 = read_array(file, member)
-            text.tensors.update(t5=torch.from_numpy(t5), mask=torch.ones(len(t5), dtype=torch.long))
+            t5 = file.array(member)
+            text.tensors.update(t5=torch.from_numpy(t5), mask=torch.from_numpy(np.ones(len(t5), np.int64)))
             length: int | str = "longest" if self.max_length is None else self.max_length
             text.padding.update(t5=length, mask=length)
         if member := stored.get(FEATURES["pooled"]):
-            text.tensors["pooled"] = torch.from_numpy(read_array(file, member))
+            text.tensors["pooled"] = torch.from_numpy(file.array(member))
         return text
 
     def _check_alike(self, samples: list[Sample], items: list[Item]) -> None:
@@ -120,32 +123,33 @@ def _batched(name: str, values: list[Any], padding: int | str | None) -> Any:
 
 
 def _padded(tensors: list[torch.Tensor], length: int) -> torch.Tensor:
-    if max(map(len, tensors)) > length:
+    if max(each.shape[0] for each in tensors) > length:
         warnings.warn(f"Some captions have more tokens than max_length={length}, and are cut.", stacklevel=1)
-    first = tensors[0]
-    shape = len(tensors), length, *first.shape[1:]
-    # numpy's zeros come from the system, so the memory of the padding is never written.
-    zeros = np.zeros(int(np.prod(shape)) * first.element_size(), np.uint8)
-    batch = torch.from_numpy(zeros).view(first.dtype).view(shape)
-    for row, tensor in zip(batch, tensors):
-        row[: len(tensor)] = tensor[:length]
-    return batch
+    # numpy copies small arrays faster, and its zeros cost nothing until they are read. It lacks bfloat16.
+    dtype = tensors[0].dtype
+    arrays = [
+        (each.to(dtype).view(torch.int16) if dtype == torch.bfloat16 else each).numpy() for each in tensors
+    ]
+    batch = np.zeros((len(arrays), length, *arrays[0].shape[1:]), arrays[0].dtype)
+    for row, array in zip(batch, arrays):
+        row[: len(array)] = array[:length]
+    return torch.from_numpy(batch).view(dtype)
 
 
-def _read_other(file: io.BufferedReader, member: Member, suffix: str) -> Item:
+def _read_other(file: ShardFile, member: Member, suffix: str) -> Item:
     """A .npy that is none of our features may have come with the input, and may hold anything."""
     try:
-        return {suffix.removesuffix(".npy"): torch.from_numpy(read_array(file, member))}
+        return {suffix.removesuffix(".npy"): torch.from_numpy(file.array(member))}
     except (ValueError, TypeError):
         warnings.warn(f'A .{suffix} is not a tensor. members=["{suffix}"] gives its bytes.', stacklevel=1)
         return {}
 
 
-def _read_caption(file: io.BufferedReader, member: Member) -> str:
-    data = read_bytes(file, member)
+def _read_caption(file: ShardFile, member: Member) -> str:
+    data = file.read(member.offset, member.size)
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     with suppress(UnicodeError):
-        caption = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        caption = data.decode("utf-16") if is_utf16 else data.removeprefix(codecs.BOM_UTF8).decode()
         if "\0" not in caption:  # UTF-16 without a byte-order mark decodes as UTF-8, with NULs in it
             return caption.strip()
     raise ValueError(

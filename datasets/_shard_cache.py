@@ -5,23 +5,24 @@ docs/shards.md describes the tables. A shard without one is scanned instead, whi
 
 from __future__ import annotations
 
-import io
 import json
 import os
 from bisect import bisect_right
-from itertools import accumulate
+from collections import defaultdict
+from itertools import accumulate, chain, count
 from tarfile import BLOCKSIZE
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from ._files import reading
 from ._prompts import Prompt
 from ._shard_batches import Item, SampleLoader
 from ._shard_index import Shard, read_index
-from ._shard_samples import FEATURES, Member, Sample, opened, samples_between, samples_from
+from ._shard_samples import FEATURES, Member, Sample, ShardFile, samples_between, samples_from
 
-_ROW_ID = ("place", "cells", "images", "key_column")
+_parse_json = json.JSONDecoder().raw_decode  # it stops at the NULs that fill a field
 _NAME_BYTES = 100  # in a tar's header
 
 
@@ -36,7 +37,7 @@ class _Table(NamedTuple):
 
 
 class ShardCache:
-    """`shapes` gives each sample's number in `shape_names`. `ids`, if `joining`, is what a join compares."""
+    """`shapes` gives each sample's number in `shape_names`. A join compares `row_ids`."""
 
     def __init__(self, root: str, max_length: int | None, members: tuple[str, ...], *, joining: bool) -> None:
         self.root = root
@@ -45,23 +46,28 @@ class ShardCache:
         self._firsts = [0, *accumulate(shard.samples for shard in self._shards)]
         self._tables: list[_Table | np.ndarray] = []  # for a shard without a table: its samples' offsets
         self.shapes = np.empty(len(self), np.uint32)
-        self.ids = {name: np.zeros(len(self), np.uint64) for name in ("key", *_ROW_ID) if joining}
-        numbers: dict[bytes, int] = {}
+        self.row_ids = {
+            name: np.zeros(len(self), np.uint64) for name in ("place", "cells", "images") if joining
+        }
+        self.key_columns: set[int] = set()
+        numbers: defaultdict[bytes, int] = defaultdict(count().__next__)
         for shard, first in zip(self._shards, self._firsts):
             table, columns = _read_table(shard) or _scan(shard)
             self._tables.append(table)
             part = slice(first, first + shard.samples)
-            self.shapes[part] = [
-                numbers.setdefault(name, len(numbers)) for name in columns["shapes"].tolist()
-            ]
-            for name, ids in self.ids.items():
-                if name == "key":  # Python's hash will do, as no other process sees it
-                    ids[part] = np.fromiter(map(hash, columns["key"].tolist()), np.int64).view(np.uint64)
-                elif isinstance(table, _Table):
+            self.shapes[part] = list(map(numbers.__getitem__, columns["shapes"].tolist()))
+            self.key_columns.update(columns["key_column"].tolist() if joining else ())
+            for name, ids in self.row_ids.items():
+                if isinstance(table, _Table) and columns[name].any():  # untouched zeros take no memory
                     ids[part] = columns[name]
         self.shape_names = list(numbers)
         self.features = {suffix for name in numbers for suffix in json.loads(name)}
         self.has_tables = all(isinstance(table, _Table) for table in self._tables)
+
+    def key_hashes(self) -> np.ndarray:
+        """Python's own hashes will do, as no other process sees them."""
+        keys = ((_read_table(shard) or _scan(shard))[1]["key"].tolist() for shard in self._shards)
+        return np.fromiter(map(hash, chain.from_iterable(keys)), np.int64, len(self))
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -74,17 +80,20 @@ class ShardCache:
         place = bisect_right(self._firsts, number) - 1
         shard, table, row = self._shards[place], self._tables[place], number - self._firsts[place]
         if not isinstance(table, _Table):
-            with opened(shard) as file:
-                return self.loader.load(file, next(samples_from(shard, file, int(table[row]))))
-        with opened(table.file) as file:
-            record = os.pread(file.fileno(), table.record_bytes, table.start + row * table.record_bytes)
+            with ShardFile(shard) as file:
+                return self.loader.load(file, next(samples_from(file, int(table[row]))))
+        with ShardFile(table.file) as file:
+            record = file.read(table.start + row * table.record_bytes, table.record_bytes)
             key = record[table.key].rstrip(b"\0").decode(errors="surrogateescape")
-            details = json.loads(record[table.details].rstrip(b"\0"))
+            details = _parse_json(record[table.details].decode())[0]
         members = {suffix: Member(f"{key}.{suffix}", *where) for suffix, where in details["members"].items()}
-        with opened(shard) as file:
+        with ShardFile(shard) as file:
             _require_member(file, next(iter(members.values())))
             item, text = self.loader.load(file, Sample(shard, key, 0, members, None))
-        return item | (details["metadata"] or {}), text
+        for name, numbers in (details["metadata"] or {}).items():
+            array = np.array(numbers)  # torch.tensor takes several times as long
+            item[name] = torch.from_numpy(array.astype(np.float32) if array.dtype.kind == "f" else array)
+        return item, text
 
 
 def _read_table(shard: Shard) -> tuple[_Table, Any] | None:
@@ -110,11 +119,15 @@ def _scan(shard: Shard) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         offsets.append(sample.offset)
         keys.append(sample.key.encode(errors="surrogateescape"))
         shapes.append(json.dumps(dict.fromkeys(features, repr(sample.shape))).encode())
-    return np.array(offsets), {"key": np.array(keys), "shapes": np.array(shapes)}
+    return np.array(offsets), {
+        "key": np.array(keys),
+        "shapes": np.array(shapes),
+        "key_column": np.zeros(1, int),
+    }
 
 
-def _require_member(file: io.BufferedReader, member: Member) -> None:
+def _require_member(file: ShardFile, member: Member) -> None:
     """A tar that was copied in from another cache must not pass for this table's."""
-    file.seek(member.offset - BLOCKSIZE)
-    if file.read(_NAME_BYTES).rstrip(b"\0") != member.name.encode("ascii", "replace")[:_NAME_BYTES]:
+    name = file.read(member.offset - BLOCKSIZE, _NAME_BYTES).rstrip(b"\0")
+    if name != member.name.encode("ascii", "replace")[:_NAME_BYTES]:
         raise ValueError(f"{member.name} is not where its sample table says. Run the script with --repair")

@@ -7,6 +7,7 @@ import os
 import warnings
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
@@ -27,25 +28,33 @@ class Shard:
 class LatentScale:
     """`scale` and `shift` are (1, 1, 1), or (C, 1, 1) for the channels after pixel_unshuffle by `patch`."""
 
-    scale: torch.Tensor
-    shift: torch.Tensor
+    scale: np.ndarray
+    shift: np.ndarray
     patch: int
 
-    def latents_of(self, posteriors: torch.Tensor, noise: torch.Generator | None) -> torch.Tensor:
-        """Scaled samples from a batch of means and stds. Without `noise`, the scaled means."""
-        mean, std = posteriors.float().chunk(2, dim=1)
-        if noise is None:
-            return self._scaled(mean.clone())
-        return self._scaled(torch.randn(mean.shape, generator=noise).mul_(std).add_(mean))
+    def latents_of(self, posteriors: np.ndarray, noise: torch.Generator | None) -> np.ndarray:
+        """Scaled samples from a batch of means and stds, (B, 2C, h, w) or (B, 2C, t, h, w).
 
-    def _scaled(self, latents: torch.Tensor) -> torch.Tensor:
-        """Scale a batch of images (B, C, h, w) or of clips (B, C, t, h, w). It may be changed in place."""
-        frames = latents.movedim(1, -3)
+        Without `noise`, the scaled means. numpy does the arithmetic, as it is faster on one small latent.
+        """
+        is_small = posteriors.size < 4096  # torch converts float16 faster, but each call costs more
+        values = posteriors.astype(np.float32) if is_small else torch.from_numpy(posteriors).float().numpy()
+        channels = values.shape[1] // 2
+        mean, std = values[:, :channels], values[:, channels:]
+        if noise is None:
+            latents = mean.copy()
+        else:
+            latents = torch.randn(mean.shape, generator=noise, dtype=torch.float32).numpy()
+            latents *= std
+            latents += mean
+        frames = latents.swapaxes(1, -3)
         if self.patch == 1:
-            frames.sub_(self.shift).mul_(self.scale)
-            return latents
-        folded = (pixel_unshuffle(frames, self.patch) - self.shift) * self.scale
-        return pixel_shuffle(folded, self.patch).movedim(-3, 1).contiguous()
+            frames -= self.shift
+            frames *= self.scale
+        else:
+            folded = (pixel_unshuffle(torch.from_numpy(frames), self.patch).numpy() - self.shift) * self.scale
+            frames[...] = pixel_shuffle(torch.from_numpy(folded), self.patch).numpy()
+        return latents
 
 
 def read_index(root: str) -> tuple[list[Shard], LatentScale | None]:
@@ -74,5 +83,5 @@ def _shard(path: str, samples: int) -> Shard:
     return Shard(path, samples, stat.st_size, stat.st_mtime_ns)
 
 
-def _column(value: float | list[float]) -> torch.Tensor:
-    return torch.tensor(value, dtype=torch.float32).view(-1, 1, 1)
+def _column(value: float | list[float]) -> np.ndarray:
+    return np.array(value, np.float32).reshape(-1, 1, 1)

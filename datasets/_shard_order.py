@@ -13,7 +13,7 @@ from tarfile import BLOCKSIZE
 import numpy as np
 
 from ._shard_index import Shard
-from ._shard_samples import Sample, opened, samples_between, samples_from
+from ._shard_samples import Sample, ShardFile, samples_between, samples_from
 
 Batch = list[Sample]
 
@@ -47,10 +47,10 @@ class Survey:
         places = (self._places(shards, turn, batches) + turn) % ends[-1]
         for number, group in groupby(places, key=lambda place: ends.searchsorted(place, "right")):
             shard = shards[number]
-            with opened(shard) as file:
+            with ShardFile(shard) as file:
                 for place in group:
                     offset = self._blocks[shard][place - ends[number] + shard.samples] * BLOCKSIZE
-                    yield next(samples_from(shard, file, offset))
+                    yield next(samples_from(file, offset))
 
     def _places(self, shards: Sequence[Shard], turn: int, batches: range) -> np.ndarray:
         """The positions of these batches' samples in the sequence.

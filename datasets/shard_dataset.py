@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import torch
@@ -63,7 +62,7 @@ class ShardDataset(Dataset[Item]):
         self._require_distinct_features()
         self._numbers = join(self._caches) if len(named) > 1 else [np.arange(len(self._caches[0]))]
         for cache in self._caches:
-            cache.ids.clear()
+            cache.row_ids.clear()
         self._padding: dict[str, int | str] = {}
         text = Prompt({}, {})
         for prefix, cache in zip(self._prefixes, self._caches):
@@ -81,13 +80,15 @@ class ShardDataset(Dataset[Item]):
             part, text = cache.load(int(numbers[index]))
             if "latent" in part:
                 noise = torch.default_generator if self._sample else None
-                part["latent"] = cache.loader.latents(part["latent"][None], noise)[0]
+                part["latent"] = torch.from_numpy(cache.loader.latents(part["latent"][None], noise)[0])
+            if "label" in part:
+                part["label"] = torch.from_numpy(np.array(part["label"]))
+            # The first cache that has a value gives it, but the caption is that of the text features.
+            if text.tensors or not item.get(f"{prefix}txt"):
+                item[f"{prefix}txt"] = part["txt"]
             for name, value in (part | text.tensors).items():
-                # The first cache that has a value gives it, but the caption is the text features' own.
-                if not _is_set(item.get(prefix + name)) or (name == "txt" and text.tensors):
-                    item[prefix + name] = (
-                        torch.tensor(value) if isinstance(value, (int, float, list)) else value
-                    )
+                if item.get(prefix + name) is None:
+                    item[prefix + name] = value
         if self._dropout and torch.rand(()) < self._dropout:
             item |= {name: tensor.clone() for name, tensor in self._null.items()} | {"txt": item["txt"][:0]}
         return item
@@ -126,10 +127,6 @@ class ShardDataset(Dataset[Item]):
                     f"{one.root} and {other.root} both hold {min(shared)}. For pairs, name one of them: "
                     "extra={'source': path}. To train on the samples of both, add two ShardDatasets with +."
                 )
-
-
-def _is_set(value: Any) -> bool:
-    return value is not None and not (isinstance(value, str) and not value)
 
 
 def _read_null_prompt(path: StrPath, example: Prompt) -> dict[str, torch.Tensor]:

@@ -46,8 +46,8 @@ def main() -> None:
     )
     shards = f"--layout webdataset --data-path {photos} --output {OUTPUT}/latent_shards"
     run(f"extract_vae_latents {shards} --vae {vae} --image-size 128")
-    shards = f"--layout webdataset --data-path {OUTPUT}/latent_shards --output {OUTPUT}/shards"
-    run(f"extract_text_features {shards} --model-path {t5}")
+    shards = f"--layout webdataset --data-path {photos} --output {OUTPUT}/text_shards"
+    run(f"extract_text_features {shards} --model-path {t5} --no-images")
 
     print("\nWan's autoencoder is too large for a demo. A STAND-IN with random weights.")
     wan = stand_ins.vae(OUTPUT / "stand_ins" / "wan", "wan")
@@ -140,8 +140,9 @@ def draw_batches(intern: Path, annotations: Path) -> None:
     ]
     loaders: list[DataLoader] = [DataLoader(dataset, batch_size=2) for dataset in plain]
     loaders.append(DataLoader(buckets, batch_sampler=datasets.BucketBatchSampler(buckets, 2)))
-    for shards in ("shards", "video_shards"):
-        loaders.append(DataLoader(datasets.ShardReader(OUTPUT / shards, batch_size=2), batch_size=None))
+    joined = datasets.ShardDataset([OUTPUT / "latent_shards", OUTPUT / "text_shards"])
+    loaders.append(DataLoader(joined, batch_size=2, collate_fn=joined.collate))
+    loaders.append(DataLoader(datasets.ShardReader(OUTPUT / "video_shards", batch_size=2), batch_size=None))
     print("\nA batch from each loader:")
     for loader in loaders:
         batch = next(iter(loader))

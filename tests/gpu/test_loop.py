@@ -7,7 +7,7 @@ import torch
 from common._stages import encode
 from tests.gpu.harness import DEVICE, run_on_last_gpu
 from tests.simulated_cuda import driver
-from tests.support import image_bytes, put
+from tests.support import image_bytes, noise, put, tar_members
 
 pytestmark = pytest.mark.simulated
 
@@ -20,6 +20,18 @@ def run_toy(toy, **flags):
 def test_every_store_gets_the_downloaded_values(toy, layout):
     run_toy(toy.fill(12, layout), num_workers=2)
     toy.assert_right(tolerance=2e-3)
+
+
+def test_reused_samples_pass_the_device_by(toy):
+    toy.layout = "shards"
+    for number in range(9):
+        put(toy.data / f"{number}.png", image_bytes(noise(number)))
+    run_toy(toy, num_workers=2)
+    for number in (0, 4, 8):
+        put(toy.data / f"{number}.png", image_bytes(noise(100 + number)))
+    assert "3 encoded, 6 reused" in run_toy(toy, num_workers=2)
+    run_toy(toy, output=toy.folder / "fresh")
+    assert tar_members(toy.output / "00000.tar") == tar_members(toy.folder / "fresh/00000.tar")
 
 
 def test_running_out_of_memory_halves_the_batch_until_one_item_does_not_fit(toy):

@@ -29,8 +29,7 @@ def write_cache(root: Path, count: int, per_shard: int, members: Callable[[int],
             task.reused = {suffix: data for suffix, data in given if suffix.endswith(".npy")}
             task.metadata = {"original_size": (375, 500), "crop_top_left": (0, 42)}
             sink.add(task, {})
-        sink.seal()
-        finished.append((Item(shard), len(numbers)))
+        finished.append((Item(shard), len(numbers), sink.seal().digest))
     for name, content in store.index(finished, True, {}).items():
         (root / name).write_bytes(content)
 

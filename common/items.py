@@ -50,7 +50,8 @@ class RowId(NamedTuple):
     place: int  # the table or archive, and the row's number or key there
     cells: int  # the row without its images, whichever columns a run reads
     images: int = 0  # the images that lie inside the table or tar; 0 if they were not read
-    key_column: int = 1  # the column whose path gave the key; 1 in a folder or a zip; 0 if it is no path
+    # The column whose path gave the key. 1 in a folder or a zip; 0 if it is no path; 2 if it has a suffix.
+    key_column: int = 1
 
 
 class Packed(NamedTuple):

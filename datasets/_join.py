@@ -12,15 +12,17 @@ import numpy as np
 
 from ._shard_cache import ShardCache
 
-_FOLDER = 1  # the `key_column` of samples from a folder or a zip
+_FOLDER, _SUFFIXED = 1, 2  # the `key_column` in a folder or a zip, and of an image's second row in a table
 _RERUN = "Run the command that made {} again: it encodes only what has changed."
 
 
-def join(caches: Sequence[ShardCache]) -> list[np.ndarray]:
-    """For each cache, its numbers of the common samples."""
-    # Only caches that have read a table's images can tell whether those have changed.
-    base = next((cache for cache in caches if cache.row_ids["images"].any()), caches[0])
-    numbers = [np.arange(len(base)) if cache is base else _matching(base, cache) for cache in caches]
+def join(caches: Sequence[ShardCache], extras: int) -> list[np.ndarray]:
+    """For each cache, its numbers of the common samples. The last `extras` have a prefix."""
+    numbers = [np.arange(len(caches[0]))]
+    for place, cache in enumerate(caches[1:], 1):
+        partner = max(range(place), key=lambda number: _closeness(caches[number], cache)) if place > 1 else 0
+        found = _matching(caches[partner], cache, is_extra=place >= len(caches) - extras)
+        numbers.append(np.where(numbers[partner] >= 0, found[numbers[partner]], -1))
     is_common = np.all([each >= 0 for each in numbers], axis=0)
     roots = " and ".join(cache.root for cache in caches)
     if not (count := int(is_common.sum())):
@@ -32,15 +34,25 @@ def join(caches: Sequence[ShardCache]) -> list[np.ndarray]:
     return [each[is_common].astype(np.min_scalar_type(len(cache))) for cache, each in zip(caches, numbers)]
 
 
-def _matching(one: ShardCache, other: ShardCache) -> np.ndarray:
+def _closeness(one: ShardCache, other: ShardCache) -> tuple[bool, bool]:
+    """Caches of one table join each other first. Only those that read its images see them change."""
+    share_rows = bool((_find(one.row_ids["place"], other.row_ids["place"]) >= 0).any())
+    return share_rows, share_rows and bool(one.row_ids["images"].any())
+
+
+def _matching(one: ShardCache, other: ShardCache, *, is_extra: bool) -> np.ndarray:
     """For each sample of `one`, its number in `other`, or -1."""
     has_folder = {_FOLDER} in (one.key_columns, other.key_columns)
     if not (one.has_tables and other.has_tables):
-        return _by(ShardCache.key_hashes, one, other) if has_folder else _by_key_and_caption(one, other)
+        return _by_key(one, other) if has_folder else _by_key_and_caption(one, other)
     columns = one.key_columns | other.key_columns
-    keys_are_files = has_folder or (len(columns) == 1 and 0 not in columns)
-    if keys_are_files and not (_find(one.row_ids["cells"], other.row_ids["cells"]) >= 0).any():
-        return _by(ShardCache.key_hashes, one, other)
+    if has_folder and len(columns) > 1:
+        return _by_key(one, other)
+    if len(columns) == 1 and 0 not in columns:  # the keys are the names of files
+        # The folder of an extra cache may have a metadata table of its own.
+        has_own_table = is_extra and not np.array_equal(one.row_ids["cells"], other.row_ids["cells"])
+        if (has_own_table and not has_folder) or not _closeness(one, other)[0]:
+            return _by_key(one, other)
     found = _by(lambda cache: cache.row_ids["place"], one, other)
     if not (is_found := found >= 0).any():
         raise ValueError(
@@ -56,9 +68,15 @@ def _matching(one: ShardCache, other: ShardCache) -> np.ndarray:
         raise ValueError(
             f"{one.root} and {other.root} were made from different rows: {differs.sum():,} differ, first at "
             f"{one.load(first)[0]['key']}. If the data has changed, {older.root} is the older "
-            f"cache. {_RERUN.format('it')}"
+            f"cache. {_RERUN.format('it')} If they are from two tables, give those different names."
         )
     return found
+
+
+def _by_key(one: ShardCache, other: ShardCache) -> np.ndarray:
+    for cache in (cache for cache in (one, other) if _SUFFIXED in cache.key_columns):
+        raise ValueError(f"{cache.root} has several rows for an image, so it joins only with its own table.")
+    return _by(ShardCache.key_hashes, one, other)
 
 
 def _by_key_and_caption(one: ShardCache, other: ShardCache) -> np.ndarray:

@@ -105,10 +105,10 @@ class SampleLoader:
 def collate(items: Sequence[Item], padding: Mapping[str, int | str]) -> Item:
     """A batch with the names that every item has. `padding` is as in `_prompts`."""
     shared = (name for name in items[0] if all(name in item for item in items))
-    return {name: _batched(name, [item[name] for item in items], padding.get(name)) for name in shared}
+    return {name: _batched([item[name] for item in items], padding.get(name)) for name in shared}
 
 
-def _batched(name: str, values: list[Any], padding: int | str | None) -> Any:
+def _batched(values: list[Any], padding: int | str | None) -> Any:
     """Text, bytes, and tensors that do not fit together stay in a list."""
     if isinstance(values[0], (int, float)):
         return torch.tensor(values)
@@ -116,10 +116,7 @@ def _batched(name: str, values: list[Any], padding: int | str | None) -> Any:
         return values
     if padding is not None:
         return _padded(values, max(map(len, values)) if padding == "longest" else int(padding))
-    shapes = {value.shape for value in values}
-    if len(shapes) > 1 and name.endswith("latent"):
-        raise ValueError(f"The latents of a batch have the shapes {shapes}. Use a BucketBatchSampler.")
-    return torch.stack(values) if len(shapes) == 1 else values
+    return torch.stack(values) if len({value.shape for value in values}) == 1 else values
 
 
 def _padded(tensors: list[torch.Tensor], length: int) -> torch.Tensor:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import struct
 from bisect import bisect_right
 from collections import defaultdict
 from itertools import accumulate, chain, count
@@ -97,19 +98,21 @@ class ShardCache:
 
 
 def _read_table(shard: Shard) -> tuple[_Table, Any] | None:
-    """None if there is no table, or if it was left by a tar that an older featcache has replaced."""
+    """None if there is no table, or if it is another tar's, as after a run of an older featcache."""
     path = f"{shard.path.removesuffix('.tar')}.table.npy"
     if not os.path.exists(path):
         return None
     with reading(path), open(path, "rb") as file:
         records, stat = np.load(file, allow_pickle=False), os.fstat(file.fileno())
-        start, tar_size = file.tell() - records.nbytes, int.from_bytes(file.read(8), "little")
+        start, made_for = file.tell() - records.nbytes, struct.unpack("<2Q", file.read(16))
         fields = (records.dtype.fields[name] for name in ("key", "details"))
         key, details = (slice(offset, offset + kind.itemsize) for kind, offset in fields)
     table = _Table(
         Shard(path, len(records), stat.st_size, stat.st_mtime_ns), start, records.itemsize, key, details
     )
-    return (table, records) if (len(records), tar_size) == (shard.samples, shard.size) else None
+    return (
+        (table, records) if (len(records), *made_for) == (shard.samples, shard.size, shard.digest) else None
+    )
 
 
 def _scan(shard: Shard) -> tuple[np.ndarray, dict[str, np.ndarray]]:

@@ -22,6 +22,7 @@ class Shard:
     samples: int
     size: int
     written: int  # the time, in nanoseconds. With the size, it shows that the file has been replaced.
+    digest: int | None = None  # as the index has it
 
 
 @dataclass(frozen=True)
@@ -66,21 +67,22 @@ def read_index(root: str) -> tuple[list[Shard], LatentScale | None]:
     if version > _FORMAT_VERSION:
         raise ValueError(f"{path} has format_version {version}, newer than this reader: update featcache.")
     with reading(path):
-        listed = [(os.path.join(root, shard["name"]), int(shard["samples"])) for shard in index["shards"]]
+        digests = {name: int(digest, 16) for name, digest in index.get("digests", {}).items()}
+        listed = [(shard["name"], int(shard["samples"])) for shard in index["shards"]]
         scale = None
         if "scaling_factor" in index:
             factor, shift = _column(index["scaling_factor"]), _column(index.get("shift_factor") or 0)
             scale = LatentScale(factor, shift, int(index.get("latent_patch", 1)))
     if not index.get("complete", True):
         warnings.warn(f"{path} is not complete: only the {len(listed)} shards listed are read.", stacklevel=3)
-    return [_shard(tar, samples) for tar, samples in listed if samples > 0], scale
+    return [_shard(os.path.join(root, tar), n, digests.get(tar)) for tar, n in listed if n > 0], scale
 
 
-def _shard(path: str, samples: int) -> Shard:
+def _shard(path: str, samples: int, digest: int | None) -> Shard:
     if not os.path.isfile(path):
         raise FileNotFoundError(f"{path} is missing, but index.json lists it")
     stat = os.stat(path)
-    return Shard(path, samples, stat.st_size, stat.st_mtime_ns)
+    return Shard(path, samples, stat.st_size, stat.st_mtime_ns, digest)
 
 
 def _column(value: float | list[float]) -> np.ndarray:

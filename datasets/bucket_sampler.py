@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -59,6 +60,12 @@ class BucketBatchSampler(OnRank, Sampler[list[int]]):
         return self._groups(batches, self.world_size)
 
     def __iter__(self) -> Iterator[list[int]]:
+        if self.world_size > 1 and sys._getframe(1).f_globals.get("__name__") == "accelerate.data_loader":
+            warnings.warn(
+                "BucketBatchSampler and accelerator.prepare both split the batches among the ranks, so most "
+                "are left out. Do not give this DataLoader to prepare.",
+                stacklevel=2,
+            )
         left_out = len(self.dataset) - len(self) * self.world_size * self.batch_size
         if left_out > _QUIET_LOSS * len(self.dataset):
             warnings.warn(

@@ -17,6 +17,11 @@ from ._prompts import Prompt
 from ._shard_batches import Item, collate
 from ._shard_cache import ShardCache
 
+_DISAGREE = (
+    "{} has other captions or labels than the caches before it. If the data has changed, their samples may "
+    "be paired wrongly: run each cache's command again."
+)
+
 
 class ShardDataset(Dataset[Item]):
     """Each item holds one sample's features from all the caches in `roots`. Pass `collate` to a DataLoader.
@@ -60,7 +65,9 @@ class ShardDataset(Dataset[Item]):
             for prefix, root in named
         ]
         self._require_distinct_features()
-        self._numbers = join(self._caches) if len(named) > 1 else [np.arange(len(self._caches[0]))]
+        self._numbers = (
+            join(self._caches, len(extra or ())) if len(named) > 1 else [np.arange(len(self._caches[0]))]
+        )
         for cache in self._caches:
             cache.row_ids.clear()
         self._padding: dict[str, int | str] = {}
@@ -81,13 +88,14 @@ class ShardDataset(Dataset[Item]):
             if "latent" in part:
                 noise = torch.default_generator if self._sample else None
                 part["latent"] = torch.from_numpy(cache.loader.latents(part["latent"][None], noise)[0])
-            if "label" in part:
+            if isinstance(part.get("label"), int):
                 part["label"] = torch.from_numpy(np.array(part["label"]))
-            # The first cache that has a value gives it, but the caption is that of the text features.
-            if text.tensors or not item.get(f"{prefix}txt"):
-                item[f"{prefix}txt"] = part["txt"]
-            for name, value in (part | text.tensors).items():
-                if item.get(prefix + name) is None:
+            if item and not prefix and _disagree(item, part):
+                warnings.warn(_DISAGREE.format(cache.root), stacklevel=1)
+            # The first cache that has a value gives it, but text features bring their own caption.
+            own = text.tensors | ({"txt": part["txt"]} if text.tensors or not item.get("txt") else {})
+            for name, value in (part | own).items():
+                if name in own or item.get(prefix + name) is None:
                     item[prefix + name] = value
         if self._dropout and torch.rand(()) < self._dropout:
             item |= {name: tensor.clone() for name, tensor in self._null.items()} | {"txt": item["txt"][:0]}
@@ -96,6 +104,8 @@ class ShardDataset(Dataset[Item]):
     def collate(self, items: Sequence[Item]) -> Item:
         """A batch, padded as a ShardReader's is. It also takes the items of other ShardDatasets."""
         batch = collate(items, self._padding)
+        if any(isinstance(batch.get(f"{prefix}latent"), list) for prefix in self._prefixes):
+            raise ValueError("The latents of a batch differ in shape. Use a BucketBatchSampler.")
         if lacking := {name for item in items for name in item} - batch.keys():
             warnings.warn(
                 f"Only some items have {', '.join(sorted(lacking))}, so their batch has not.", stacklevel=1
@@ -103,7 +113,7 @@ class ShardDataset(Dataset[Item]):
         return batch
 
     def indices_by_shape(self) -> dict[Hashable, np.ndarray]:
-        """The groups of items that can share a batch. Equal shapes have equal keys in every ShardDataset."""
+        """The groups of items that can share a batch. With sample tables, equal shapes have equal keys."""
         parts = list(zip(self._prefixes, self._caches, self._numbers))
         sizes = [len(cache.shape_names) for cache in self._caches]
         codes = np.ravel_multi_index([cache.shapes[numbers] for _, cache, numbers in parts], sizes)
@@ -127,6 +137,12 @@ class ShardDataset(Dataset[Item]):
                     f"{one.root} and {other.root} both hold {min(shared)}. For pairs, name one of them: "
                     "extra={'source': path}. To train on the samples of both, add two ShardDatasets with +."
                 )
+
+
+def _disagree(one: Item, other: Item) -> bool:
+    if one["txt"] and other["txt"] and one["txt"] != other["txt"]:
+        return True
+    return "label" in one and "label" in other and one["label"].tolist() != other["label"].tolist()
 
 
 def _read_null_prompt(path: StrPath, example: Prompt) -> dict[str, torch.Tensor]:

@@ -178,7 +178,7 @@ class ShardReader(OnRank, IterableDataset[dict[str, Any]]):
         # The order needs only headers, so batches that were already served are skipped without reading.
         for group in islice(self._batched(samples, len(mine)), progress.served, None):
             batch = self._loader.batch(group, noise)
-            if self._shuffle and "label" in batch:
+            if self._shuffle and getattr(batch.get("label"), "ndim", 0) == 1:  # a label.npy may be anything
                 mixing.watch(batch["label"].tolist())
             progress.served += 1
             progress.noise = noise.get_state().numpy().tobytes().hex()

@@ -120,8 +120,13 @@ def index_files(cache: Cache, leftovers: list[Leftover], outdated: np.ndarray | 
         if not all(map(os.path.exists, cache.store.paths(data.items[index].key))):
             samples[index] = 0
     done = data.listed[samples[data.listed] > 0]
-    others = ((Item(each.key), each.samples) for each in leftovers if each.samples)
-    finished = chain(zip(data.items.at(done), map(int, samples[done]), strict=True), others)
+    others = [each for each in leftovers if each.samples]
+    keys = np.append(
+        data.items.key_hashes[done], np.array([hash_text(each.key) for each in others], np.uint64)
+    )
+    items = chain(data.items.at(done), (Item(each.key) for each in others))
+    counts = chain(map(int, samples[done]), (each.samples for each in others))
+    finished = zip(items, counts, map(int, cache.entries.column("output_digest", keys)), strict=True)
     complete = outdated is not None and len(done) == len(data.listed)
     return cache.store.index(finished, complete, cache.header.fingerprints)
 

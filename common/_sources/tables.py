@@ -137,7 +137,7 @@ class TableUnpacker(NamedTuple):
         table, span = self._table_and_span(shard)
         folder = shard.path if shard.members else os.path.dirname(shard.path)
         keys: set[str] = set()
-        table_name = shard.members[0] if shard.members else stem(table.path)
+        table_name = os.path.splitext(shard.members[0])[0] if shard.members else stem(table.path)
         rows = zip(table.rows(span), table.image_hashes(span), strict=False)
         for number, (row, images) in enumerate(rows, span[0]):
             key, key_column = f"{stem(table.path).replace('.', '_')}_{number:09d}", 0
@@ -148,7 +148,7 @@ class TableUnpacker(NamedTuple):
                 if name and (path := _path_of(table, name)).startswith(f"{folder}/"):
                     key, key_column = sample_key(path[len(folder) + 1 :]), hash_text(table.columns.image)
                     while key in keys:  # an image may have several rows
-                        key = f"{key}_{number}"
+                        key, key_column = f"{key}_{number}", 2
                     keys.add(key)
                 cells = [pair for pair in row.items() if not table.embeds or pair[0] != table.columns.image]
                 content = hash_text(json.dumps(cells, default=str))
@@ -177,7 +177,7 @@ class TableUnpacker(NamedTuple):
 
     def is_unmounted(self, shard: Item) -> bool:
         """Whether the rows name image files, and none of their folders can be seen."""
-        folders = set(map(os.path.dirname, _named_files(*self._table_and_span(shard))))
+        folders = set(map(os.path.dirname, _named_files(*self._table_and_span(shard), surely=True)))
         return bool(folders) and not any(map(inputs.has_entries, folders))
 
     def _table_and_span(self, shard: Item) -> tuple[Table, tuple[int, ...]]:
@@ -242,9 +242,9 @@ class TableUnpacker(NamedTuple):
         return members
 
 
-def _named_files(table: Table, span: tuple[int, ...]) -> Iterator[str]:
-    """The paths of the images that these rows name."""
-    for row in table.rows(span) if table.may_name_files(span) else ():
+def _named_files(table: Table, span: tuple[int, ...], *, surely: bool = False) -> Iterator[str]:
+    """The paths of the images that these rows name. Only `surely` finds all that do not exist."""
+    for row in table.rows(span) if surely or table.may_name_files(span) else ():
         with suppress(BadItem):
             if isinstance(row, dict) and (name := _image_cell(table, row)[0]):
                 yield _path_of(table, name)

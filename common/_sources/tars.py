@@ -109,7 +109,9 @@ def facts(paths: list[str]) -> dict[str, Any]:
         if index.get("complete") is False:
             remarks.append(f"Warning: the shards in {folder} are not complete, so neither are these.")
         merged |= {
-            name: value for name, value in index.items() if name not in (*merged, "format_version", "shards")
+            name: value
+            for name, value in index.items()
+            if name not in (*merged, "format_version", "shards", "digests")
         }
         merged["complete"] = merged.get("complete", True) and index.get("complete", True)
         if models:

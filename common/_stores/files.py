@@ -159,10 +159,10 @@ class FileStore:
     # Files that sum the cache up, written when a job ends
 
     def index(
-        self, finished: Iterable[tuple[Item, int]], complete: bool, models: dict[str, str]
+        self, finished: Iterable[tuple[Item, int, int]], complete: bool, models: dict[str, str]
     ) -> dict[str, bytes]:
-        """From the finished items, each with its number of samples, and the models' fingerprints."""
-        return self._summary(item for item, _ in finished) if self._summary else {}
+        """From each finished item with its count of samples and its digest, and the models' fingerprints."""
+        return self._summary(item for item, *_ in finished) if self._summary else {}
 
     def index_says(self, name: str, content: bytes) -> bool:
         return (self.root / name).is_file() and files.read_shared(self.root / name) == content

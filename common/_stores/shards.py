@@ -101,15 +101,16 @@ class ShardStore(FileStore):
         return [path.name for path in self.root.glob("[!.]*.tar")]
 
     def index(
-        self, finished: Iterable[tuple[Item, int]], complete: bool, models: dict[str, str]
+        self, finished: Iterable[tuple[Item, int, int]], complete: bool, models: dict[str, str]
     ) -> dict[str, bytes]:
-        shards = sorted((item.key, samples) for item, samples in finished)
+        shards = sorted((item.key, samples, digest) for item, samples, digest in finished)
         index = {
             "format_version": _INDEX_VERSION,
             **self._facts,
             "made_from": self._facts.get("made_from", {}) | models,
             "complete": complete and not self.input_is_incomplete,
-            "shards": [{"name": name, "samples": samples} for name, samples in shards],
+            "shards": [{"name": name, "samples": samples} for name, samples, _ in shards],
+            "digests": {name: f"{digest:016x}" for name, _, digest in shards},  # ties each table to its tar
         }
         return {_INDEX: json.dumps(index, indent=1).encode()}
 

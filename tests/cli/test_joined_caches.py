@@ -136,12 +136,74 @@ def test_folders_join_by_key_and_leave_out_what_one_lacks(shards, models):
     put(shards.folder / "photos/0001.txt", "a hen")
     shards.captions("photos")
     with pytest.warns(UserWarning, match="left out"):
-        assert ShardDataset(["target", "text"])[1]["txt"] == "a hen"
+        data = ShardDataset(["target", "text"])
+    with pytest.warns(UserWarning, match="text has other captions or labels"):
+        assert data[1]["txt"] == "a hen"
+
+
+def test_labels_from_before_a_new_class_are_noticed(shards):
+    shards.photos([1], "photos/cat"), shards.photos([2], "photos/dog"), shards.captions("photos")
+    shards.photos([3], "photos/ant"), shards.latents("photos")
+    with pytest.warns(UserWarning, match="left out"), pytest.warns(UserWarning, match="captions or labels"):
+        ShardDataset(["text", "latents"])[0]
+
+
+def test_a_table_whose_every_row_has_changed_is_still_one_table(shards, models):
+    def write_table(numbers):
+        put_lines(
+            shards.folder / "data/metadata.jsonl",
+            [{"file_name": f"{row}.png", "text": caption(n)} for row, n in enumerate(numbers)],
+        )
+        for row, number in enumerate(numbers):
+            put(shards.folder / f"data/{row}.png", picture(number))
+
+    write_table([0, 1, 2, 3])
+    shards.latents("data"), shards.captions("data/metadata.jsonl")
+    assert_rows(ShardDataset(["latents", "text"], sample=False), models, [0, 1, 2, 3])
+    write_table([1, 2, 3])
+    shards.latents("data")
+    with pytest.raises(ValueError, match=r"different rows.*/text is the older cache"):
+        ShardDataset(["latents", "text"])
+
+
+@pytest.mark.filterwarnings("ignore:.*left out")
+@pytest.mark.parametrize("roots", [["frames", "text"], ["text", "frames"]], ids=" ".join)
+def test_two_columns_join_by_row_beside_a_folder(shards, models, roots):
+    put_lines(
+        shards.folder / "frames/rows.jsonl",
+        [{"target": f"{n}.png", "source": f"{n + 1}.png", "text": caption(n)} for n in range(3)],
+    )
+    for number in range(4):
+        put(shards.folder / f"frames/{number}.png", picture(number))
+    shards.captions("frames/rows.jsonl", image_column="target")
+    shards.latents("frames/rows.jsonl", "source", image_column="source"), shards.latents("frames", "folder")
+    roots = [name.replace("frames", "folder") for name in roots]
+    assert_rows(ShardDataset(roots, extra={"source": "source"}, sample=False), models, range(3), source=True)
+
+
+def test_an_images_second_row_is_not_taken_for_another_file(shards):
+    put(shards.folder / "data/dog.png", picture(0)), put(shards.folder / "data/dog_1.png", picture(1))
+    put(shards.folder / "data/rows.csv", "file_name,text\ndog.png,a dog\ndog.png,a red dog\n")
+    shards.latents("data", "folder"), shards.latents("data/rows.csv"), shards.captions("data/rows.csv")
+    assert len(ShardDataset(["latents", "text"])) == 2
+    with pytest.raises(ValueError, match="text has several rows for an image"):
+        ShardDataset(["folder", "text"])
+
+
+def test_tables_that_were_not_copied_with_their_tars_are_not_trusted(shards):
+    data = write(shards, "parquet")
+    extract_all(shards, data)
+    shutil.copytree("target", "copy")
+    write(shards, "parquet", [1, 0, 2, 3, 4])
+    shards.latents(data, "target", image_column="target")
+    shutil.copytree("target", "copy", ignore=shutil.ignore_patterns("*.npy"), dirs_exist_ok=True)
+    with pytest.raises(ValueError, match="needs the sample tables, which .*copy lacks"):
+        ShardDataset(["copy", "text"])
 
 
 def test_two_folders_with_their_own_metadata_join_by_key(shards, models):
     for name, shift, numbers in (("photos", 0, [0, 1, 2]), ("sources", 1, [2, 0, 1])):
-        rows = [{"file_name": f"{n}.png", "text": "before" if shift else caption(n)} for n in numbers]
+        rows = [{"file_name": f"{n}.png", "text": "before" if shift and n else caption(n)} for n in numbers]
         put_lines(shards.folder / name / "metadata.jsonl", rows)
         for n in numbers:
             put(shards.folder / name / f"{n}.png", picture(n + shift))
@@ -250,7 +312,7 @@ def test_dropout_gives_the_features_of_an_empty_caption(shards, models, tmp_path
     torch.testing.assert_close(ours, expected, atol=2e-3, rtol=2e-3)
 
 
-def test_dropout_has_its_rate_and_refuses_another_models_file(shards, models):
+def test_dropout_has_its_rate_and_refuses_a_file_with_other_shapes(shards, models):
     shards.photos([1])
     shards.captions("photos", null_prompt="null.pt")
     shards.captions("photos", "other", model_path=models.pyramid, null_prompt="other.pt")
@@ -271,12 +333,16 @@ def test_an_array_that_came_with_the_input_is_no_feature_of_either_cache(shards)
     members = {}
     for n in range(2):
         members |= {f"{n}.png": picture(n), f"{n}.txt": b"a cat", f"{n}.depth.npy": npy(np.ones(n + 1))}
+        members |= {f"{n}.{name}.npy": npy(np.ones((n + 1, 2))) for name in ("mask", "sd_latent")}
+        members[f"{n}.label.npy"] = npy(np.eye(2)[n])
         members |= {f"{n}.tags.npy": npy(np.array(["x"])), f"{n}.json": json.dumps({"n": n}).encode()}
     put_tar(shards.folder / "0.tar", members)
     shards.latents("0.tar"), shards.captions("0.tar")
     data = ShardDataset(["latents", "text"], members=["json", "absent"])
     with pytest.warns(UserWarning, match="tags.npy is not a tensor"):
         batch, [streamed] = data.collate([data[0], data[1]]), ShardReader("latents", 2, shuffle=False)
+        assert next(iter(ShardReader("latents", 2)))["label"].shape == (2, 2)
+    assert batch["mask"].shape == (2, 300) and len(batch["sd_latent"]) == 2
     assert (
         [each.tolist() for each in batch["depth"]]
         == [each.tolist() for each in streamed["depth"]]

@@ -11,6 +11,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import lightning
+import pytest
 import torch
 from accelerate import Accelerator
 from torch.utils.data import DataLoader, DistributedSampler
@@ -95,6 +96,8 @@ def main(folder):
         "Lightning, own buckets": fit(in_buckets(early_sampler), use_distributed_sampler=False),
         "ShardReader": passes(DataLoader(early_reader, None, num_workers=1), early_reader),
     }
+    with pytest.warns(UserWarning, match="both split the batches"):
+        list(accelerator.prepare(in_buckets(BucketBatchSampler(mixed, 2, drop_last=True))))
     (folder / f"{accelerator.process_index}.json").write_text(json.dumps(found))
     torch.distributed.destroy_process_group()
 

@@ -124,7 +124,9 @@ def test_shards_made_today_are_the_released_ones(folder, job):
     old = new.rename(folder / "released")
     run(*JOBS[job][1].split(), device="cpu", num_workers=0)
     assert [name for name in visible_files(new) if not name.endswith(".table.npy")] == visible_files(old)
-    assert json.loads((new / "index.json").read_text()) == json.loads((old / "index.json").read_text())
+    index = json.loads((new / "index.json").read_text())
+    del index["digests"]
+    assert index == json.loads((old / "index.json").read_text())
     for shard in old.glob("*.tar"):
         assert headers(new / shard.name) == headers(shard)
         made = tar_members(new / shard.name)

@@ -7,7 +7,7 @@ from benchmarks import reader
 @pytest.mark.parametrize("text_width", [0, 8])
 @pytest.mark.parametrize("loader", [reader.reader, reader.dataset])
 def test_all_sides_make_the_same_batches(tmp_path, monkeypatch, loader, text_width):
-    monkeypatch.setattr(torch, "randn", lambda shape, generator=None: torch.full(shape, 0.5))
+    monkeypatch.setattr(torch, "randn", lambda shape, **_: torch.full(shape, 0.5))
     reader.write_shards(tmp_path, reader.Case((4, 2, 2), text_width, 2, 2), 4)
     ours, theirs = (list(side(tmp_path, 2, 0, shuffle=False)) for side in (loader, reader.library))
     assert len(ours) == 8

@@ -213,3 +213,4 @@ def test_a_file_that_a_row_with_empty_bytes_names_is_watched(shards):
     assert "1 stale" in shards.latents("rows.parquet", "latents", "--check", status=1)
     image.unlink()
     shards.latents("rows.parquet", "latents", "--check", status=1)
+    assert "unmounted disk" in shards.latents("rows.parquet", status=1) and len(keys("latents")) == 1

@@ -20,7 +20,7 @@ from .options import ImageOptions
 
 MAX_PIXELS = _decoding.MAX_PIXELS
 MAX_ASPECT_RATIO = 100
-CROP = "featcache crop"  # in a cropped image's `info`: its size, and the pixels cut at top, left and right
+CROP = "_featcache_crop"  # a cropped image's attribute: the pixels that were cut at top, left and right
 
 _PNG_TAIL_BYTES = 1 << 17  # a PNG may have its metadata after the pixels
 _PROFILE_MODES = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}
@@ -63,9 +63,8 @@ class Decoder:
             sample.notes.append(_SIDES_SWAPPED)
         sample.metadata["original_size"] = image.height, image.width
         sample.arrays["pixels"] = np.asarray(cropped := transform(image))
-        size, *corner, _ = getattr(cropped, "info", {}).get(CROP, (None, 0))
-        if size and size == cropped.size:  # or it was resized or cropped again, in a way that we do not know
-            sample.metadata["crop_top_left"] = corner
+        if cut := getattr(cropped, CROP, None):  # any later step of one's own makes an image without it
+            sample.metadata["crop_top_left"] = list(cut[:2])
         return sample
 
     def size(self, path: str | os.PathLike[str]) -> tuple[int, int]:

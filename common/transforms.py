@@ -57,9 +57,9 @@ def bucket_crop(
 def mirror(image: Image.Image) -> Image.Image:
     """Flip left and right. A crop's corner becomes the one that it has in the flipped picture."""
     mirrored = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    if crop := image.info.get(CROP):
-        size, top, left, right = crop
-        mirrored.info[CROP] = size, top, right, left
+    if cut := getattr(image, CROP, None):
+        top, left, right = cut
+        setattr(mirrored, CROP, (top, right, left))
     return mirrored
 
 
@@ -106,5 +106,5 @@ def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
 
 def _crop(image: Image.Image, left: int, top: int, width: int, height: int) -> Image.Image:
     cropped = image.crop((left, top, left + width, top + height))
-    cropped.info[CROP] = cropped.size, top, left, image.width - left - width
+    setattr(cropped, CROP, (top, left, image.width - left - width))
     return cropped

@@ -13,9 +13,8 @@ LAYOUTS = pytest.mark.parametrize("layout", ["files", "hdf5", "shards"])
 
 
 def an_output(toy):
-    return min(
-        path for path in toy.output.rglob("*") if path.suffix in (".npy", ".tar") or len(path.stem) == 32
-    )
+    paths = toy.output.rglob("*.tar" if toy.layout == "shards" else "*")
+    return min(path for path in paths if path.suffix in (".npy", ".tar") or len(path.stem) == 32)
 
 
 def rewrite_in_place(path, content):
@@ -235,5 +234,5 @@ def test_a_cache_in_format_1_still_opens(toy, layout):
     toy.layout = layout
     assert visible_files(toy.output)
     toy.run("--check")
-    assert "0 done" in toy.run() and not toy.trace.exists()
+    assert "0 done" in toy.run() and not toy.traced("load")
     toy.assert_right()

@@ -29,7 +29,7 @@ def test_reused_samples_pass_the_device_by(toy):
     run_toy(toy, num_workers=2)
     for number in (0, 4, 8):
         put(toy.data / f"{number}.png", image_bytes(noise(100 + number)))
-    assert "3 encoded, 6 reused" in run_toy(toy, num_workers=2)
+    assert "3 encoded, 6 reused" in run_toy(toy, num_workers=2, batch_size=1)
     run_toy(toy, output=toy.folder / "fresh")
     assert tar_members(toy.output / "00000.tar") == tar_members(toy.folder / "fresh/00000.tar")
 

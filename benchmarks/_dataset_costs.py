@@ -1,10 +1,12 @@
 """Open two joined shard caches, read from them, and print the time and the memory as JSON."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Iterable
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -27,8 +29,19 @@ def _own_memory(_items: object) -> int:
     return int(psutil.Process().memory_full_info().uss)
 
 
-def main(latents: str, text: str) -> None:
+def _set_page_cache(roots: tuple[str, str], pattern: str, state: str) -> None:
+    for path in (path for root in roots for path in Path(root).glob(pattern)):
+        with path.open("rb") as file:
+            if state == "warm":
+                file.read()
+            else:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def main(latents: str, text: str, state: str) -> None:
+    """`state` is that of the page cache, "warm" or "cold"."""
     torch.set_num_threads(1)
+    _set_page_cache((latents, text), "*.npy", state)
     before, started = psutil.Process().memory_info().rss, time.perf_counter()
     joined = ShardDataset([latents, text])
     opening, added = time.perf_counter() - started, psutil.Process().memory_info().rss - before
@@ -44,6 +57,7 @@ def main(latents: str, text: str) -> None:
         "single": iter(DataLoader(single, _BATCH, shuffle=True, collate_fn=single.collate)),
         "joined": iter(DataLoader(joined, _BATCH, shuffle=True, collate_fn=joined.collate)),
     }
+    _set_page_cache((latents, text), "*.tar", state)
     rounds = [[_seconds_to_read(side) for side in sides.values()] for _ in range(_ROUNDS)]
     rates = _BATCH * _BATCHES / torch.tensor(rounds).median(0).values
     print("Measured:", json.dumps(found | dict(zip(sides, rates.tolist(), strict=True))))

@@ -4,9 +4,10 @@ import csv
 import json
 import shutil
 import statistics
+import sys
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -67,7 +68,8 @@ def main(
                 table.add(_loader(work, count))
         if "dataset" in chosen:
             for count in (joined // 10, joined):
-                table.add(_dataset(work, count))
+                for row in _dataset(work, count):
+                    table.add(row)
 
 
 def _extract(checkout: Path, work: Path, data: Path, runs: list[list[str]]) -> list[Cost]:
@@ -185,22 +187,25 @@ def _loader(work: Path, count: int) -> dict[str, str]:
     }
 
 
-def _dataset(work: Path, count: int) -> dict[str, str]:
+def _dataset(work: Path, count: int) -> Iterator[dict[str, str]]:
     features = {"latents": {"latent.npy": npy(np.ones((8, 4, 4)))}, "text": {"t5.npy": npy(np.ones((9, 8)))}}
     for name, own in features.items():
         write_cache(work / name, count, 1000, partial(_with_caption, own))
-    [found] = run_python(["-m", "benchmarks._dataset_costs", *(work / name for name in features)]).measured
-    for name in features:
-        shutil.rmtree(work / name)
-    return {
-        "ShardDataset's samples": f"{count:,}",
-        "opening two caches": f"{figure(found['opening'])} s",
-        "bytes a sample and cache": figure(found["added"] / count / 2),
-        "a worker's own memory": size(found["worker"]),
-        "ShardReader, samples/s": figure(found["reader"]),
-        "ShardDataset": figure(found["single"]),
-        "with the join": figure(found["joined"]),
-    }
+    roots = [work / name for name in features]
+    for state in ("warm", "cold") if sys.platform == "linux" else ("warm",):
+        [found] = run_python(["-m", "benchmarks._dataset_costs", *roots, state]).measured
+        yield {
+            "ShardDataset's samples": f"{count:,}",
+            "page cache": state,
+            "opening two caches": f"{figure(found['opening'])} s",
+            "bytes a sample and cache": figure(found["added"] / count / 2),
+            "a worker's own memory": size(found["worker"]),
+            "ShardReader, samples/s": figure(found["reader"]),
+            "ShardDataset": figure(found["single"]),
+            "with the join": figure(found["joined"]),
+        }
+    for root in roots:
+        shutil.rmtree(root)
 
 
 def _with_caption(features: dict[str, bytes], number: int) -> dict[str, bytes]:

@@ -34,6 +34,7 @@ SD_VERSIONS = {
     "v1.5": "stable-diffusion-v1-5/stable-diffusion-v1-5",
     "v1.4": "CompVis/stable-diffusion-v1-4",
 }
+MORE_THAN_A_PROMPT = "This UNet needs more than a prompt. Use an SD 1 or SD 2 base model."
 SCHEDULE_STEPS = 50
 EPSILON = 1e-5
 MAX_MAP_BYTES = 2 << 30
@@ -89,7 +90,9 @@ def main(
         source = common.items.Source(common.folders.all_images(image_root), inputs=[image_root], partial=True)
 
     repository = SD_VERSIONS.get(sd_version, sd_version)
-    locate = partial(common.models.locate, repository, revision=options.revision)
+    locate = partial(common.models.locate, repository, revision=options.revision, lazy=options.dry_run)
+    if locate(["unet"], lazy=True).config.get("addition_embed_type"):  # before any weights are fetched
+        raise common.errors.UsageError(MORE_THAN_A_PROMPT)
     unet = locate(["unet"])
     vae = common.autoencoders.describe(repository, revision=options.revision)
     vae.check_size(image_size, image_size)
@@ -241,7 +244,7 @@ def choose_layers(
 ) -> tuple[list[Any], int]:
     """The attention layers at these indices, and the number of tokens that they see."""
     if unet.config.addition_embed_type or unet.config.in_channels != autoencoder.channels:
-        raise common.errors.UsageError("This UNet needs more than a prompt. Use an SD 1 or SD 2 base model.")
+        raise common.errors.UsageError(MORE_THAN_A_PROMPT)
     deepest = len(unet.down_blocks) - 1  # a level counts how often the latent has been halved
     blocks = [*enumerate(unet.down_blocks), *([(deepest, unet.mid_block)] if unet.mid_block else [])]
     blocks += [(deepest - number, block) for number, block in enumerate(unet.up_blocks)]

@@ -202,7 +202,9 @@ def pipeline_shards(
     source: Source, tars: Callable[..., Files], model_path: str, max_length: int | None, options: Options
 ) -> Recipe:
     """Tars with <key>.prompt.safetensors added to each sample: what the pipeline itself computes."""
-    pipeline = common.pipelines.TextPipeline(model_path, revision=options.revision, max_length=max_length)
+    pipeline = common.pipelines.TextPipeline(
+        model_path, revision=options.revision, max_length=max_length, lazy=options.dry_run
+    )
     return common.recipe.Recipe(
         source=source,
         prepare=pipeline.prepare,
@@ -275,9 +277,9 @@ def locate_models(
     path: str, model_name: str | None, options: Options, made_for: tuple[str, ...] = ()
 ) -> dict[str, ModelFiles]:
     """The files of each encoder and its tokenizer. `made_for` names the pipelines that this layout suits."""
-    locate = partial(common.models.locate, path, revision=options.revision)
+    locate = partial(common.models.locate, path, revision=options.revision, lazy=options.dry_run)
     suffixes, top = SUFFIXES[model_name], [] if model_name else [""]
-    t5 = locate([f"text_encoder{suffixes['t5']}", *top])
+    t5 = locate([f"text_encoder{suffixes['t5']}", *top], lazy=True)  # a wrong model costs no download
     advice = "For a diffusers pipeline's own features, use --layout webdataset --pipeline."
     if (kind := t5.config.get("model_type")) not in ("t5", "umt5", "mt5"):
         sd3 = " Pyramid Flow's SD3 encoders need --model-name pyramid_mmdit." * (model_name == "pyramid_flux")
@@ -290,7 +292,7 @@ def locate_models(
     models = {}
     for name, suffix in suffixes.items():
         models[f"{name}_tokenizer"] = locate([f"tokenizer{suffix}", *top], kind="tokenizer")
-        models[name] = t5 if name == "t5" else locate([f"text_encoder{suffix}"])
+        models[name] = locate([f"text_encoder{suffix}", *top])
     return models
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from . import atomic
 from ._disk import files
+from ._disk.identity import hash_text
 from ._messages import counted, log, remarks
 from ._plan import leftovers, ownership
 from ._plan.audit import Audit, State
@@ -277,7 +278,7 @@ class Job:
             if len(entries) >= 10_000:
                 cache.commit(entries)
                 entries = []
-        unreadable, done = (indices[audit.states == state] for state in (State.NO_INPUT, State.DONE))
+        unreadable = indices[audit.states == State.NO_INPUT]
         others_are_read = len(unreadable) < int(np.count_nonzero(audit.states != State.MISSING))
         for item in ownership.made_from_other_inputs(cache, unreadable, others_are_read=others_are_read):
             cache.store.set_aside(item.key)
@@ -288,8 +289,16 @@ class Job:
         if without_table:
             from ._stages.recompute import add_tables
 
-            for key in add_tables(cache, without_table):
-                self.tally.note("Shards that got their sample table", [key])
+            wrong = []
+            for item, cause in add_tables(cache, without_table):
+                self.tally.note(
+                    f"Redone, as {cause}" if cause else "Shards that got their sample table", [item.key]
+                )
+                wrong += [item] if cause else []
+            cache.commit([Entry(item.key) for item in wrong])
+            is_wrong = np.isin(cache.data.items.key_hashes[indices], [hash_text(item.key) for item in wrong])
+            audit.states[is_wrong] = State.STALE
+        done = indices[audit.states == State.DONE]
         self.tally.skipped = cache.data.count(done)
         counted_keys = cache.data.items.key_hashes[done[~np.isin(done, cache.data.extras)]]
         self.tally.skipped_samples = int(cache.entries.column("samples", counted_keys).sum())

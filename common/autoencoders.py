@@ -63,13 +63,24 @@ class Autoencoder:
         if not (step := self.frame_step):
             raise UsageError(
                 f"{self.files.name} is for images. With --frames, give --vae the autoencoder of Wan, "
-                "HunyuanVideo, CogVideoX or LTX-Video."
+                "HunyuanVideo, CogVideoX or LTX."
             )
         if extra := (frames - 1) % step:
             raise UsageError(
                 f"{self.files.name} takes {step}k + 1 frames, so not {frames}. "
                 f"Give --frames {frames - extra} or {frames - extra + step}."
             )
+        if not self.is_trained_on(frames):
+            log.warning(f"CogVideoX is trained on 8k + 1 frames, and decodes {frames} as {frames + 3}.")
+        elif self._config.get("invert_scale_latents"):  # only version 1.5 has that setting
+            log.warning(
+                "CogVideoX 1.5's transformer takes an even number of latent frames, and these are odd. "
+                "Your trainer must repeat the first, as its makers' does."
+            )
+
+    def is_trained_on(self, frames: int) -> bool:
+        """False for a number of frames that the autoencoder takes, but does not give back."""
+        return self._config["_class_name"] != "AutoencoderKLCogVideoX" or frames % 8 == 1
 
     def scaling(self) -> dict[str, Any]:
         """Trainers use (latent - shift_factor) * scaling_factor, after pixel_unshuffle by latent_patch.
@@ -78,7 +89,8 @@ class Autoencoder:
         """
         if not self.files.config:
             raise UsageError(
-                f"{self.files.name} does not say how its latents are scaled. {single_file.GIVE_CONFIG}"
+                f"{self.files.name} does not say how its latents are scaled. {single_file.GIVE_CONFIG} "
+                'A .json file with the scale alone will do, such as {"scaling_factor": 0.2325} for MAR.'
             )
         shift, scale = self._family.scaling(self, self._config)
         return {"scaling_factor": scale, "shift_factor": shift, "latent_patch": self._family.patch}
@@ -121,12 +133,14 @@ def describe(
     elif config is not None:
         raise UsageError(f"--vae-config is for a single file, and {source} is not one. Leave it out.")
     else:
-        files = models.locate(source, ("vae", ""), revision=revision)
+        files = models.locate(source, ("vae", ""), revision=revision, lazy=True)
         settings = files.config
 
     name = str(settings.get("_class_name") or settings.get("model_type") or "unnamed")
     if name not in _FAMILIES:
-        raise UsageError(f"{files.name} is of class {name}. Give one of: {', '.join(_FAMILIES)}.")
+        # The makers' own repositories hold the transformer at the top.
+        likely = f" For this model, try --vae {str(source).rstrip('/')}-Diffusers." * (name == "WanModel")
+        raise UsageError(f"{files.name} is of class {name}. Give one of: {', '.join(_FAMILIES)}.{likely}")
     if name == "AutoencoderKL" and settings.get("latent_channels") == 4:
         settings.setdefault("scaling_factor", _SD_SCALE)
     try:
@@ -134,9 +148,10 @@ def describe(
     except (KeyError, TypeError):
         geometry = None
     if not (geometry and all(isinstance(number, int) for number in geometry)):
-        raise UsageError(f"{files.files[0]} does not describe an {name}. Fetch it again.")
+        raise UsageError(f"The config of {files.name} does not describe an {name}. Fetch it again.")
     if (colours := settings.get("in_channels", settings.get("input_channels", 3))) != geometry.inputs:
         raise UsageError(f"{files.name} takes {colours} channels. Give an autoencoder for RGB images.")
+    files = models.ModelFiles(files.name, files.path, files.files)  # now the weights are fetched
     return Autoencoder(files, geometry.channels, geometry.downscale, settings)
 
 
@@ -163,7 +178,7 @@ def decode(model: Any, latents: torch.Tensor) -> torch.Tensor:
     # Later LTX decoders also denoise, and must be told that there is no noise.
     noise = [latents.new_zeros(len(latents))] if model.config.get("timestep_conditioning") else []
     pixels = model.decode(latents.unsqueeze(2) if is_image else latents, *noise).sample
-    return (pixels.squeeze(2) if is_image else pixels).float().clamp(-1, 1)
+    return (pixels.squeeze(2) if is_image else pixels)[:, :3].float().clamp(-1, 1)
 
 
 # What differs between the families of autoencoders. _FAMILIES, at the end, has a row for each.
@@ -201,6 +216,11 @@ def _ltx_geometry(config: _Config) -> _Geometry:
         config.get("spatial_compression_ratio") or config["patch_size"] * factor,
         config.get("temporal_compression_ratio") or config["patch_size_t"] * factor,
     )
+
+
+def _stated_geometry(config: _Config) -> _Geometry:
+    frame_step = config.get("temporal_compression_ratio", 0)
+    return _Geometry(config["latent_channels"], config["spatial_compression_ratio"], frame_step)
 
 
 def _config_factors(autoencoder: Autoencoder, config: _Config) -> _Factors:
@@ -266,6 +286,13 @@ def _wan_encode(model: Any, clips: torch.Tensor) -> torch.Tensor:
     return (_in_one_pass if is_plain_image else _in_chunks)(model, clips)
 
 
+def _with_alpha(model: Any, clips: torch.Tensor) -> torch.Tensor:
+    """Qwen-Image 2.1 takes RGBA. Our pixels are opaque."""
+    import torch
+
+    return _in_chunks(model, torch.cat([clips, torch.ones_like(clips[:, :1])], dim=1))
+
+
 class _Family(NamedTuple):
     since: str  # the first release of diffusers that runs it
     geometry: Callable[[_Config], _Geometry]
@@ -296,6 +323,13 @@ _FAMILIES = {
         encode=_wan_encode,
         takes_clips=True,
     ),
+    "AutoencoderKLQwenImage21": _Family(
+        "0.41",
+        lambda config: _Geometry(config["z_dim"], _downscale_of(config["dim_mult"]), inputs=4),
+        encode=_with_alpha,
+        takes_clips=True,
+    ),
+    "AutoencoderKLHunyuanImage": _Family("0.36", _stated_geometry),
     "AutoencoderKLWan": _Family(
         "0.33", _wan_geometry, encode=_wan_encode, takes_clips=True, newer={"patch_size": "0.35"}
     ),
@@ -310,10 +344,12 @@ _FAMILIES = {
             "tile_sample_stride_num_frames": 12,
         },
     ),
+    "AutoencoderKLHunyuanVideo15": _Family("0.36", _stated_geometry, encode=_one_by_one, takes_clips=True),
     "AutoencoderKLCogVideoX": _Family(
         "0.31", _kl_geometry, encode=_one_by_one, takes_clips=True, tiling={"num_sample_frames_batch_size": 8}
     ),
     "AutoencoderKLLTXVideo": _Family("0.33", _ltx_geometry, _ltx_factors, _in_chunks, takes_clips=True),
+    "AutoencoderKLLTX2Video": _Family("0.37", _ltx_geometry, _ltx_factors, _in_chunks, takes_clips=True),
 }
 
 

@@ -6,7 +6,7 @@ import importlib.util
 import json
 from typing import TYPE_CHECKING, Any
 
-from . import _libraries
+from . import _libraries, _tokenizers
 from ._weights import checkpoints
 from ._weights.finding import ModelFiles, locate, locate_file, pipeline_index
 from .errors import UsageError
@@ -74,7 +74,7 @@ def load_tokenizer(files: ModelFiles) -> Any:
         raise UsageError(f"{files.name} has only spiece.model. Run `pip install sentencepiece protobuf`.")
     implied = {"spiece.model": "T5Tokenizer", "merges.txt": "CLIPTokenizer"}.get(vocabulary, "AutoTokenizer")
     name = str(files.config.get("tokenizer_class") or implied).removesuffix("Fast")
-    options: dict[str, Any] = {"padding_side": "right", "truncation_side": "right", "local_files_only": True}
+    options: dict[str, Any] = {"truncation_side": "right", "local_files_only": True}
     if name == "CLIPTokenizer" and "model_max_length" not in files.config:
         options["model_max_length"] = 77  # CLIP's number of positions
     if name not in ("T5Tokenizer", "CLIPTokenizer"):
@@ -82,7 +82,12 @@ def load_tokenizer(files: ModelFiles) -> Any:
     elif _libraries.is_older("transformers", "5.0"):
         name += "Fast"  # there, the plain name is a Python tokenizer that cannot read tokenizer.json
     with _libraries.loading(f"the tokenizer of {files.name}", "transformers", files.config):
-        return getattr(transformers, name).from_pretrained(files.path, trust_remote_code=False, **options)
+        tokenizer = getattr(transformers, name).from_pretrained(
+            files.path, trust_remote_code=False, **options
+        )
+        _tokenizers.follow_files(tokenizer, files)
+    tokenizer.padding_side = "right"
+    return tokenizer
 
 
 def _importable(*modules: str) -> bool:

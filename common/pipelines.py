@@ -24,7 +24,9 @@ from ._messages import log
 from ._pipelines.call import LENGTH, Unsupported, read_call
 from ._pipelines.replay import LENGTH_STEP, Replay, with_fast_t5
 from ._pipelines.text_side import TextSide
-from ._pipelines.tracing import Trace, Tracer
+from ._pipelines.tracing import MOST_TOKENS, Trace, Tracer
+from ._tokenizers import OTHER_TOKENS
+from ._weights.finding import advice_on_missing
 from .devices import Compute, attention_for_any_shape, matmul_precision
 from .errors import UsageError, cause_of
 from .items import Item, Sample, Tensors
@@ -51,11 +53,14 @@ _PADDING: dict[str, Literal["zeros", "longest", "list"] | None] = {
     "Flux2KleinPipeline": None,
     "Flux2Pipeline": None,
     "FluxPipeline": None,
+    "HunyuanImagePipeline": "zeros",
+    "HunyuanVideo15Pipeline": "zeros",
     "HunyuanVideoPipeline": "zeros",
     "LTXPipeline": None,
     "Lumina2Pipeline": "zeros",
     "PixArtAlphaPipeline": None,
     "PixArtSigmaPipeline": None,
+    "QwenImage21Pipeline": "longest",
     "QwenImagePipeline": "longest",
     "SanaPipeline": None,
     "StableDiffusion3Pipeline": None,
@@ -68,22 +73,31 @@ _PADDING: dict[str, Literal["zeros", "longest", "list"] | None] = {
 _REFUSED = {
     "Cosmos": "it cannot be built without its guardrail models",
     "EasyAnimate": "its encode_prompt depends on the transformer's config",
+    "LTX2": "it takes all 49 hidden states of Gemma, which is 385 MB a caption. Encode the captions in "
+    "your trainer, and cache its video latents with extract_vae_latents.py",
 }
 _TESTED_WITH = "0.43"
 _TOLERANCE = 2e-3  # float32's rounding error, after a deep network
 _TEST_CAPTION = "A Photo of <b>two</b> cats &amp; a dog,  at 3 o'clock."
+_QUOTING_CAPTION = 'A sign that says "open"'  # the newer Hunyuan models give quoted text to a second encoder
 
 
 class TextPipeline:
     """A recipe's parts for the pipeline in `source`, a folder or hub id. Only its text side is fetched.
 
     `models`, `settings`, `prepare`, `load` and `preview` go in the recipe, `members` and `save` in TarShards.
+    With `lazy`, the weights are fetched only if they are used.
     """
 
-    def __init__(self, source: str, *, revision: str | None = None, max_length: int | None = None) -> None:
+    def __init__(
+        self, source: str, *, revision: str | None = None, max_length: int | None = None, lazy: bool = False
+    ) -> None:
         index = pipeline_index(source, revision)
         if "_class_name" not in index:
-            raise UsageError(f"--pipeline needs a diffusers pipeline, and {source} has no model_index.json.")
+            raise UsageError(
+                f"--pipeline needs a diffusers pipeline, and {source} has no model_index.json. "
+                f"{advice_on_missing(source, revision)}"
+            )
         self._side = TextSide(source, index, revision)
         self.name = self._side.name
         self._padding = _PADDING.get(self.name)
@@ -97,6 +111,7 @@ class TextPipeline:
                 f"--pipeline does not support {self.name} in diffusers {_libraries.installed('diffusers')}: "
                 f"{reason}.{advice if is_outdated else ''}"
             ) from reason
+        self._side.fetch_weights(lazy=lazy)
         self.models = self._side.tokenizers | self._side.encoders
 
     def _inspect(self, max_length: int | None) -> None:
@@ -116,15 +131,27 @@ class TextPipeline:
                 self._require_round_trip()
             features = [self._stored(trace.results) for trace in traces]
             self._layers = self._tracer.layers_read(_TEST_CAPTION)
-            labelled = self._tracer([_TEST_CAPTION], Trace(labelled=True)) if self.name in _PADDING else None
             # An untested pipeline may do more than pick rows, or give results that depend on the batch.
-            self._replay = labelled and Replay(labelled, self._stored(labelled.results), self._is_trimmed)
+            captions = (_TEST_CAPTION, _QUOTING_CAPTION) if self.name in _PADDING else ()
+            labelled = (self._tracer([caption], Trace(labelled=True)) for caption in captions)
+            self._replays = {  # by the number of encoder calls
+                len(each.calls): Replay(each, self._stored(each.results), self._is_trimmed)
+                for each in labelled
+            }
         except (Unsupported, UsageError):
             raise
         except Exception as error:  # a pipeline that uses a part that it was not given
             raise Unsupported(f"it does not run on its text side alone ({cause_of(error)})") from error
 
-        self.max_length: int = self._call.arguments.get(LENGTH) or traces[0].limit
+        if traces[0].other_tokens:
+            log.warning(
+                f"transformers {_libraries.installed('transformers')} tokenises or pads every caption of "
+                f"{self.name} wrongly, so `pipe(prompt)` is wrong. This run uses the published tokens. "
+                "A cache made with the wrong ones is refused, for its prompt_handling."
+            )
+        self._skips_norm = traces[0].skips_norm
+        rows = len(traces[0].results["prompt_embeds"][0]) if self._padding == "zeros" else traces[0].limit
+        self.max_length: int = self._call.arguments.get(LENGTH) or rows or MOST_TOKENS
         self.feature_values = sum(  # of a typical caption
             tensor[0].numel() * min(64, self.max_length) if self._is_trimmed(name) else tensor.numel()
             for name, tensor in features[0].items()
@@ -156,12 +183,14 @@ class TextPipeline:
 
     def prepare(self, item: Item, _data: bytes) -> Sample:
         trace = self._tracer([item.text], Trace(narrow=True, labelled=True))
-        arrays = self._replay.arrays(trace, self._stored(trace.results)) if self._replay else {}
+        replay = self._replays[len(trace.calls)] if self._replays else None
+        arrays = replay.arrays(trace, self._stored(trace.results)) if replay else {}
         truncated, width = trace.tokens > trace.limit > 0, max(len(call.ids) for call in trace.calls)
         tokens = min(trace.tokens, trace.limit) - (trace.limit - self.max_length)
         if self._padding:
             tokens, width = int(arrays["prompt_embeds rows"]), len(arrays["prompt_embeds"])
-            if tokens == self.max_length and not truncated:  # Qwen-Image truncates after encoding
+            # Qwen-Image truncates after encoding.
+            if tokens == self._call.arguments.get(LENGTH) and not truncated:
                 longer = self._tracer([item.text], Trace(narrow=True), **{LENGTH: tokens + 1})
                 truncated = self._rows(longer.results) > tokens
         width = -(-width // LENGTH_STEP) * LENGTH_STEP
@@ -173,26 +202,29 @@ class TextPipeline:
             "text": np.frombuffer(text.ljust(text_bytes, b"\xff"), np.uint8),  # a byte that UTF-8 never uses
             **arrays,
         }
-        return Sample(arrays, [_TRUNCATED] * truncated + [_UNKNOWN_TOKENS] * trace.unknown)
+        notes = {_TRUNCATED: truncated, _UNKNOWN_TOKENS: trace.unknown, OTHER_TOKENS: trace.other_tokens}
+        return Sample(arrays, [note for note, applies in notes.items() if applies])
 
     def load(self, compute: Compute) -> Encode:
         encoders = self._side.load_encoders(compute, self._layers if compute.fast else {})
         tokenizers = self._side.load_tokenizers()
         stock = partial(self._one_at_a_time, self._side.build(tokenizers | encoders), compute)
         how = "trimmed batches" if self._padding else "batches"
-        how = how if compute.fast and self._replay else "one caption at a time"
+        how = how if compute.fast and self._replays else "one caption at a time"
         log.info(f"{self.name}: its own encode_prompt, on {how}.")
         if not compute.fast:
             return stock
         encoders = with_fast_t5(encoders)
-        if self._replay:
-            fast = partial(self._replay.run, encoders, compute)
+        if self._skips_norm:
+            encoders["text_encoder"].model.language_model.norm = torch.nn.Identity()
+        if self._replays:
+            fast = partial(self._replayed, encoders, compute)
         else:
             fast = partial(self._one_at_a_time, self._side.build(tokenizers | encoders), compute)
         check = SelfCheck(self.name, instead="one caption at a time")
 
         def checked(batch: Tensors) -> Tensors:
-            mode = len(batch["mask"]) > 1, bool(batch["mask"].all())
+            mode = len(batch["mask"]) > 1, bool(batch["mask"].all()), _calls_in(batch)
             if mode not in check.passed:
                 self._compare(fast, stock, batch)
                 check.passed.add(mode)
@@ -203,6 +235,9 @@ class TextPipeline:
                 return check.with_fallback(partial(checked, batch), partial(stock, batch))
 
         return encode
+
+    def _replayed(self, encoders: dict[str, Any], compute: Compute, batch: Tensors) -> Tensors:
+        return self._replays[_calls_in(batch)].run(encoders, compute, batch)
 
     def _compare(self, fast: Encode, stock: Encode, batch: Tensors) -> None:
         """Raise WrongResult unless both paths agree on the batch's shortest and longest caption.
@@ -257,7 +292,7 @@ class TextPipeline:
         return token_lengths(lengths, self.max_length)
 
     def _is_trimmed(self, name: str) -> bool:
-        return bool(self._padding) and "pooled" not in name
+        return bool(self._padding) and "pooled" not in name and not name.endswith("_2")
 
     def _rows(self, results: dict[str, Any]) -> int:
         """Count the first caption's rows, up to the last that is not padding."""
@@ -280,6 +315,10 @@ class TextPipeline:
 
     def _unpadded(self, feature: Tensors) -> Tensors:
         return {name: feature[name][: feature.get(f"{name} rows")] for name in self._call.stored}
+
+
+def _calls_in(batch: Tensors) -> int:
+    return sum(name.startswith("ids ") for name in batch)
 
 
 def _padded_batch(features: list[Tensors], dtype: torch.dtype) -> Tensors:

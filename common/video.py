@@ -39,6 +39,8 @@ def for_clips(
             sample.arrays["pixels"] = sample.arrays["pixels"][None]
         else:
             sample = reader.sample(item, data)
+            if not autoencoder.is_trained_on(len(sample.arrays["pixels"])):
+                sample.notes.append("Clips with a number of frames that the model is not trained on")
             if flip:
                 sample.arrays["pixels"] = sample.arrays["pixels"][:, :, ::-1].copy()
         return sample

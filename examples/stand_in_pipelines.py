@@ -15,13 +15,13 @@ import diffusers
 import torch
 import transformers
 
-from . import stand_ins
+from . import _stand_in_tokenizers, stand_ins
 
 __all__ = ["KINDS", "language_model", "pipeline"]
 
 
 class _Kind(NamedTuple):
-    encoders: list[str]  # clip, clip-projected, t5, umt5, or a language model's type
+    encoders: list[str]  # clip, clip-projected, t5, umt5, byt5, or a language model's type
     vae: str
     denoiser: str
     config: dict[str, Any]
@@ -59,6 +59,7 @@ _FLUX2 = _Kind(
     _layers(num_single_layers=1, axes_dims_rope=(4, 4, 4, 4)),
     "joint_attention_dim",
 )
+_HUNYUAN = _layers(out_channels=4, num_refiner_layers=1, text_embed_2_dim=24)
 KINDS = {
     "StableDiffusion": _Kind(
         ["clip"], "sd", "UNet2DConditionModel", _UNET, "cross_attention_dim", "DDIMScheduler"
@@ -149,7 +150,39 @@ KINDS = {
         ),
         "text_embed_dim",
     ),
+    "HunyuanVideo15": _Kind(
+        ["qwen2_5_vl_text", "byt5"],
+        "hunyuan1.5",
+        "HunyuanVideo15Transformer3DModel",
+        _HUNYUAN | {"in_channels": 9, "image_embed_dim": 8, "rope_axes_dim": _AXES, "task_type": "t2v"},
+        "text_embed_dim",
+    ),
+    "HunyuanImage": _Kind(
+        ["qwen2_5_vl", "byt5"],
+        "hunyuan-image",
+        "HunyuanImageTransformer2DModel",
+        _HUNYUAN | {"in_channels": 4, "num_single_layers": 1, "rope_axes_dim": (8, 8)},
+        "text_embed_dim",
+    ),
+    "QwenImage21": _Kind(
+        ["qwen3_vl"],
+        "qwen2.1",
+        "QwenImage21Transformer2DModel",
+        _layers(axes_dims_rope=_AXES),
+        "context_in_dim",
+    ),
 }
+# Their model_index.json names the "Fast" class of each tokenizer but CLIP's and ByT5's.
+_NAME_FAST = (
+    "StableDiffusion3",
+    "Flux",
+    "Flux2Klein",
+    "Sana",
+    "Lumina2",
+    "Wan",
+    "HunyuanVideo",
+    "HunyuanVideo15",
+)
 
 # Width, layers, heads, key heads, a head's width, and the feed-forward width.
 _LANGUAGE_SHAPES = {
@@ -157,11 +190,6 @@ _LANGUAGE_SHAPES = {
     "small": (512, 8, 8, 2, 64, 1536),
     "real": (2560, 36, 32, 8, 128, 9728),  # Qwen3-4B
 }
-_CHAT_TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
-    "{{ message.content if message.content is string else message.content[0].text }}<|im_end|>\n"
-    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 
 
 def pipeline(
@@ -177,20 +205,26 @@ def pipeline(
     for number, encoder in enumerate(parts.encoders):
         suffix = f"_{number + 1}" if number else ""
         model, tokenizer = folder / f"text_encoder{suffix}", folder / f"tokenizer{suffix}"
-        if encoder.startswith("clip"):
+        tokenizer = folder / "processor" if encoder == "qwen3_vl" else tokenizer
+        if encoder == "byt5":
+            _byt5(model, tokenizer, seed)
+        elif encoder.startswith("clip"):
             _clip(model, tokenizer, encoder, kind.startswith("Stable") and number == 1, seed, size, device)
         elif encoder.endswith("t5"):
             _t5(model, tokenizer, encoder, seed, size, device, wide=kind == "StableDiffusion3")
         else:
             layers = {"Flux2": 40, "Flux2Klein": 36}.get(kind)  # as published: they read middle layers
-            language_model(model, tokenizer, encoder, seed, size=size, device=device, layers=layers)
+            options = {"size": size, "device": device, "layers": layers, "head": kind == "Flux2Klein"}
+            language_model(model, tokenizer, encoder, seed, **options)  # type: ignore[arg-type]
         config = transformers.AutoConfig.from_pretrained(model)
         widths[encoder] = config.get_text_config().hidden_size
         settings = json.loads((tokenizer / "tokenizer_config.json").read_text())
         index[model.name] = ["transformers", config.architectures[0]]
-        index[tokenizer.name] = ["transformers", settings.get("processor_class", settings["tokenizer_class"])]
+        is_fast = kind in _NAME_FAST and not encoder.startswith(("clip", "byt5"))
+        named = settings.get("processor_class", settings["tokenizer_class"] + "Fast" * is_fast)
+        index[tokenizer.name] = ["transformers", named]
 
-    main = [width for encoder, width in widths.items() if not encoder.startswith("clip")]
+    main = [width for encoder, width in widths.items() if not encoder.startswith(("clip", "byt5"))]
     denoiser = parts.config | {parts.text_width: sum(main or widths.values()) * (3 if "Flux2" in kind else 1)}
     if main and "clip" in widths:
         denoiser["pooled_projection_dim"] = widths["clip"]
@@ -207,6 +241,9 @@ def pipeline(
     vae = json.loads((stand_ins.vae(folder / "vae", parts.vae, seed) / "config.json").read_text())
     classes = {name: parts.denoiser, "scheduler": parts.scheduler, "vae": vae["_class_name"]}
     index |= {part: ["diffusers", class_name] for part, class_name in classes.items()}
+    if kind == "HunyuanVideo15":
+        _save(diffusers.ClassifierFreeGuidance(guidance_scale=1.0), folder / "guider")
+        index["guider"] = ["diffusers", "ClassifierFreeGuidance"]
     if kind == "StableDiffusion":
         index |= {"safety_checker": [None, None], "feature_extractor": [None, None]}
         index["requires_safety_checker"] = False
@@ -224,10 +261,11 @@ def language_model(
     size: str = "tiny",
     device: str = "cpu",
     layers: int | None = None,
+    head: bool = False,
 ) -> None:
-    """Write a decoder, and a tokenizer with a chat template that has a token for each of WORDS."""
+    """Write a decoder, and a tokenizer that has a token for each of WORDS. With `head`, it can generate."""
     width, depth, heads, key_heads, head_width, inner = _LANGUAGE_SHAPES[size]
-    vocabulary = _byte_tokenizer(model_type)
+    tokens = _tokenizer(tokenizer, model_type)
     text: dict[str, Any] = {
         "hidden_size": width,
         "num_hidden_layers": layers or depth,
@@ -235,47 +273,52 @@ def language_model(
         "num_key_value_heads": key_heads,
         "head_dim": head_width,
         "intermediate_size": inner,
-        "vocab_size": 151936 if size == "real" else len(vocabulary),
+        "vocab_size": 151936 if size == "real" else tokens,
         "initializer_range": 0.2 if size == "tiny" else 0.02,  # else a narrow model ignores its context
-        **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], vocabulary.pad_token_id),
+        **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0),
     }
     vision = {"hidden_size": 8, "intermediate_size": 8}
-    if model_type == "qwen2_5_vl":
+    if model_type.startswith(("qwen2_5_vl", "qwen3_vl")):
         text["rope_scaling"] = {"rope_type": "default", "mrope_section": [2, 1, 1]}
         vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": width}
     elif model_type == "mistral3":
         text["model_type"] = "mistral"
         vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
-        vocabulary = transformers.PixtralProcessor(
-            transformers.PixtralImageProcessor(), vocabulary, chat_template=_CHAT_TEMPLATE
-        )
-    sees = model_type in ("qwen2_5_vl", "mistral3")
+    sees = model_type in ("qwen2_5_vl", "qwen3_vl", "mistral3")
     entries = {"text_config": text, "vision_config": vision} if sees else text
-    builder = transformers.AutoModelForImageTextToText if sees else transformers.AutoModel
+    plain = transformers.AutoModelForCausalLM if head else transformers.AutoModel
+    builder = transformers.AutoModelForImageTextToText if sees else plain
     dtype = torch.bfloat16 if size == "real" else torch.float32
     with torch.random.fork_rng([] if device == "cpu" else None), torch.device(device):
         torch.manual_seed(seed)
         network = builder.from_config(transformers.AutoConfig.for_model(model_type, **entries), dtype=dtype)
     _save(network, model, max_shard_size="2GB")
-    _save(vocabulary, tokenizer)
 
 
-def _byte_tokenizer(model_type: str) -> Any:
-    from tokenizers import ByteLevelBPETokenizer
+def _tokenizer(folder: Path, model_type: str) -> int:
+    """Returns the size of the vocabulary."""
+    from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video import DEFAULT_PROMPT_TEMPLATE
 
-    texts = [" ".join(["", *stand_ins.WORDS])]
-    if (
-        model_type == "llama"
-    ):  # HunyuanVideo drops a fixed number of tokens, which must be about the template's
-        from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video import DEFAULT_PROMPT_TEMPLATE
+    if model_type.startswith("gemma"):
+        return _stand_in_tokenizers.gemma(folder, stand_ins.WORDS)
+    # HunyuanVideo drops a fixed number of tokens, which must be about the template's.
+    texts = [" ".join(["", *stand_ins.WORDS]), DEFAULT_PROMPT_TEMPLATE["template"] * (model_type == "llama")]
+    tokens = _stand_in_tokenizers.byte_level(folder, model_type, texts)
+    if model_type == "mistral3":
+        _save(transformers.PixtralImageProcessor(), folder)
+    elif model_type == "qwen3_vl":
+        _save(transformers.Qwen2VLImageProcessor(), folder)
+        _save(transformers.Qwen3VLVideoProcessor(), folder)
+    return tokens
 
-        texts.append(DEFAULT_PROMPT_TEMPLATE["template"])
-    tokenizer = ByteLevelBPETokenizer()
-    special = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
-    tokenizer.train_from_iterator(texts, min_frequency=1, show_progress=False, special_tokens=special)
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer._tokenizer, pad_token=special[0], chat_template=_CHAT_TEMPLATE
-    )
+
+def _byt5(model: Path, tokenizer: Path, seed: int) -> None:
+    shape = {"d_model": 24, "d_kv": 8, "num_heads": 2, "d_ff": 32, "num_layers": 2, "vocab_size": 384}
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        config = transformers.T5Config(feed_forward_proj="gated-gelu", **shape)
+        _save(transformers.T5EncoderModel(config), model)
+    _save(transformers.ByT5Tokenizer(), tokenizer)
 
 
 def _clip(model: Path, tokenizer: Path, kind: str, second: bool, seed: int, size: str, device: str) -> None:

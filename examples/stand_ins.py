@@ -8,7 +8,6 @@ import contextlib
 import io
 import json
 import math
-import string
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +15,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from . import _stand_in_tokenizers
 
 # Each of these is one token for the T5 stand-ins, so a caption of n words has n + 1 tokens.
 WORDS = """
@@ -50,6 +51,16 @@ _WAN_22 = {
     "latents_mean": [channel / 100 - 0.2 for channel in range(48)],
     "latents_std": [channel / 50 + 0.5 for channel in range(48)],
 }
+_HUNYUAN_IMAGE = {
+    "in_channels": 3,
+    "out_channels": 3,
+    "latent_channels": 64,
+    "block_out_channels": [128, 256, 512, 512, 1024, 1024],
+    "layers_per_block": 2,
+    "spatial_compression_ratio": 32,
+    "sample_size": 384,
+    "scaling_factor": 0.75289,
+}
 _TINY_WAN = {"base_dim": 8, "num_res_blocks": 1}
 _TINY_3D = {"block_out_channels": [8] * 4, "layers_per_block": 1, "norm_num_groups": 4, "latent_channels": 4}
 _TINY_LTX = {
@@ -60,13 +71,29 @@ _TINY_LTX = {
     "latent_channels": 8,
 }
 # The class, the published model's settings that differ from the defaults, and the tiny model's settings.
-_CAUSAL: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
+_OTHERS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "qwen": ("AutoencoderKLQwenImage", {}, _TINY_WAN),
     "wan": ("AutoencoderKLWan", {}, _TINY_WAN),
     "wan2.2": ("AutoencoderKLWan", _WAN_22, _TINY_WAN | {"decoder_base_dim": 8}),
     "hunyuan": ("AutoencoderKLHunyuanVideo", {}, _TINY_3D),
     "cogvideox": ("AutoencoderKLCogVideoX", {}, _TINY_3D),
     "ltx": ("AutoencoderKLLTXVideo", {}, _TINY_LTX),
+    "ltx2": (
+        "AutoencoderKLLTX2Video",
+        {"decoder_causal": False, "spatial_compression_ratio": 32, "temporal_compression_ratio": 8},
+        _TINY_LTX | {"decoder_block_out_channels": [16, 32, 64], "decoder_layers_per_block": [1] * 4},
+    ),
+    "hunyuan1.5": (
+        "AutoencoderKLHunyuanVideo15",
+        {},
+        {"block_out_channels": [16] * 5, "layers_per_block": 1, "latent_channels": 4},
+    ),
+    "hunyuan-image": (
+        "AutoencoderKLHunyuanImage",
+        _HUNYUAN_IMAGE,
+        {"block_out_channels": [32] * 6, "layers_per_block": 1, "latent_channels": 4},
+    ),
+    "qwen2.1": ("AutoencoderKLQwenImage21", {}, _TINY_WAN | {"decoder_base_dim": 8}),
 }
 _T5_SHAPES = {
     "tiny": {"d_model": 32, "d_kv": 8, "num_heads": 4, "d_ff": 64, "num_layers": 2, "vocab_size": 256},
@@ -98,9 +125,10 @@ def vae(
     device: str = "cpu",
     **config: Any,
 ) -> Path:
-    """An autoencoder of kind sd, sdxl, flux, flux2, dc, qwen, wan, wan2.2, hunyuan, cogvideox or ltx.
+    """An autoencoder of kind sd, sdxl, flux, flux2, dc, qwen, qwen2.1 or hunyuan-image for images, or of kind
+    wan, wan2.2, hunyuan, hunyuan1.5, cogvideox, ltx or ltx2 for videos.
 
-    The tiny ones downscale by 8, but wan2.2 by 16 and ltx by 32. `config` overrides entries of the
+    The tiny ones downscale as the published ones do, but dc by 8. `config` overrides entries of the
     diffusers config, such as base_dim for Wan's width.
     """
     import diffusers
@@ -111,7 +139,7 @@ def vae(
         if kind == "flux2":  # fresh statistics would scale by 1 and shift by 0
             model.bn.running_mean.normal_(0, 0.2)
             model.bn.running_var.uniform_(2, 4)
-        elif kind == "ltx":
+        elif kind.startswith("ltx"):
             model.latents_mean.normal_(0, 0.2)
             model.latents_std.uniform_(0.5, 2)
     _save(model, Path(folder))
@@ -158,18 +186,14 @@ def t5(
     folder: str | Path, kind: str = "t5", seed: int = 0, *, size: str = "tiny", device: str = "cpu"
 ) -> Path:
     """A t5 or umt5 encoder and its tokenizer. Size small is flan-t5-small's shape, and real is T5-XXL's."""
-    from transformers import AutoConfig, AutoModelForTextEncoding, T5Tokenizer
+    from transformers import AutoConfig, AutoModelForTextEncoding
 
     config = AutoConfig.for_model(kind, feed_forward_proj="gated-gelu", **_T5_SHAPES[size])
     dtype = torch.bfloat16 if size == "real" else torch.float32
     with _seeded(seed, device):
         model = AutoModelForTextEncoding.from_config(config, dtype=dtype)
     _save(model, Path(folder), max_shard_size="2GB")  # the host holds one shard at a time
-
-    pieces = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0)]
-    pieces += [(f"▁{word}", -1.0) for word in WORDS]
-    pieces += [(letter, -10.0) for letter in "▁" + string.ascii_letters + string.digits + string.punctuation]
-    _save(T5Tokenizer(vocab=pieces, extra_ids=0, model_max_length=512), Path(folder))
+    _stand_in_tokenizers.t5(Path(folder), kind, WORDS)
     return _mark(Path(folder))
 
 
@@ -209,7 +233,7 @@ def _autoencoder(kind: str, real: bool) -> tuple[str, dict[str, Any]]:
         return "AutoencoderKLFlux2" if kind == "flux2" else "AutoencoderKL", _kl(real) | _KL_LATENTS[kind]
     if kind == "dc":
         return "AutoencoderDC", _dc(real)
-    name, published, tiny = _CAUSAL[kind]
+    name, published, tiny = _OTHERS[kind]
     return name, published if real else published | tiny
 
 
@@ -274,8 +298,8 @@ def _clip(shape: str, projection: bool) -> Any:
         num_hidden_layers=layers,
         num_attention_heads=heads,
         hidden_act=activation,
-        bos_token_id=vocabulary["<|startoftext|>"],
-        eos_token_id=vocabulary["<|endoftext|>"],
+        bos_token_id=0,
+        eos_token_id=2,  # wrong, as published: the model then pools at the highest token
     )
     return (CLIPTextModelWithProjection if projection else CLIPTextModel)(config)
 

@@ -39,3 +39,13 @@ def shards(tmp_path, models, monkeypatch):
     monkeypatch.setattr("common.shard_sources.SAMPLES_PER_SHARD", 3)
     monkeypatch.chdir(tmp_path)
     return shard_runs.Shards(tmp_path, models)
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    from examples import stand_in_pipelines
+
+    root = tmp_path_factory.mktemp("pipelines")
+    return lambda kind: (
+        root / kind if (root / kind).exists() else stand_in_pipelines.pipeline(root / kind, kind)
+    )

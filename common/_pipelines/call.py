@@ -92,7 +92,7 @@ def read_call(pipeline_class: Any, *, is_tested: bool) -> PromptCall:
             arguments[name] = node.value
         elif source in defaults and source not in changed:
             arguments[name] = defaults[source]
-        else:
+        elif not (is_tested and name == "image"):  # without a condition image, that one is None
             raise Unsupported(f"its __call__ computes encode_prompt's {name} as it runs")
     arguments |= {name: value for name, value in _FIXED.items() if name in arguments}
     arguments |= {name: None for name in _PER_BATCH if name in arguments}

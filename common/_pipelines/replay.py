@@ -39,7 +39,7 @@ class Replay:
 
     def __init__(self, trace: Trace, stored: Tensors, is_trimmed: Callable[[str], bool]) -> None:
         self._parts, self._is_trimmed = [call.part for call in trace.calls], is_trimmed
-        features = {name: tensor for name, tensor in stored.items() if tensor.is_floating_point()}
+        features = {name: tensor for name, tensor in stored.items() if "mask" not in name}
         self._widths = {name: tensor.shape[-1] for name, tensor in features.items()}
         self._pieces = {name: _pieces(tensor, is_trimmed(name)) for name, tensor in features.items()}
         self._names = list(stored)
@@ -69,7 +69,11 @@ class Replay:
             _encode(encoders[part], compute, batch[f"ids {number}"], batch.get(f"mask {number}"))
             for number, part in enumerate(self._parts)
         ]
-        features = {name: batch[name] for name in batch if name.removesuffix(" rows") in self._names}
+        features = {
+            name: tensor.to(compute.run_dtype) if tensor.is_floating_point() else tensor
+            for name, tensor in batch.items()
+            if name.removesuffix(" rows") in self._names
+        }
         return features | {name: self._assemble(name, outputs, compute, batch) for name in self._pieces}
 
     def _assemble(self, name: str, outputs: list[Any], compute: Compute, batch: Tensors) -> Tensor:

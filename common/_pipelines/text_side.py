@@ -3,14 +3,13 @@
 import inspect
 import math
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import nn
 
-from .. import _libraries, models
+from .. import _libraries, _tokenizers, models
 from .._weights import checkpoints, finding
 from ..devices import Compute
 from ..errors import RunError, UsageError
@@ -24,7 +23,16 @@ _TOKENIZER_FILES = (
     *_VOCABULARY_FILES,
 )
 # Causal decoders whose last hidden state is their last layer's output, after a norm.
-_LANGUAGE_MODELS = ("gemma", "gemma2", "llama", "mistral", "qwen2", "qwen2_5_vl_text", "qwen3")
+_LANGUAGE_MODELS = (
+    "gemma",
+    "gemma2",
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen2_5_vl_text",
+    "qwen3",
+    "qwen3_vl_text",
+)
 
 
 class TextSide:
@@ -40,13 +48,14 @@ class TextSide:
             if isinstance(entry, list) and len(entry) == 2 and not any(isinstance(n, int) for n in entry)
         }
         self._classes: dict[str, Any] = {}
+        self.encoders: dict[str, ModelFiles] = {}
         self._configs: dict[str, ModelFiles] = {}
         self.tokenizers: dict[str, ModelFiles] = {}
 
-    @cached_property
-    def encoders(self) -> dict[str, ModelFiles]:
-        """The weights can be tens of gigabytes, so they are fetched last, after all other checks."""
-        return {part: models.locate(self._source, [part], revision=self._revision) for part in self._configs}
+    def fetch_weights(self, *, lazy: bool) -> None:
+        """They can be tens of gigabytes, so they are fetched last, after all other checks."""
+        for part in self._configs:
+            self.encoders[part] = models.locate(self._source, [part], revision=self._revision, lazy=lazy)
 
     def fetch_all_but_weights(self) -> None:
         for part, (library, class_name) in sorted(self._parts.items()):
@@ -77,10 +86,21 @@ class TextSide:
                 arguments[name] = self._index[name]
             elif name in self._parts or parameter.default is parameter.empty:
                 arguments[name] = parts.get(name)
+        if self.name == "HunyuanVideo15Pipeline":  # it cannot be built without one
+            with torch.device("meta"):
+                arguments["vae"] = import_module("diffusers").AutoencoderKLHunyuanVideo15(layers_per_block=1)
         return self.pipeline_class(**arguments)
 
-    def load_tokenizers(self) -> dict[str, Any]:
-        return {part: _from_pretrained(self._classes[part], files) for part, files in self.tokenizers.items()}
+    def load_tokenizers(self, *, as_published: bool = True) -> dict[str, Any]:
+        """Without `as_published`, they are as the installed pipeline loads them."""
+        parts = {
+            part: _from_pretrained(self._classes[part], files) for part, files in self.tokenizers.items()
+        }
+        for part in parts if as_published else ():
+            _tokenizers.follow_files(tokenizer := tokenizer_of(parts[part]), self.tokenizers[part])
+            if is_clip(tokenizer):
+                _tokenizers.fix_clips_text(tokenizer)
+        return parts
 
     def configs(self) -> dict[str, tuple[Any, Any]]:
         """Each encoder's class and config."""
@@ -129,6 +149,15 @@ class TextSide:
             f"{compute.device} has {compute.memory / 1e9:.3g} GB. "
             f"{advice} a device with more memory{other}."
         )
+
+
+def tokenizer_of(part: Any) -> Any:
+    """A processor holds one."""
+    return getattr(part, "tokenizer", part)
+
+
+def is_clip(tokenizer: Any) -> bool:
+    return type(tokenizer).__name__.startswith("CLIP")
 
 
 def _from_pretrained(cls: Any, files: ModelFiles) -> Any:

@@ -10,25 +10,26 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
 from .call import PromptCall
-from .text_side import TextSide, is_language_model
+from .text_side import TextSide, is_clip, is_language_model, tokenizer_of
 
-# A label is ((call * _OUTPUTS + output) * _ROWS + row), counting outputs from 1. float32 holds it exactly.
-_OUTPUTS, _ROWS = 256, 8192
+# A label is ((call * _OUTPUTS + output) * MOST_TOKENS + row), with outputs from 1. It fits float32.
+_OUTPUTS, MOST_TOKENS = 256, 8192
 _NAMED = ("last_hidden_state", "pooler_output", "text_embeds")  # The hidden states follow.
 
 
 def row_of(labels: torch.Tensor) -> torch.Tensor:
-    return labels.long() % _ROWS
+    return labels.long() % MOST_TOKENS
 
 
 def origin_of(labels: torch.Tensor) -> torch.Tensor:
     """A number for each value's call and output, or 0 for none."""
-    return labels.int() // _ROWS
+    return labels.int() // MOST_TOKENS
 
 
 def output_of(origin: int) -> tuple[int, str | int]:
@@ -57,15 +58,18 @@ class Trace:
     limit: int = 0  # the main tokenizer's maximum length
     tokens: int = 0  # the caption's length before that tokenizer truncates it
     unknown: bool = False  # the caption has a token that the tokenizer does not know
+    other_tokens: bool = False  # the installed pipeline would tokenise or pad the caption differently
+    skips_norm: bool = False  # the pipeline takes the last hidden state from before the model's last norm
 
 
 class Tracer:
     def __init__(self, side: TextSide, call: PromptCall) -> None:
         self._call, self._trace, self._process = call, Trace(), os.getpid()
         tokenizers = side.load_tokenizers()
-        others = [part for part in tokenizers.values() if not type(part).__name__.startswith("CLIP")]
-        for part in others or tokenizers.values():  # Beside another tokenizer, CLIP is meant to truncate.
-            self._record_calls(getattr(part, "tokenizer", part))  # a processor holds one
+        has_only_clips = all(map(is_clip, tokenizers.values()))  # beside another, CLIP is meant to truncate
+        for part, stock in side.load_tokenizers(as_published=False).items():
+            ours = tokenizer_of(tokenizers[part])
+            self._record_calls(ours, tokenizer_of(stock), is_main=has_only_clips or not is_clip(ours))
         self._encoders = {
             part: _FakeEncoder(part, *entry, lambda: self._trace) for part, entry in side.configs().items()
         }
@@ -98,21 +102,23 @@ class Tracer:
                 read[part] -= 1
         return read
 
-    def _record_calls(self, tokenizer: Any) -> None:
-        tokenize = type(tokenizer).__call__
+    def _record_calls(self, tokenizer: Any, stock: Any, *, is_main: bool) -> None:
+        tokenize, pads_alike = type(tokenizer).__call__, tokenizer.padding_side == stock.padding_side
         # CLIP's unknown token is also its end token, and it has a token for every byte.
         unknown = {tokenizer.unk_token_id} - {tokenizer.eos_token_id, tokenizer.pad_token_id}
 
         def recording(tokenizer: Any, text: Any, **options: Any) -> Any:
             result, trace = tokenize(tokenizer, text, **options), self._trace
-            if options.get("truncation") and options.get("max_length"):
-                special = options.get("add_special_tokens", True)
-                whole = tokenize(
-                    tokenizer, text if isinstance(text, str) else text[0], add_special_tokens=special
+            if options.get("truncation") and (limit := options.get("max_length")):
+                first = text if isinstance(text, str) else text[0]
+                special = {"add_special_tokens": options.get("add_special_tokens", True)}
+                whole = tokenize(tokenizer, first, **special).input_ids
+                trace.other_tokens |= (
+                    not pads_alike or whole[:limit] != stock(first, **special).input_ids[:limit]
                 )
-                trace.unknown |= not unknown.isdisjoint(whole["input_ids"][: options["max_length"]])
-                if options["max_length"] >= trace.limit:
-                    trace.limit, trace.tokens = options["max_length"], len(whole["input_ids"])
+                trace.unknown |= is_main and not unknown.isdisjoint(whole[:limit])
+                if is_main and limit >= trace.limit:
+                    trace.limit, trace.tokens = limit, len(whole)
             return result
 
         tokenizer.__class__ = type(type(tokenizer).__name__, (type(tokenizer),), {"__call__": recording})
@@ -129,12 +135,22 @@ class _FakeEncoder(torch.nn.Module):
         self._projects = cls.__name__.endswith("WithProjection")
         self._text = config.get_text_config()
         self.layers = self._text.num_hidden_layers
+        self.model = SimpleNamespace(norm=SimpleNamespace(register_forward_hook=self._skip_norm))
+
+    def _skip_norm(self, _hook: Any) -> Any:
+        """Qwen-Image 2.1 undoes the last norm with a hook."""
+        self._current_trace().skips_norm = True
+        return SimpleNamespace(remove=lambda: None)
 
     def forward(self, input_ids: torch.Tensor, attention_mask: Any = None, *_: Any, **__: Any) -> _Output:
         trace = self._current_trace()
+        if input_ids.shape[1] > MOST_TOKENS:
+            raise ValueError(
+                f"its caption has {input_ids.shape[1]:,} tokens, and the limit is {MOST_TOKENS:,}"
+            )
         if trace.labelled:
             origins = len(trace.calls) * _OUTPUTS + torch.arange(1.0, len(_NAMED) + self.layers + 2)
-            values = origins[:, None] * _ROWS + torch.arange(input_ids.shape[1])
+            values = origins[:, None] * MOST_TOKENS + torch.arange(input_ids.shape[1])
         else:
             values = torch.tensor([self.layers + 1.0, 1, 1, *range(1, self.layers + 2)])[:, None]
         mask = None if attention_mask is None else attention_mask[0]

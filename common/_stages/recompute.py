@@ -9,7 +9,6 @@ import os
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -28,6 +27,7 @@ from .._stores.files import Contents, FileStore, Sink, Written
 from .._stores.sample_table import path_of
 from .._stores.shards import ShardStore
 from .._tasks import Task
+from .._tokenizers import OTHER_TOKENS
 from .._workers import Workers
 from ..errors import UsageError, cause_of
 from ..items import Item, Sample, Tensors
@@ -95,27 +95,40 @@ def why_not_adopted(cache: Cache, encoder: Encoder) -> str:
     return differences[0] if 2 * len(differences) > len(samples) else ""
 
 
-def add_tables(cache: Cache, shards: list[Item]) -> Iterator[str]:
-    """Write the sample tables of finished shards, from their inputs. Gives the keys of those that got one."""
+def add_tables(cache: Cache, shards: list[Item]) -> Iterator[tuple[Item, str]]:
+    """Write the sample tables of finished shards, from their inputs.
+
+    Gives each shard that got one with "", and each that must be redone instead with the cause.
+    """
 
     def prepared(shard: Item) -> Iterator[tuple[Task, Contents]]:
         for task, stored in cache.finished_samples(shard):
-            task.prepared(cache.recipe.prepare)
+            if _had_wrong_tokens(cache, task.prepared(cache.recipe.prepare)):
+                raise _Differs
             yield task, stored
 
-    def add(shard: Item) -> bool:
-        entry, table = cache.entries.get(shard.key), None
+    def add(shard: Item) -> str | None:
+        entry = cache.entries.get(shard.key)
         assert entry and isinstance(cache.store, ShardStore)
-        with suppress(Exception):  # a damaged tar can raise anything; --check names it
+        try:
             table = cache.store.table_for(shard.key, prepared(shard), entry.output_digest)
+        except Exception as error:  # a damaged tar can raise anything; --check names it
+            return "transformers 5 gave some captions wrong tokens" if isinstance(error, _Differs) else None
         if not table or examine(cache, shard).state != State.DONE:  # the input may have changed meanwhile
-            return False
+            return None
         atomic.write(Path(path_of(cache.store.paths(shard.key)[0])), table)
-        return True
+        return ""
 
     log.info(f"Reading the inputs of {counted(len(shards), 'finished shard')}, to add their sample tables.")
     with Workers(add, count := min(cache.audit_workers, len(shards)), "worker that adds tables") as pool:
-        yield from (shard.key for shard, added in pool.map(shards, ahead=4 * count) if added)
+        yield from (result for result in pool.map(shards, ahead=4 * count) if result[1] is not None)
+
+
+def _had_wrong_tokens(cache: Cache, sample: Sample | str) -> bool:
+    """A featcache that noted no version, and wrote no tables, took its tokens from the installed library."""
+    libraries = cache.header.libraries
+    is_suspect = "featcache" not in libraries and not libraries.get("transformers", "").startswith("4.")
+    return is_suspect and isinstance(sample, Sample) and OTHER_TOKENS in sample.notes
 
 
 def compare_edited_script(cache: Cache, model: Model) -> bool:
@@ -177,8 +190,10 @@ def _compare(stored: dict[Task, Contents], cache: Cache, encoder: Encoder) -> No
     for task in stored:
         if isinstance(sample := task.prepared(cache.recipe.prepare), str):
             raise _Differs(f"{task.item.name} now fails: {sample}")
-        samples.append((task, sample))
+        if not _had_wrong_tokens(cache, sample):  # `add_tables` finds all such
+            samples.append((task, sample))
     computed = _computed(cache, encoder, samples)
+    stored = {task: stored[task] for task, _ in samples}
     errors = _errors(cache, stored, computed)
     # An adopted output was allowed to differ from this model's by the recipe's tolerance.
     allowed = max(_SCRIPT_TOLERANCE, cache.recipe.tolerance if cache.header.adoption else 0)

@@ -10,7 +10,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -65,16 +65,31 @@ class ModelFiles:
         return (self.path / "STAND_IN.txt").exists() or (shares_mark and (parent / "STAND_IN.txt").exists())
 
 
+class _NotYetFetched(ModelFiles):
+    """Weights on the hub whose config is here. Reading `path` or `files` fetches them."""
+
+    def __init__(self, name: str, config: Path, fetch: Callable[[], ModelFiles]) -> None:
+        vars(self).update(name=name, _config=config, _fetch=functools.cache(fetch))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._fetch(), name)
+
+    config = property(lambda self: _read_json(self._config))
+    stand_in = False
+
+
 def locate(
     source: str | Path,
     subfolders: Sequence[str] = ("",),
     *,
     kind: Literal["weights", "tokenizer", "scheduler", "config"] = "weights",
     revision: str | None = None,
+    lazy: bool = False,
 ) -> ModelFiles:
     """Find one part of a model in the first of `subfolders` that holds it, and fetch that part alone.
 
-    `source` is a folder, or `owner/repo` or `owner/repo/subfolder` on the hub.
+    `source` is a folder, or `owner/repo` or `owner/repo/subfolder` on the hub. With `lazy`, weights are
+    fetched only when they are first used, so that a look at the `config` costs no download.
     """
     top = _open(source, revision)
     for subfolder in subfolders:
@@ -85,6 +100,12 @@ def locate(
         places = " or ".join(f"{name}/" if name else "its top folder" for name in subfolders)
         raise UsageError(f"{source} has no {kind} in {places}. {top.advice}")
 
+    if lazy and location.repo and kind == "weights" and location.existing(names) == names:
+        return _NotYetFetched(location.name, location.fetch(names[:1])[0], lambda: _fetched(location, names))
+    return _fetched(location, names)
+
+
+def _fetched(location: Location, names: Sequence[str]) -> ModelFiles:
     files = location.fetch(names)
     if ".index." in names[-1]:
         files += location.fetch(_files_in_index(files[-1]))
@@ -121,6 +142,11 @@ def locate_optional(
     """Fetch those of the named files that a model has."""
     location = _open(source, revision)
     return location.fetch(location.existing(names))
+
+
+def advice_on_missing(source: str | Path, revision: str | None) -> str:
+    """What to do about a file that a model lacks."""
+    return _open(source, revision).advice
 
 
 def pipeline_index(source: str | Path, revision: str | None = None) -> dict[str, Any]:
@@ -201,7 +227,9 @@ def open_repository(repo: str, revision: str | None) -> Location:
     except (OSError, ValueError):
         raise UsageError(problem) from None
     log.info("Taking %s from the local hub cache, as the hub does not serve it now.", repo)
-    return Location(repo, Path(snapshot), f"The copy in the local hub cache is incomplete. {problem}")
+    return Location(
+        repo, Path(snapshot), f"It is not in the local hub cache, whose copy is incomplete. {problem}"
+    )
 
 
 def _why_not_fetched(repo: str, revision: str, error: Exception, name: str = "") -> str:
@@ -225,6 +253,9 @@ def _why_not_fetched(repo: str, revision: str, error: Exception, name: str = "")
         return f"Cannot store {what} ({cause_of(error)}). Set HF_HOME to a writable folder with room."
     origin = error.__cause__ or error
     response = getattr(origin, "response", None)
+    if response is not None and response.status_code in (401, 403):
+        reason = getattr(origin, "server_message", None) or f"HTTP status {response.status_code}"
+        return f"The hub refuses {what}: {reason.rstrip('.')}. Run `{login}` with a token that may read it."
     cause = cause_of(origin) if response is None else f"HTTP status {response.status_code}"
     return f"Cannot fetch {what} from the hub ({cause}). {elsewhere}"
 

@@ -26,6 +26,7 @@ _KL_NAMES = [
     # Latent Diffusion and ComfyUI
     (r"^encoder\.down\.", "encoder.down_blocks."),
     (r"\.block\.", ".resnets."),
+    (r"\.attn\.", ".attentions."),
     (r"\.mid\.block_1\.", ".mid_block.resnets.0."),
     (r"\.mid\.block_2\.", ".mid_block.resnets.1."),
     (r"\.mid\.attn_1\.", ".mid_block.attentions.0."),
@@ -81,6 +82,8 @@ def architecture(files: ModelFiles) -> dict[str, Any]:
             raise UsageError(f"The shapes in {files.name} do not tell its architecture. {GIVE_CONFIG}")
         return inferred
     config = files.config
+    if inferred and not config.keys() - {"scaling_factor", "shift_factor", "latents_mean", "latents_std"}:
+        return inferred | config
     for key in ("latent_channels", "block_out_channels"):
         if inferred and config.get(key, inferred[key]) != inferred[key]:
             raise _mismatch_error(files, f"{key} is {inferred[key]}, not {config[key]}")
@@ -140,6 +143,11 @@ def _kl_names(names: Iterable[str]) -> dict[str, str]:
 def _config_from_shapes(shapes: checkpoints.Shapes) -> dict[str, Any] | None:
     """AutoencoderKL's config, or FLUX.2's, with no scale. None for another architecture."""
     levels = _count(shapes, r"encoder\.down_blocks\.(\d+)\.resnets\.")
+
+    def block_types(blocks: str, plain: str) -> list[str]:
+        """MAR's KL-16 and VA-VAE have attention at their lowest resolution."""
+        return ["Attn" * (f"{blocks}.{i}.attentions.0.to_q.weight" in shapes) + plain for i in range(levels)]
+
     try:
         widths = [shapes[f"encoder.down_blocks.{i}.resnets.0.conv1.weight"][0] for i in range(max(levels, 1))]
         return {
@@ -147,8 +155,8 @@ def _config_from_shapes(shapes: checkpoints.Shapes) -> dict[str, Any] | None:
             "in_channels": shapes["encoder.conv_in.weight"][1],
             "latent_channels": shapes["decoder.conv_in.weight"][1],
             "block_out_channels": widths,
-            "down_block_types": ["DownEncoderBlock2D"] * levels,
-            "up_block_types": ["UpDecoderBlock2D"] * levels,
+            "down_block_types": block_types("encoder.down_blocks", "DownEncoderBlock2D"),
+            "up_block_types": block_types("decoder.up_blocks", "UpDecoderBlock2D"),
             "layers_per_block": _count(shapes, r"encoder\.down_blocks\.0\.resnets\.(\d+)\."),
             "norm_num_groups": _GROUPS,
             "mid_block_add_attention": "encoder.mid_block.attentions.0.to_q.weight" in shapes,

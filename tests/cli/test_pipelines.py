@@ -20,22 +20,15 @@ from tests.support import put, put_tar, run, tar_members
 FLAN = "google/flan-t5-small"
 # Three of about one length, which share a batch even where batches are trimmed.
 CAPTIONS = [
-    "A Cat &amp; a dog",
+    'A <b>Cat</b> &amp; a "dog"',
     "a red bird",
     "a small horse in the field",
     "",
-    "a cat runs near the sea " * 95,
+    "a cat runs near the sea " * 190 + "too",
 ]
+MISREAD = ("HunyuanVideoPipeline", "Flux2Pipeline")  # by transformers 5
 CANVAS = {"height": 32, "width": 32, "num_frames": 1, "use_resolution_binning": False}
 ONE_STEP = {"num_inference_steps": 1, "guidance_scale": 0.0, "output_type": "latent", "return_dict": False}
-
-
-@pytest.fixture(scope="session")
-def stand_in(tmp_path_factory):
-    root = tmp_path_factory.mktemp("pipelines")
-    return lambda kind: (
-        root / kind if (root / kind).exists() else stand_in_pipelines.pipeline(root / kind, kind)
-    )
 
 
 @pytest.fixture
@@ -53,6 +46,12 @@ def extract(tmp_path):
 def whole(folder):
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder)
     pipe.set_progress_bar_config(disable=True)
+    if (name := type(pipe).__name__) in MISREAD:  # this class takes tokenizer.json as it is
+        side = "left" if name == "Flux2Pipeline" else "right"
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(
+            folder / "tokenizer", padding_side=side
+        )
+        (pipe.tokenizer if name == "Flux2Pipeline" else pipe).tokenizer = tokenizer
     return pipe
 
 
@@ -76,7 +75,8 @@ def stored(root):
 @pytest.mark.parametrize("kind", stand_in_pipelines.KINDS)
 def test_the_stored_tensors_give_the_prompts_picture(tmp_path, stand_in, extract, kind):
     output = extract(stand_in(kind), null_prompt=tmp_path / "null.pt")
-    assert re.search(r"Captions truncated: 1\b", output), output
+    assert bool(re.search(r"Captions truncated: 1\b", output)) == (kind != "QwenImage21"), output
+    assert ("`pipe(prompt)` is wrong" in output) == (f"{kind}Pipeline" in MISREAD)
     assert not re.search(f"Warning: ({kind}|T5)", output), output  # no fast path was dropped
     pipe = whole(stand_in(kind))
     expected = torch.cat([picture(pipe, prompt=[caption]) for caption in CAPTIONS])
@@ -137,6 +137,9 @@ def test_the_launching_process_tokenises_only_for_the_check(tmp_path, monkeypatc
         ("ZImage", 2, 3),
         ("HunyuanVideo", 1, 3),
         ("QwenImage", 3, 3),
+        ("QwenImage21", 3, 3),
+        ("HunyuanImage", 1, 3),
+        ("HunyuanVideo15", 1, 3),
     ],
 )
 def test_only_the_layers_that_are_read_are_loaded(tmp_path, monkeypatch, stand_in, extract, kind, loaded, of):
@@ -300,6 +303,7 @@ def test_outside_the_table_a_later_batch_is_not_trusted_either(tmp_path, stand_i
         ("PRXPipeline", "under their names"),
         ("GlmImagePipeline", "another use for it"),
         ("LattePipeline", "does not give them back"),
+        ("LTX2Pipeline", "385 MB a caption"),
         ("NextYearsPipeline", "pip install -U diffusers"),
     ],
 )
@@ -333,6 +337,12 @@ def test_unknown_tokens_are_counted_in_a_list_of_prompts(tmp_path, stand_in, ext
     assert "does not know: 1" in extract(stand_in("Flux"), data_path=prompts, max_length=16)
     [batch] = datasets.ShardReader(tmp_path / "out", 3, shuffle=False)
     assert batch["txt"] == ["a cat", "一只猫", "a dog"] and batch["prompt_embeds"].shape == (3, 16, 32)
+
+
+def test_a_caption_is_too_long_for_a_pipeline_that_never_truncates(tmp_path, stand_in, extract):
+    prompts = put(tmp_path / "prompts.txt", "a cat\n" + "a cat " * 5000)
+    assert "tokens, and the limit is 8,192" in extract(stand_in("QwenImage21"), data_path=prompts, status=1)
+    assert [item["txt"] for item in datasets.ShardDataset(tmp_path / "out")] == ["a cat"]
 
 
 def test_truncation_is_t5s_even_below_clips_77_tokens(tmp_path, stand_in, extract):

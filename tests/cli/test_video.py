@@ -88,8 +88,9 @@ def test_slots_grow_to_hold_a_clip_and_its_latent(tmp_path, monkeypatch, clip, w
 
 
 def as_the_pipeline_decodes(kind, model, scaled):
-    if kind == "ltx":
-        return diffusers.LTXPipeline._denormalize_latents(scaled, model.latents_mean, model.latents_std)
+    if kind.startswith("ltx"):
+        pipeline = diffusers.LTX2Pipeline if kind == "ltx2" else diffusers.LTXPipeline
+        return pipeline._denormalize_latents(scaled, model.latents_mean, model.latents_std)
     if kind.startswith("wan"):
         mean, std = (
             torch.tensor(model.config[key]).view(-1, 1, 1, 1) for key in ("latents_mean", "latents_std")
@@ -99,7 +100,16 @@ def as_the_pipeline_decodes(kind, model, scaled):
 
 
 @pytest.mark.parametrize(
-    ("kind", "count"), [("wan", 9), ("wan2.2", 9), ("hunyuan", 21), ("cogvideox", 17), ("ltx", 17)]
+    ("kind", "count"),
+    [
+        ("wan", 9),
+        ("wan2.2", 9),
+        ("hunyuan", 21),
+        ("cogvideox", 17),
+        ("ltx", 17),
+        ("ltx2", 17),
+        ("hunyuan1.5", 9),
+    ],
 )
 def test_latents_equal_the_librarys_and_are_scaled_as_its_pipeline_does(
     tmp_path, models, clip, frames, kind, count
@@ -118,6 +128,23 @@ def test_latents_equal_the_librarys_and_are_scaled_as_its_pipeline_does(
     torch.testing.assert_close(as_the_pipeline_decodes(kind, model, batch["latent"])[0], mean.float())
     settings = json.loads((tmp_path / ".featcache/webdataset/record.json").read_text())["settings"]
     assert ("tiling" in settings) == (kind in ("hunyuan", "cogvideox"))
+
+
+def test_cogvideox_warns_of_frames_that_it_is_not_trained_on(tmp_path, models, clip):
+    def output(vae, frames):
+        return latents(
+            data_path=clip.parent, output=tmp_path / f"{vae.name}-{frames}", vae=vae, frames=frames
+        )
+
+    vae = models.make("vae", "cogvideox", "cogvideox")
+    assert "decodes 13 as 16" in output(vae, 13) and "trained on" not in output(vae, 9)
+    assert (
+        stock(vae).decode(stored(tmp_path / "cogvideox-13")["clip"][None, :4].float()).sample.shape[2] == 16
+    )
+    later = models.make("vae", "cogvideox1.5", "cogvideox", invert_scale_latents=True)
+    assert "must repeat the first" in output(later, 9)
+    short = clips.make(tmp_path / "short/a.mkv", LOSSLESS, frames=6, size="64x32").parent
+    assert "not trained on: 1" in latents(data_path=short, output=tmp_path / "cut", vae=vae, frames=9)
 
 
 def test_a_mixed_folder_through_failure_rerun_check_and_preview(tmp_path, wan, clip, frames):

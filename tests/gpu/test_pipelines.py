@@ -10,7 +10,7 @@ from tests.support import put, run
 
 # Batches of two come out alike, and the last caption is cut.
 CAPTIONS = (
-    "".join(f"a {noun}\na red {noun}\n" for noun in ("cat", "dog", "boat", "car")) + "a dog runs " * 200
+    "".join(f'a {noun}\na "red" {noun}\n' for noun in ("cat", "dog", "boat", "car")) + "a dog runs " * 200
 )
 
 
@@ -31,7 +31,9 @@ def test_every_pipeline_of_the_table(tmp_path, kind):
     pairs = zip(*(ShardReader(tmp_path / side, 1, shuffle=False) for side in ("gpu", "cpu")), strict=True)
     for ours, exact in pairs:
         for name in (name for name in exact if "prompt" in name):
-            if exact[name][0].is_floating_point():
+            if not exact[name][0].any():  # a Hunyuan caption without quoted text
+                assert not ours[name][0].any()
+            elif exact[name][0].is_floating_point():
                 assert ours[name][0].dtype == text_dtype()
                 assert error(ours[name][0], exact[name][0]) < rounding
             else:

@@ -56,6 +56,8 @@ def test_repa_stores_a_feature_from_the_host_beside_one_from_the_gpu(tmp_path, m
         ("flux2", "tiny", 16, "fp16", True),
         ("dc", "tiny", 16, "fp32", False),
         ("qwen", "tiny", 16, "fp16", True),
+        ("qwen2.1", "tiny", 32, "fp16", False),
+        ("hunyuan-image", "tiny", 32, "fp16", False),
         pytest.param("qwen", "real", 64, "fp16", True, marks=real_gpu),
     ],
 )
@@ -77,6 +79,8 @@ def test_every_family_for_images(tmp_path, models, kind, size, side, dtype, fast
         ("hunyuan", 16, False),
         ("cogvideox", 16, False),
         ("ltx", 32, False),
+        ("ltx2", 32, False),
+        ("hunyuan1.5", 32, False),
     ],
 )
 def test_every_family_for_clips(tmp_path, models, kind, side, fast):

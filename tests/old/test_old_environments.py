@@ -18,7 +18,7 @@ import safetensors.torch
 import torch
 
 from examples import stand_in_pipelines
-from tests import clips
+from tests import clips, published_tokens
 from tests.released import caches
 from tests.support import ROOT, execute, put, read_maps, run, tar_members, visible_files
 
@@ -75,8 +75,6 @@ def write_extra_inputs(folder, models):
     clips.make(folder / "extra/clips/a.mkv", "-c:v ffv1 -pix_fmt bgr0", frames=9, size="64x32")
     shutil.copytree(models.make("vae", "cogvideox", "cogvideox"), folder / "extra/cogvideox")
     stand_in_pipelines.pipeline(folder / "extra/flux", "Flux")
-    index = folder / "extra/flux/model_index.json"  # the published one names the fast tokenizer
-    put(index, index.read_text().replace('"T5Tokenizer"', '"T5TokenizerFast"'))
     shutil.copytree(folder / "models/flux", folder / "extra/new-clip")
     for model in ("models/sd", "models/flux", "extra/flux"):
         name_as_published(folder / model / "text_encoder/model.safetensors")
@@ -193,6 +191,30 @@ def test_the_released_caches_are_finished_there_too(tmp_path):
     results = run_old(caches.unpack(tmp_path), [*commands, *(f"{command} --check" for command in commands)])
     assert {command: output for command, (status, output) in results.items() if status} == {}
     assert all("Finished: 0 done" in results[command][1] for command in commands)
+
+
+def test_tokens_and_padding_are_those_of_transformers_4(stand_in):
+    """It loads the class that the pipeline names, or for a processor the class that its files name."""
+    program = """
+import json, pathlib, sys, transformers
+captions, options, folders = json.loads(sys.argv[1])
+found = {}
+for folder in map(pathlib.Path, folders):
+    name = json.loads((folder.parent / "model_index.json").read_text())[folder.name][1]
+    name = "AutoTokenizer" if "Processor" in name else name
+    tokenizer = getattr(transformers, name).from_pretrained(folder)
+    found[str(folder)] = tokenizer(captions, **options).input_ids
+print(json.dumps(found))
+"""
+    given = published_tokens.CAPTIONS, published_tokens.PADDING
+    ours = {
+        str(stand_in(kind) / part): tokenizer(given[0], **given[1]).input_ids
+        for kind in stand_in_pipelines.KINDS
+        for part, tokenizer in published_tokens.loaded(stand_in(kind)).items()
+        if type(tokenizer).__name__ != "T5Tokenizer" or kind in ("Flux", "StableDiffusion3", "Wan")
+    }  # the others name a class that needs spiece.model there
+    theirs = json.loads(execute(SCRIPTS, "-c", program, json.dumps([*given, list(ours)])).splitlines()[-1])
+    assert len(theirs) == 22 and ours == theirs
 
 
 def test_help_and_two_ranks(tmp_path):

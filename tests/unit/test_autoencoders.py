@@ -31,6 +31,8 @@ VIDEO_KINDS = {  # the class, and by how much it downscales space and time
     "hunyuan": ("AutoencoderKLHunyuanVideo", 8, 4),
     "cogvideox": ("AutoencoderKLCogVideoX", 8, 4),
     "ltx": ("AutoencoderKLLTXVideo", 32, 8),
+    "ltx2": ("AutoencoderKLLTX2Video", 32, 8),
+    "hunyuan1.5": ("AutoencoderKLHunyuanVideo15", 16, 4),
 }
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 PIXELS = torch.rand(2, 3, 32, 48, generator=torch.Generator().manual_seed(0)) * 2 - 1
@@ -81,6 +83,7 @@ def in_ldm_names(model):
         ("mid_block.attentions.0", "mid.attn_1"),
         ("down_blocks", "down"),
         ("resnets", "block"),
+        ("attentions", "attn"),
         (r"samplers.0", "sample"),
         ("conv_shortcut", "nin_shortcut"),
         ("conv_norm_out", "norm_out"),
@@ -91,7 +94,8 @@ def in_ldm_names(model):
     tensors = renamed(model.state_dict(), rules)
     tensors = {name: value[..., None, None] if value.ndim == 2 else value for name, value in tensors.items()}
     expected = {name: value for name, value in model.state_dict().items() if not name.startswith("bn.")}
-    torch.testing.assert_close(convert_ldm_vae_checkpoint(tensors, model.config), expected)
+    if "AttnDownEncoderBlock2D" not in model.config.down_block_types:  # which the converter does not know
+        torch.testing.assert_close(convert_ldm_vae_checkpoint(tensors, model.config), expected)
     return tensors
 
 
@@ -288,6 +292,61 @@ def test_a_single_file_in_ldm_names_needs_no_config_except_for_its_scale(tmp_pat
     assert model.config.scaling_factor is None
     with pytest.raises(UsageError, match="--vae-config"):
         described.scaling()
+
+
+@pytest.mark.parametrize(
+    ("key", "decoder_attends"), [("model", False), ("state_dict", True)], ids=["MAR", "VA-VAE"]
+)
+def test_a_single_file_with_attention_in_its_last_block(tmp_path, key, decoder_attends):
+    torch.manual_seed(0)
+    up = ["Attn" * decoder_attends + "UpDecoderBlock2D", "UpDecoderBlock2D"]
+    model = diffusers.AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D", "AttnDownEncoderBlock2D"],
+        up_block_types=up,
+        block_out_channels=[32, 64],
+        layers_per_block=2,
+        latent_channels=16,
+    ).requires_grad_(False)
+    tensors = in_ldm_names(model)
+    others = dict.fromkeys(
+        ["loss.logvar", "foundation_model.model.norm.weight", "linear_proj.weight"], PIXELS
+    )
+    torch.save({key: tensors | others}, tmp_path / "kl16.ckpt")
+    loaded = load(tmp_path / "kl16.ckpt")
+    moments = torch.cat(autoencoders.posterior(loaded, PIXELS), dim=1)
+    torch.testing.assert_close(moments, latent_diffusions_encoder(tensors, PIXELS), atol=1e-4, rtol=0)
+    assert_same_weights(loaded, model)
+    (tmp_path / "scale.json").write_text('{"scaling_factor": 0.2325}')
+    scaling = autoencoders.describe(tmp_path / "kl16.ckpt", config=tmp_path / "scale.json").scaling()
+    assert scaling == {"scaling_factor": 0.2325, "shift_factor": 0, "latent_patch": 1}
+
+
+def latent_diffusions_encoder(tensors, x):
+    """With two levels, straight from the tensors. Its attention has one head, after each block."""
+
+    def conv(name, x, **options):
+        weight = tensors[f"{name}.weight"]
+        return F.conv2d(x, weight, tensors[f"{name}.bias"], **options or {"padding": weight.shape[-1] // 2})
+
+    def norm(name, x):
+        return F.group_norm(x, 32, tensors[f"{name}.weight"], tensors[f"{name}.bias"], eps=1e-6)
+
+    def block(name, x):
+        inner = conv(f"{name}.conv1", F.silu(norm(f"{name}.norm1", x)))
+        inner = conv(f"{name}.conv2", F.silu(norm(f"{name}.norm2", inner)))
+        return inner + (x if x.shape == inner.shape else conv(f"{name}.nin_shortcut", x))
+
+    def attend(name, x):
+        q, k, v = (conv(f"{name}.{each}", norm(f"{name}.norm", x)).flatten(2) for each in "qkv")
+        mixed = v @ (q.mT @ k / x.shape[1] ** 0.5).softmax(-1).mT
+        return x + conv(f"{name}.proj_out", mixed.view_as(x))
+
+    x = block("encoder.down.0.block.1", block("encoder.down.0.block.0", conv("encoder.conv_in", x)))
+    x = conv("encoder.down.0.downsample.conv", F.pad(x, (0, 1, 0, 1)), stride=2)
+    for number in range(2):
+        x = attend(f"encoder.down.1.attn.{number}", block(f"encoder.down.1.block.{number}", x))
+    x = block("encoder.mid.block_2", attend("encoder.mid.attn_1", block("encoder.mid.block_1", x)))
+    return conv("quant_conv", conv("encoder.conv_out", F.silu(norm("encoder.norm_out", x))))
 
 
 def test_flux2_in_its_makers_names(tmp_path):

@@ -77,7 +77,7 @@ class Handler(BaseHTTPRequestHandler):
         if hub.fault == "gated":
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
         if hub.fault == name:
-            return self.answer(403)
+            return self.answer(403, {"X-Error-Message": "Enable access to gated repositories in your token."})
         body = hub.commits[commit][name]
         if self.command == "GET":
             hub.downloads.append(name)
@@ -216,10 +216,10 @@ def test_a_download_that_was_cut_short_is_refused_offline(hub, monkeypatch, kind
     models.locate(REPO, ["unet"])
     subfolders = (lost.split("/")[0], "")
     hub.fault = lost
-    with pytest.raises(UsageError, match=f"Cannot fetch {lost}"):
+    with pytest.raises(UsageError, match=f"The hub refuses {lost}.*Enable access to gated.*login"):
         models.locate(REPO, subfolders, kind=kind)
     go_offline(monkeypatch)
-    with pytest.raises(UsageError, match="local hub cache is incomplete"):
+    with pytest.raises(UsageError, match="not in the local hub cache"):
         models.locate(REPO, subfolders, kind=kind)
 
 
@@ -323,3 +323,54 @@ def test_a_pipelines_text_side_is_fetched_alone_and_its_weights_last(hub, tmp_pa
     assert parts == {"tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2"}
     assert {name.split("/")[0] for name in hub.downloads} == {*parts, "model_index.json"}
     assert not [name for name in hub.downloads if "fp16" in name]
+
+
+def serve(hub, folder):
+    hub.commits = {NEW: {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}}
+
+
+def fetched_weights(hub):
+    return [name for name in hub.downloads if name.endswith(".safetensors")]
+
+
+def test_a_transformer_in_place_of_an_autoencoder_is_refused_from_its_config(hub):
+    files = {"config.json": b'{"_class_name": "WanModel"}', "diffusion_pytorch_model.safetensors": weights(1)}
+    hub.commits = {NEW: files}
+    with pytest.raises(UsageError, match="class WanModel.*try --vae lab/pipe-Diffusers"):
+        autoencoders.describe(REPO)
+    assert hub.downloads == ["config.json"]
+
+
+def test_an_offline_pipeline_of_which_only_the_autoencoder_is_cached(hub, monkeypatch):
+    from common.pipelines import TextPipeline
+
+    autoencoders.describe(REPO)
+    go_offline(monkeypatch)
+    with pytest.raises(
+        UsageError, match="model_index.json. It is not in the local hub cache.*HF_HUB_OFFLINE"
+    ):
+        TextPipeline(REPO)
+
+
+@pytest.mark.parametrize("flags", [["--pipeline"], []], ids=str)
+def test_a_pipelines_text_side_costs_no_weights_in_a_dry_run(hub, tmp_path, stand_in, flags):
+    from tests.support import put, run
+
+    serve(hub, stand_in("Flux"))
+    own = {"data_path": put(tmp_path / "a.txt", "a cat"), "output": tmp_path / "out", "device": "cpu"}
+    command = ["extract_text_features", "--layout=webdataset", f"--model-path={REPO}", *flags]
+    assert "1 to do" in run(*command, "--dry-run", **own) and not fetched_weights(hub)
+    run(*command, **own)
+    assert len(fetched_weights(hub)) == 2 and "1 done" in run(*command, "--dry-run", **own)
+
+
+def test_a_pipelines_text_side_or_unet_of_the_wrong_kind_is_refused_before_its_weights(
+    hub, tmp_path, stand_in
+):
+    from tests.support import put, run
+
+    serve(hub, stand_in("StableDiffusionXL"))
+    own = {"data_path": put(tmp_path / "a.txt", "a cat"), "output": tmp_path / "out", "layout": "webdataset"}
+    assert "not a T5" in run("extract_text_features", model_path=REPO, status=2, **own)
+    assert "more than a prompt" in run("extract_sd_attention", image_root=tmp_path, sd_version=REPO, status=2)
+    assert not fetched_weights(hub)

@@ -273,7 +273,7 @@ def _one_by_one(model: Any, clips: torch.Tensor) -> torch.Tensor:
     """For encoders that fail on a batch of images, each padded to three frames.
 
     CogVideoX cuts an input above 2 GiB along time, into pieces shorter than its kernels.
-    HunyuanVideo's would pass 2³¹ values, the limit of some CUDA kernels.
+    HunyuanVideo's would pass 2³¹ values, the limit of some CUDA kernels. 1.5's mask fits no batch.
     """
     import torch
 

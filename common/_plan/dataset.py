@@ -10,6 +10,7 @@ import numpy as np
 from .._disk.identity import combine
 from .._stores.files import FileStore
 from .._tasks import Inputs
+from .._weights.finding import NotYetFetched
 from ..errors import UsageError
 from ..items import Item
 from ..recipe import Recipe
@@ -21,7 +22,8 @@ class DataSet:
 
     def __init__(self, recipe: Recipe, store: FileStore, side_outputs: list[Path]) -> None:
         source = recipe.source
-        paths = [*source.inputs, *(path for model in recipe.models.values() for path in model.files)]
+        fetched = (model for model in recipe.models.values() if not isinstance(model, NotYetFetched))
+        paths = [*source.inputs, *(path for model in fetched for path in model.files)]
         self.items = ItemList(_refuse_clashes(chain(source.items, recipe.extras), store, paths, side_outputs))
         distinct = self.items.distinct()
         first_extra = len(self.items) - len(recipe.extras)

@@ -65,7 +65,7 @@ class ModelFiles:
         return (self.path / "STAND_IN.txt").exists() or (shares_mark and (parent / "STAND_IN.txt").exists())
 
 
-class _NotYetFetched(ModelFiles):
+class NotYetFetched(ModelFiles):
     """Weights on the hub whose config is here. Reading `path` or `files` fetches them."""
 
     def __init__(self, name: str, config: Path, fetch: Callable[[], ModelFiles]) -> None:
@@ -101,7 +101,7 @@ def locate(
         raise UsageError(f"{source} has no {kind} in {places}. {top.advice}")
 
     if lazy and location.repo and kind == "weights" and location.existing(names) == names:
-        return _NotYetFetched(location.name, location.fetch(names[:1])[0], lambda: _fetched(location, names))
+        return NotYetFetched(location.name, location.fetch(names[:1])[0], lambda: _fetched(location, names))
     return _fetched(location, names)
 
 

@@ -125,10 +125,11 @@ def test_encoding_and_decoding_equal_the_stock_class(folder_of, kind):
 def test_a_video_autoencoder_takes_an_image_as_a_clip_of_one_frame(folder_of, kind):
     described, reference = autoencoders.describe(folder_of(kind)), stock(kind, folder_of(kind))
     assert (described.downscale, described.frame_step) == VIDEO_KINDS[kind][1:]
-    model, pixels = described.load("cpu", torch.float32), PIXELS[..., :32]
+    model, pixels = described.load("cpu", torch.float32), PIXELS.repeat(1, 1, 2, 2)[..., :64]
+    reference.enable_slicing()  # HunyuanVideo 1.5's fails on a batch
     mean, logvar = autoencoders.posterior(model, pixels)
     expected = reference.encode(pixels[:, :, None]).latent_dist
-    assert mean.shape == (2, described.channels, *[32 // described.downscale] * 2)
+    assert mean.shape == (2, described.channels, *[64 // described.downscale] * 2)
     torch.testing.assert_close((mean, logvar), (expected.mean[:, :, 0], expected.logvar[:, :, 0]))
     decoded = reference.decode(expected.mean).sample.clamp(-1, 1)
     torch.testing.assert_close(autoencoders.decode(model, mean), decoded[:, :, 0], atol=1e-4, rtol=1e-4)

@@ -53,7 +53,7 @@ _PADDING: dict[str, Literal["zeros", "longest", "list"] | None] = {
     "Flux2KleinPipeline": None,
     "Flux2Pipeline": None,
     "FluxPipeline": None,
-    "HunyuanImagePipeline": "zeros",
+    "HunyuanImagePipeline": None,  # they are masked, but older caches hold them
     "HunyuanVideo15Pipeline": "zeros",
     "HunyuanVideoPipeline": "zeros",
     "LTXPipeline": None,

@@ -19,7 +19,7 @@ def features(cache):
     return [{name: value for name, value in item.items() if "prompt" in name} for item in ShardDataset(cache)]
 
 
-@pytest.mark.parametrize(("kind", "wrong"), [("Flux", 1), ("Wan", 1), ("ZImage", 0)])
+@pytest.mark.parametrize(("kind", "wrong"), [("Flux", 1), ("Wan", 1), ("ZImage", 0), ("HunyuanImage", 0)])
 def test_only_a_shard_with_wrong_tokens_is_redone(kind, wrong):
     before = features(f"caches/{kind}")
     output = run(*command(kind))

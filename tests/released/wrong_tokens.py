@@ -18,7 +18,8 @@ CAPTIONS = {"plain": ["a red cat", "a dog"], "odd": ["a cat", "a dog’s “boat
 
 
 def command(kind, output="caches"):
-    flags = f"--data-path data --model-path models/{kind} --output {output}/{kind} --max-length 32"
+    flags = f"--data-path data --model-path models/{kind} --output {output}/{kind}"
+    flags += " --max-length 32" * (kind != "HunyuanImage")
     return (
         f"extract_text_features --layout webdataset --pipeline {flags} --device cpu --num-workers 0".split()
     )
@@ -36,7 +37,7 @@ def make(checkout, folder):
 
     for name, captions in CAPTIONS.items():
         put_tar(folder / f"data/{name}.tar", {f"{n}.txt": each.encode() for n, each in enumerate(captions)})
-    for kind in ("Flux", "Wan", "ZImage", "HunyuanVideo"):
+    for kind in ("Flux", "Wan", "ZImage", "HunyuanImage", "HunyuanVideo"):
         model = stand_in_pipelines.pipeline(folder / "models" / kind, kind)
         for part in ("transformer", "vae", "scheduler"):
             shutil.rmtree(model / part)

@@ -91,7 +91,8 @@ def main(
 
     repository = SD_VERSIONS.get(sd_version, sd_version)
     locate = partial(common.models.locate, repository, revision=options.revision, lazy=options.dry_run)
-    if locate(["unet"], lazy=True).config.get("addition_embed_type"):  # before any weights are fetched
+    config = locate(["unet"], lazy=True).config  # before any weights are fetched
+    if config.get("addition_embed_type") or config.get("in_channels") != config.get("out_channels"):
         raise common.errors.UsageError(MORE_THAN_A_PROMPT)
     unet = locate(["unet"])
     vae = common.autoencoders.describe(repository, revision=options.revision)

@@ -331,7 +331,7 @@ def main(
     """
     check_flags(locals())
     vae = vae or DEFAULT_VAES.get(layout, "stabilityai/sd-vae-ft-ema")
-    model = common.autoencoders.describe(vae, config=vae_config, revision=options.revision)
+    model = common.autoencoders.describe(vae, config=vae_config, revision=options.revision, lazy=True)
     is_shards = layout == "webdataset"  # they need not match an original script's pixels or buckets
     side, buckets = crop_shapes(model, image_size, size, frames, multi_scale, any_size=is_shards)
     decoder = common.images.Decoder(images, default_exif="ignore" if layout == "ddt" else "apply")

@@ -47,12 +47,17 @@ def check(job: Job) -> int:
         elif finding.table_fault == "damaged":
             report("damaged", item.key, "its sample table is damaged, or is another tar's")
         elif finding.table_fault:
-            without_table.append(item.key)
+            without_table.append(item)
         for name, cause in finding.left_out:
             report("missing", name, cause)
     for item in cache.data.items.at(cache.covered[audit.states == State.MISSING]):
         if hash(item.key) not in named:
             report("missing", item.key or item.name, item.problem or "no output is recorded")
+    if without_table:
+        from ._stages.recompute import add_tables
+
+        for item, cause in add_tables(cache, without_table):
+            report("stale", item.key, cause)
     for leftover in found:
         if leftover.kind in _WRONG_TO_KEEP:
             report("stale", leftover.key, _WRONG_TO_KEEP[leftover.kind])
@@ -65,7 +70,7 @@ def check(job: Job) -> int:
     if store.input_is_incomplete:
         report("missing", "the input", "it is a cache that is not complete; finish its job, then this one")
     advice = "without a sample table: {}. ShardDataset needs it to open quickly; any run adds it."
-    leftovers.remark(without_table, len(without_table), advice)
+    leftovers.remark((item.key for item in without_table), len(without_table), advice)
     leftovers.remark_on([each for each in found if each.kind != leftovers.Kind.STRAY])
     totals = ", ".join(f"{counts[word]:,} {word}" for word in ("missing", "stale", "damaged"))
     checked = counted(cache.data.count(cache.covered), store.unit)

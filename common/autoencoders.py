@@ -121,11 +121,12 @@ class Autoencoder:
 
 
 def describe(
-    source: str | Path, *, config: str | Path | None = None, revision: str | None = None
+    source: str | Path, *, config: str | Path | None = None, revision: str | None = None, lazy: bool = False
 ) -> Autoencoder:
     """Find an autoencoder: a folder or hub id, alone or as a pipeline's `vae`, or a single file.
 
-    `config` is a single file's diffusers config: a file, a folder or a hub id.
+    `config` is a single file's diffusers config: a file, a folder or a hub id. With `lazy`, a folder's
+    weights are fetched only when they are first used.
     """
     if single_file.is_single_file(source):
         files = single_file.locate(source, config, revision)
@@ -151,7 +152,7 @@ def describe(
         raise UsageError(f"The config of {files.name} does not describe an {name}. Fetch it again.")
     if (colours := settings.get("in_channels", settings.get("input_channels", 3))) != geometry.inputs:
         raise UsageError(f"{files.name} takes {colours} channels. Give an autoencoder for RGB images.")
-    files = models.ModelFiles(files.name, files.path, files.files)  # now the weights are fetched
+    files = files if lazy else models.ModelFiles(files.name, files.path, files.files)
     return Autoencoder(files, geometry.channels, geometry.downscale, settings)
 
 
@@ -224,11 +225,20 @@ def _stated_geometry(config: _Config) -> _Geometry:
 
 
 def _config_factors(autoencoder: Autoencoder, config: _Config) -> _Factors:
-    if config.get("latents_mean") and config.get("latents_std"):
-        scale = config.get("scaling_factor") or 1.0
-        return config["latents_mean"], [scale / std for std in config["latents_std"]]
-    if config.get("scaling_factor"):
-        return config.get("shift_factor") or 0.0, config["scaling_factor"]
+    mean, std, scale, shift = map(
+        config.get, ("latents_mean", "latents_std", "scaling_factor", "shift_factor")
+    )
+    numbers = [*(mean or ()), *(std or ()), scale or 1, shift or 0]
+    fits = not (mean or std) or len(mean or ()) == len(std or ()) == autoencoder.channels
+    if not fits or not all(isinstance(number, int | float) for number in numbers):
+        raise UsageError(
+            f"In {autoencoder.files.files[0]}, scaling_factor must be a number, and latents_mean and "
+            f"latents_std must each be a list of {autoencoder.channels} numbers."
+        )
+    if mean and std:
+        return mean, [(scale or 1.0) / each for each in std]
+    if scale:
+        return shift or 0.0, scale
     raise UsageError(
         f"{autoencoder.files.files[0]} gives no scale for the latents. Add scaling_factor, or latents_mean "
         "and latents_std, to it; for a single file, --vae-config names another config."

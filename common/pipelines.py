@@ -26,6 +26,7 @@ from ._pipelines.replay import LENGTH_STEP, Replay, with_fast_t5
 from ._pipelines.text_side import TextSide
 from ._pipelines.tracing import MOST_TOKENS, Trace, Tracer
 from ._tokenizers import OTHER_TOKENS
+from ._tokenizers import UNKNOWN_TOKENS as _UNKNOWN_TOKENS
 from ._weights.finding import advice_on_missing
 from .devices import Compute, attention_for_any_shape, matmul_precision
 from .errors import UsageError, cause_of
@@ -40,7 +41,6 @@ if TYPE_CHECKING:
 __all__ = ["TextPipeline"]
 
 _TRUNCATED = "Captions truncated"
-_UNKNOWN_TOKENS = "Captions with characters that the tokenizer does not know"
 
 # The pipelines that are tested end to end, and how each one's padding rows come back in a batch.
 #   None       they reach the transformer, so they are computed and stored
@@ -185,7 +185,7 @@ class TextPipeline:
         trace = self._tracer([item.text], Trace(narrow=True, labelled=True))
         replay = self._replays[len(trace.calls)] if self._replays else None
         arrays = replay.arrays(trace, self._stored(trace.results)) if replay else {}
-        truncated, width = trace.tokens > trace.limit > 0, max(len(call.ids) for call in trace.calls)
+        truncated, width = trace.truncated, max(len(call.ids) for call in trace.calls)
         tokens = min(trace.tokens, trace.limit) - (trace.limit - self.max_length)
         if self._padding:
             tokens, width = int(arrays["prompt_embeds rows"]), len(arrays["prompt_embeds"])

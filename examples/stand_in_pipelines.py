@@ -4,6 +4,7 @@ The transformer and the autoencoder are always tiny. Features made with these pi
 """
 
 import contextlib
+import inspect
 import io
 import json
 import shutil
@@ -301,8 +302,13 @@ def _tokenizer(folder: Path, model_type: str) -> int:
 
     if model_type.startswith("gemma"):
         return _stand_in_tokenizers.gemma(folder, stand_ins.WORDS)
-    # HunyuanVideo drops a fixed number of tokens, which must be about the template's.
-    texts = [" ".join(["", *stand_ins.WORDS]), DEFAULT_PROMPT_TEMPLATE["template"] * (model_type == "llama")]
+    # Both HunyuanVideos drop a fixed number of tokens, which must be about the template's.
+    later = inspect.signature(diffusers.HunyuanVideo15Pipeline._get_mllm_prompt_embeds).parameters
+    templates = {
+        "llama": DEFAULT_PROMPT_TEMPLATE["template"],
+        "qwen2_5_vl_text": later["system_message"].default,
+    }
+    texts = [" ".join(["", *stand_ins.WORDS]), templates.get(model_type, "")]
     tokens = _stand_in_tokenizers.byte_level(folder, model_type, texts)
     if model_type == "mistral3":
         _save(transformers.PixtralImageProcessor(), folder)

@@ -1,6 +1,7 @@
 """Each tokenizer of a pipeline, as featcache loads it, and captions on which the libraries disagree."""
 
-from common._pipelines.text_side import TextSide, tokenizer_of
+from common._pipelines.text_side import TextSide
+from common._tokenizers import tokenizer_of
 from common.models import pipeline_index
 
 CAPTIONS = [

@@ -70,7 +70,7 @@ class Replay:
             for number, part in enumerate(self._parts)
         ]
         features = {
-            name: tensor.to(compute.run_dtype) if tensor.is_floating_point() else tensor
+            name: compute.upload(tensor).to(compute.run_dtype) if tensor.is_floating_point() else tensor
             for name, tensor in batch.items()
             if name.removesuffix(" rows") in self._names
         }

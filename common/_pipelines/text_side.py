@@ -97,9 +97,9 @@ class TextSide:
             part: _from_pretrained(self._classes[part], files) for part, files in self.tokenizers.items()
         }
         for part in parts if as_published else ():
-            _tokenizers.follow_files(tokenizer := tokenizer_of(parts[part]), self.tokenizers[part])
-            if is_clip(tokenizer):
-                _tokenizers.fix_clips_text(tokenizer)
+            _tokenizers.follow_files(parts[part], self.tokenizers[part])
+            if is_clip(parts[part]):
+                _tokenizers.fix_clips_text(parts[part])
         return parts
 
     def configs(self) -> dict[str, tuple[Any, Any]]:
@@ -149,11 +149,6 @@ class TextSide:
             f"{compute.device} has {compute.memory / 1e9:.3g} GB. "
             f"{advice} a device with more memory{other}."
         )
-
-
-def tokenizer_of(part: Any) -> Any:
-    """A processor holds one."""
-    return getattr(part, "tokenizer", part)
 
 
 def is_clip(tokenizer: Any) -> bool:

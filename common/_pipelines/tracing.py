@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._tokenizers import tokenizer_of
 from .call import PromptCall
-from .text_side import TextSide, is_clip, is_language_model, tokenizer_of
+from .text_side import TextSide, is_clip, is_language_model
 
 # A label is ((call * _OUTPUTS + output) * MOST_TOKENS + row), with outputs from 1. It fits float32.
 _OUTPUTS, MOST_TOKENS = 256, 8192
@@ -57,6 +58,7 @@ class Trace:
     calls: list[EncoderCall] = field(default_factory=list)
     limit: int = 0  # the main tokenizer's maximum length
     tokens: int = 0  # the caption's length before that tokenizer truncates it
+    truncated: bool = False  # by any tokenizer but a CLIP beside another
     unknown: bool = False  # the caption has a token that the tokenizer does not know
     other_tokens: bool = False  # the installed pipeline would tokenise or pad the caption differently
     skips_norm: bool = False  # the pipeline takes the last hidden state from before the model's last norm
@@ -117,6 +119,7 @@ class Tracer:
                     not pads_alike or whole[:limit] != stock(first, **special).input_ids[:limit]
                 )
                 trace.unknown |= is_main and not unknown.isdisjoint(whole[:limit])
+                trace.truncated |= is_main and len(whole) > limit
                 if is_main and limit >= trace.limit:
                     trace.limit, trace.tokens = limit, len(whole)
             return result

@@ -27,7 +27,7 @@ from .._stores.files import Contents, FileStore, Sink, Written
 from .._stores.sample_table import path_of
 from .._stores.shards import ShardStore
 from .._tasks import Task
-from .._tokenizers import OTHER_TOKENS
+from .._tokenizers import OTHER_TOKENS, UNKNOWN_TOKENS
 from .._workers import Workers
 from ..errors import UsageError, cause_of
 from ..items import Item, Sample, Tensors
@@ -99,27 +99,32 @@ def add_tables(cache: Cache, shards: list[Item]) -> Iterator[tuple[Item, str]]:
     """Write the sample tables of finished shards, from their inputs.
 
     Gives each shard that got one with "", and each that must be redone instead with the cause.
+    For --check it only looks for those.
     """
+    store, reads_only = cache.store, cache.options.reads_only
+    assert isinstance(store, ShardStore)
 
     def prepared(shard: Item) -> Iterator[tuple[Task, Contents]]:
         for task, stored in cache.finished_samples(shard):
-            if _had_wrong_tokens(cache, task.prepared(cache.recipe.prepare)):
+            is_needed = store.reads == "text" or not reads_only  # decoding images is slow
+            if is_needed and _had_wrong_tokens(cache, task.prepared(cache.recipe.prepare)):
                 raise _Differs
             yield task, stored
 
     def add(shard: Item) -> str | None:
         entry = cache.entries.get(shard.key)
-        assert entry and isinstance(cache.store, ShardStore)
+        assert entry
         try:
-            table = cache.store.table_for(shard.key, prepared(shard), entry.output_digest)
+            table = store.table_for(shard.key, prepared(shard), entry.output_digest)
         except Exception as error:  # a damaged tar can raise anything; --check names it
             return "transformers 5 gave some captions wrong tokens" if isinstance(error, _Differs) else None
-        if not table or examine(cache, shard).state != State.DONE:  # the input may have changed meanwhile
+        # The input may have changed meanwhile.
+        if not table or reads_only or examine(cache, shard).state != State.DONE:
             return None
         atomic.write(Path(path_of(cache.store.paths(shard.key)[0])), table)
         return ""
 
-    log.info(f"Reading the inputs of {counted(len(shards), 'finished shard')}, to add their sample tables.")
+    log.info(f"Reading the inputs of {counted(len(shards), 'finished shard')} without a sample table.")
     with Workers(add, count := min(cache.audit_workers, len(shards)), "worker that adds tables") as pool:
         yield from (result for result in pool.map(shards, ahead=4 * count) if result[1] is not None)
 
@@ -128,7 +133,11 @@ def _had_wrong_tokens(cache: Cache, sample: Sample | str) -> bool:
     """A featcache that noted no version, and wrote no tables, took its tokens from the installed library."""
     libraries = cache.header.libraries
     is_suspect = "featcache" not in libraries and not libraries.get("transformers", "").startswith("4.")
-    return is_suspect and isinstance(sample, Sample) and OTHER_TOKENS in sample.notes
+    notes, t5 = (
+        sample.notes if is_suspect and isinstance(sample, Sample) else [],
+        cache.recipe.models.get("t5"),
+    )
+    return OTHER_TOKENS in notes or bool(t5 and UNKNOWN_TOKENS in notes and t5.config["model_type"] == "umt5")
 
 
 def compare_edited_script(cache: Cache, model: Model) -> bool:

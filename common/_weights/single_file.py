@@ -82,8 +82,8 @@ def architecture(files: ModelFiles) -> dict[str, Any]:
             raise UsageError(f"The shapes in {files.name} do not tell its architecture. {GIVE_CONFIG}")
         return inferred
     config = files.config
-    if inferred and not config.keys() - {"scaling_factor", "shift_factor", "latents_mean", "latents_std"}:
-        return inferred | config
+    if inferred and "_class_name" not in config:  # the scale alone, or the file that --stats wrote
+        return inferred | {"latents_mean": config.get("mean"), "latents_std": config.get("std")} | config
     for key in ("latent_channels", "block_out_channels"):
         if inferred and config.get(key, inferred[key]) != inferred[key]:
             raise _mismatch_error(files, f"{key} is {inferred[key]}, not {config[key]}")

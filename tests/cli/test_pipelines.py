@@ -147,8 +147,8 @@ def test_only_the_layers_that_are_read_are_loaded(tmp_path, monkeypatch, stand_i
 
     weights, load_model = [], models.load
 
-    def noting_weights(*arguments):
-        model = load_model(*arguments)
+    def noting_weights(*arguments, **options):
+        model = load_model(*arguments, **options)
         weights.append(" ".join(model.state_dict()))
         return model
 

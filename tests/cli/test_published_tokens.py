@@ -1,5 +1,6 @@
 """Tokens are those of the model's own files, whatever transformers builds. tests/old compares version 4."""
 
+import json
 import shutil
 
 import pytest
@@ -13,7 +14,7 @@ from datasets import ShardDataset
 from examples import stand_in_pipelines
 from tests import published_tokens
 from tests.published_tokens import CAPTIONS
-from tests.support import put_lines, run
+from tests.support import put, put_lines, run
 
 OTHER_TOKENS = "which the installed pipeline would not give"
 
@@ -53,6 +54,21 @@ def test_a_pipeline_with_only_spiece_model_gets_sentencepieces_tokens(tmp_path, 
     assert tokens == reference.encode(CAPTIONS, add_eos=True)
 
 
+def test_settings_that_overrule_the_file_in_transformers_4_still_do(tmp_path, stand_in):
+    model = shutil.copytree(stand_in("HunyuanVideo"), tmp_path / "model")
+    file, settings, index = (
+        model / name
+        for name in ("tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json", "model_index.json")
+    )
+    put(file, json.dumps(json.loads(file.read_text()) | {"post_processor": None}))
+    put(settings, settings.read_text().replace("padding_side", "unused"))
+    tokenizer = published_tokens.loaded(model)["tokenizer"]
+    assert (tokenizer("a").input_ids[0], tokenizer.padding_side) == (1, "left")
+    put(index, index.read_text().replace("LlamaTokenizerFast", "PreTrainedTokenizerFast"))
+    tokenizer = published_tokens.loaded(model)["tokenizer"]
+    assert (len(tokenizer("a").input_ids), tokenizer.padding_side) == (1, "right")
+
+
 @pytest.fixture
 def extract(tmp_path, stand_in):
     def extract(kind, captions, *arguments):
@@ -76,6 +92,11 @@ def test_clip_reads_curly_quotation_marks_as_straight_ones(extract):
     assert f"{OTHER_TOKENS}: 1" in output and "`pipe(prompt)` is wrong" not in output
     torch.testing.assert_close(curly["prompt_embeds"], straight["prompt_embeds"])
     assert not torch.allclose(curly["prompt_embeds"], bare["prompt_embeds"], atol=0.01)
+
+
+def test_quoted_text_that_is_too_long_for_the_second_encoder_is_counted(extract):
+    output, items = extract("HunyuanVideo15", ['a "' + "cat " * 70 + '" sign', "a cat"])
+    assert "Captions truncated: 1" in output and len(items[1]["prompt_embeds"]) < 40
 
 
 def test_wan_gets_umt5s_unknown_token_and_counts_it(extract, stand_in):

@@ -57,7 +57,7 @@ def test_repa_stores_a_feature_from_the_host_beside_one_from_the_gpu(tmp_path, m
         ("dc", "tiny", 16, "fp32", False),
         ("qwen", "tiny", 16, "fp16", True),
         ("qwen2.1", "tiny", 32, "fp16", False),
-        ("hunyuan-image", "tiny", 32, "fp16", False),
+        ("hunyuan-image", "tiny", 64, "fp16", False),
         pytest.param("qwen", "real", 64, "fp16", True, marks=real_gpu),
     ],
 )

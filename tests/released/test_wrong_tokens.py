@@ -22,6 +22,7 @@ def features(cache):
 @pytest.mark.parametrize(("kind", "wrong"), [("Flux", 1), ("Wan", 1), ("ZImage", 0), ("HunyuanImage", 0)])
 def test_only_a_shard_with_wrong_tokens_is_redone(kind, wrong):
     before = features(f"caches/{kind}")
+    assert f"{wrong} stale" in run(*command(kind), "--check", status=wrong)
     output = run(*command(kind))
     assert f"{wrong} done, {2 - wrong} skipped" in output
     assert ("gave some captions wrong tokens: 1 (odd.tar)" in output) == bool(wrong)
@@ -31,6 +32,12 @@ def test_only_a_shard_with_wrong_tokens_is_redone(kind, wrong):
     assert any((before[1][name] - fresh[1][name]).abs().max() > 0.01 for name in fresh[1]) == bool(wrong)
     assert "0 done, 2 skipped" in run(*command(kind))
     run(*command(kind), "--check")
+
+
+def test_a_plain_umt5s_shard_with_an_unknown_character_is_redone():
+    plain = wrong_tokens.plain_umt5()
+    assert "stale: odd.tar" in run(*plain, "--check", status=1) and "1 done, 1 skipped" in run(*plain)
+    run(*plain, "--check")
 
 
 @pytest.mark.parametrize("flags", [[], ["--check"]], ids=str)

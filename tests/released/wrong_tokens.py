@@ -1,4 +1,4 @@
-"""Caches of --pipeline from commit 48de827, which took its tokens from transformers 5.
+"""Caches of text features from commit 48de827, which took its tokens from transformers 5.
 
 wrong_tokens.tar.xz is what users have on their disks: never make it again with newer code. It was made by
 `python -m tests.released.wrong_tokens CHECKOUT`, with a checkout of that commit.
@@ -25,6 +25,10 @@ def command(kind, output="caches"):
     )
 
 
+def plain_umt5():
+    return [word.replace("caches/Wan", "caches/umt5") for word in command("Wan") if word != "--pipeline"]
+
+
 def unpack(folder):
     with tarfile.open(ARCHIVE) as archive:
         archive.extractall(folder, **({"filter": "data"} if hasattr(tarfile, "data_filter") else {}))
@@ -37,12 +41,12 @@ def make(checkout, folder):
 
     for name, captions in CAPTIONS.items():
         put_tar(folder / f"data/{name}.tar", {f"{n}.txt": each.encode() for n, each in enumerate(captions)})
-    for kind in ("Flux", "Wan", "ZImage", "HunyuanImage", "HunyuanVideo"):
+    for kind in (kinds := ("Flux", "Wan", "ZImage", "HunyuanImage", "HunyuanVideo")):
         model = stand_in_pipelines.pipeline(folder / "models" / kind, kind)
         for part in ("transformer", "vae", "scheduler"):
             shutil.rmtree(model / part)
         caches.fill_weights(model)
-        script, *arguments = command(kind)
+    for script, *arguments in (*map(command, kinds), plain_umt5()):
         subprocess.run([sys.executable, checkout / f"{script}.py", *arguments], cwd=folder, check=True)
     for path in folder.rglob("*.safetensors"):
         path.write_bytes(caches.header_of(path))

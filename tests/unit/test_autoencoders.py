@@ -132,6 +132,7 @@ def test_a_video_autoencoder_takes_an_image_as_a_clip_of_one_frame(folder_of, ki
     assert mean.shape == (2, described.channels, *[64 // described.downscale] * 2)
     torch.testing.assert_close((mean, logvar), (expected.mean[:, :, 0], expected.logvar[:, :, 0]))
     decoded = reference.decode(expected.mean).sample.clamp(-1, 1)
+    model.enable_slicing()
     torch.testing.assert_close(autoencoders.decode(model, mean), decoded[:, :, 0], atol=1e-4, rtol=1e-4)
 
 
@@ -320,6 +321,15 @@ def test_a_single_file_with_attention_in_its_last_block(tmp_path, key, decoder_a
     (tmp_path / "scale.json").write_text('{"scaling_factor": 0.2325}')
     scaling = autoencoders.describe(tmp_path / "kl16.ckpt", config=tmp_path / "scale.json").scaling()
     assert scaling == {"scaling_factor": 0.2325, "shift_factor": 0, "latent_patch": 1}
+
+    def scaled_by(content):
+        (tmp_path / "scale.json").write_text(json.dumps(content))
+        return autoencoders.describe(tmp_path / "kl16.ckpt", config=tmp_path / "scale.json").scaling()
+
+    assert scaled_by({"count": 9, "mean": [1] * 16, "std": [4] * 16})["scaling_factor"] == [0.25] * 16
+    for wrong in ({"latents_mean": [1] * 16}, {"mean": [1], "std": [1]}, {"scaling_factor": "0.2"}):
+        with pytest.raises(UsageError, match="a list of 16 numbers"):
+            scaled_by(wrong)
 
 
 def latent_diffusions_encoder(tensors, x):

@@ -50,7 +50,8 @@ def t5(folder: Path, kind: str, words: Sequence[str]) -> None:
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
     tokenizer.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
     tokenizer.add_special_tokens(special)
-    _write(folder, tokenizer, tokenizer_class="T5Tokenizer", extra_ids=0, model_max_length=512)
+    named = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+    _write(folder, tokenizer, tokenizer_class="T5Tokenizer", extra_ids=0, model_max_length=512, **named)
 
 
 def gemma(folder: Path, words: Sequence[str]) -> int:

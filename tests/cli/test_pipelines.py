@@ -20,7 +20,7 @@ from tests.support import put, put_tar, run, tar_members
 FLAN = "google/flan-t5-small"
 # Three of about one length, which share a batch even where batches are trimmed.
 CAPTIONS = [
-    'A <b>Cat</b> &amp; a "dog"',
+    '<b>A &amp; "dog"',
     "a red bird",
     "a small horse in the field",
     "",
@@ -86,7 +86,9 @@ def test_the_stored_tensors_give_the_prompts_picture(tmp_path, stand_in, extract
     alone = torch.cat([picture(pipe, **batch) for batch in batches(tmp_path / "out", 1)])
     torch.testing.assert_close(alone, expected, atol=tolerance, rtol=0)
     [mixed] = batches(tmp_path / "out", len(CAPTIONS))
-    torch.testing.assert_close(picture(pipe, len(CAPTIONS), **mixed), expected, atol=tolerance, rtol=0)
+    # Qwen-Image 2.1's pictures depend on the batch's longest caption, in the pipeline too.
+    together = picture(pipe, len(CAPTIONS), prompt=CAPTIONS) if kind == "QwenImage21" else expected
+    torch.testing.assert_close(picture(pipe, len(CAPTIONS), **mixed), together, atol=tolerance, rtol=0)
     null = picture(pipe, **torch.load(tmp_path / "null.pt", weights_only=True))
     torch.testing.assert_close(null[0], expected[CAPTIONS.index("")], atol=tolerance, rtol=0)
 

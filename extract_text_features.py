@@ -11,7 +11,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -60,23 +60,28 @@ def t5_recipe(
     clean: Callable[[str], str] = str, stored_dtype: str | None = None,
 ) -> Recipe:  # fmt: skip
     """Tokenize and encode with T5, and with the CLIPs if there are any. All T5 layouts use this."""
-    import ftfy
-    import numpy as np
-
     clips = [name for name in ("clip_1", "clip_2") if name in models]
-    tokenizers = {name: common.models.load_tokenizer(models[f"{name}_tokenizer"]) for name in ["t5", *clips]}
+    tokenizer = cache(
+        lambda name: common.models.load_tokenizer(models[f"{name}_tokenizer"])
+    )  # slow to import
 
     def tokenize(item: Item, _data: bytes) -> Sample:
-        sample = padding.tokenize(tokenizers["t5"], clean(item.text), item)
+        import ftfy
+        import numpy as np
+
+        sample = padding.tokenize(tokenizer("t5"), clean(item.text), item)
         for name in clips:  # CLIP was trained on ftfy's text. transformers 4 applied ftfy, and 5 does not.
-            tokens = tokenizers[name](ftfy.fix_text(item.text), padding="max_length", truncation=True)
+            tokens = tokenizer(name)(ftfy.fix_text(item.text), padding="max_length", truncation=True)
             sample.arrays[name] = np.array(tokens.input_ids, np.int64)
         return sample
+
+    get_ready = partial(tokenize, common.items.Item(""), b"")
 
     def load(compute: Compute) -> Encode:
         import torch
         import transformers
 
+        get_ready()
         device, dtype = compute.device, compute.dtype
         t5 = common.fast_t5.FastT5(common.models.load_t5(models["t5"], device, dtype), fast=compute.fast)
         kind = "CLIPTextModelWithProjection" if len(clips) == 2 else "CLIPTextModel"  # SD3's, or FLUX's
@@ -99,6 +104,7 @@ def t5_recipe(
     return common.recipe.Recipe(
         source=source,
         prepare=tokenize,
+        get_ready=get_ready,
         load=load,
         layout=files,
         # A new choice of yours goes here, so that a run with another value is refused.
@@ -148,7 +154,7 @@ def pixart(
 
     source, files = data.source(items), common.layouts.Files(root, folder, save)
     models = locate_models(model_path, None, options, made_for=("PixArt",))
-    clean, stored_dtype = (str.strip, "float16") if sigma else (alpha_cleaner(), "float32")
+    clean, stored_dtype = (str.strip, "float16") if sigma else (clean_for_alpha, "float32")
     recipe = t5_recipe(source, files, models, padding, options, clean, stored_dtype)
     return replace(
         recipe,
@@ -158,7 +164,7 @@ def pixart(
     )
 
 
-def alpha_cleaner() -> Callable[[str], str]:
+def clean_for_alpha(caption: str) -> str:
     from diffusers import PixArtAlphaPipeline as Pipeline
     from diffusers.utils import is_bs4_available, is_ftfy_available
 
@@ -168,7 +174,7 @@ def alpha_cleaner() -> Callable[[str], str]:
         )
     warnings.filterwarnings("ignore", message="The input .*looks more like")  # for captions that are URLs
     # PixArt cleans each caption twice. diffusers has the routine as a method, which needs only its class.
-    return lambda caption: Pipeline._clean_caption(Pipeline, Pipeline._clean_caption(Pipeline, caption))
+    return Pipeline._clean_caption(Pipeline, Pipeline._clean_caption(Pipeline, caption))
 
 
 def t5_shards(
@@ -322,6 +328,7 @@ ONLY_FOR = {  # the flags that only some layouts take
     "compress": ["pixart-alpha", "pixart-sigma"],
     "data-path": ["pixart-alpha", "pixart-sigma", "webdataset"],
     "image-column": ["webdataset"],
+    "label-column": ["webdataset"],
     "image-list-json": ["pixart-alpha", "pixart-sigma"],
     "model-name": ["pyramid", "webdataset"],
     "multi-scale": ["pixart-sigma"],
@@ -373,6 +380,9 @@ def main(
     caption_column: Annotated[
         str | None, Option(help="webdataset: the captions' table column, .json field or suffix.")
     ] = None,
+    label_column: Annotated[
+        str | None, Option(help="webdataset: a table's column of labels, or none.")
+    ] = None,
     caption: Annotated[
         str | None, Option(metavar="TEXT", help="webdataset: the caption of each sample that has none.")
     ] = None,
@@ -405,6 +415,7 @@ def main(
             str(data_path),
             image_column=image_column,
             caption_column=caption_column,
+            label_column=label_column,
             output=output,
             prompts=True,
             videos=True,

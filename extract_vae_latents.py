@@ -254,6 +254,7 @@ ONLY_FOR = {  # the flags that only some layouts take
     "frames": ["webdataset"],
     "image-column": ["webdataset"],
     "caption-column": ["webdataset"],
+    "label-column": ["webdataset"],
     "image-list-json": ["pixart-alpha", "pixart-sigma"],
     "image-root": ["pixart-alpha", "pixart-sigma"],
 }
@@ -306,6 +307,7 @@ def main(
     caption_column: Annotated[
         str | None, Option(help="The captions' table column, .json field, or suffix in a tar.")
     ] = None,
+    label_column: Annotated[str | None, Option(help="The table's column of class numbers, or none.")] = None,
     image_list_json: Annotated[
         list[str] | None, Option(help="PixArt's lists; repeatable. Default: data_info.json.")
     ] = None,
@@ -346,8 +348,14 @@ def main(
     elif layout == "repa":
         recipe = repa(Path(data_path), output, cropper, model)
     elif layout == "webdataset":
-        reading = {"image_column": image_column, "caption_column": caption_column, "videos": bool(frames)}
-        recipe = webdataset(data_path, output, cropper, model, overwrite=options.overwrite, **reading)
+        reading = {
+            "image_column": image_column,
+            "caption_column": caption_column,
+            "label_column": label_column,
+        }
+        recipe = webdataset(
+            data_path, output, cropper, model, videos=bool(frames), overwrite=options.overwrite, **reading
+        )
     else:
         recipe = pixart(
             Path(data_path), output, cropper, model, layout == "pixart-sigma", image_list_json, image_root

@@ -1,6 +1,7 @@
 """Messages to the user, and the way that they write counts, sizes and times."""
 
 import logging
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -41,7 +42,8 @@ def say(text: str) -> None:
 
 
 def printable(text: str) -> str:
-    """A file name need not be valid in the terminal's encoding."""
+    """A file name need not be valid in the terminal's encoding, and may hold its escape codes."""
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 

@@ -14,12 +14,13 @@ from tqdm import tqdm
 
 from ._messages import NAMES_SHOWN, counted, duration, log, rate, remarks, say, size, some
 from ._plan.cache import Cache
-from ._tally import Failures, Tally
+from ._tally import NO_CAPTION, NO_LABEL, Failures, Tally
 from .items import Item
 from .recipe import Recipe
 
 _FIRST_LINE_SECONDS = 10
 _LINE_SECONDS = 30
+_SHORT_RUN_SECONDS = 5  # in less, the start decides the speed
 _BUSY = 0.8  # from this share of the time on, the device is the limit
 
 
@@ -106,10 +107,18 @@ def summarise(heading: str, cache: Cache, tally: Tally, failures: Failures, seco
             what, per = f"{what} of {counted(tally.samples, 'sample')}", "samples"
         speed = rate(tally.samples / tally.longest_seconds)
         lines.append(f"Wrote {what}, {size(tally.bytes)}, to {place} at {speed} {per}/s.")
-        lines += _limit(tally, recipe)
+        if unit != "item":
+            having = {
+                note: max(0, tally.samples - tally.notes.get(note, (0,))[0])
+                for note in (NO_CAPTION, NO_LABEL)
+            }
+            lines[-1] += f" With a caption: {having[NO_CAPTION]:,}. With a label: {having[NO_LABEL]:,}."
+        lines += _limit(tally, recipe) if tally.longest_seconds >= _SHORT_RUN_SECONDS else []
     else:
         lines.append(f"The cache is in {place}.")
-    lines += [f"{text}: {count:,} ({some(names, count)})" for text, (count, names) in tally.notes.items()]
+    for text, (count, names) in tally.notes.items():
+        if text not in (NO_CAPTION, NO_LABEL) or count < tally.samples:  # it is odd only if others have one
+            lines.append(f"{text}: {count:,} ({some(names, count)})")
     if tally.failed:
         retry = "the next run tries them again" if unit == "item" else "--repair tries them all again"
         lines.append(f"Failed inputs are listed in {failures.path}, and {retry}:")

@@ -14,6 +14,7 @@ from ._messages import NAMES_SHOWN, log
 from .items import Item
 
 _FAILURES_PRINTED = 20
+NO_CAPTION, NO_LABEL = "Warning: samples without a caption", "Warning: samples without a label"
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ._disk.identity import Identity, combine, hash_bytes, input_digest, input_stamp, read_input
-from .errors import RunError, cause_of
+from .errors import RunError, UsageError, cause_of
 from .items import Item, RowId, Sample
 
 _UNREAD, _NO_ROW = Identity(), RowId(0, 0)
@@ -54,7 +54,7 @@ class Task:
     held_bytes: int = 0  # memory in use until the sample is written
     identity: Identity = _UNREAD  # of the input, when it was read
     row_id: RowId = _NO_ROW  # of a sample in a shard
-    note: str = ""  # the source's, for the summary
+    notes: tuple[str, ...] = ()  # the source's, for the summary
     content_hash: int = 0  # of the sample: equal samples are encoded once
     unlike_original: bool = False
     metadata: dict[str, Any] | None = None  # the sample's
@@ -78,6 +78,8 @@ class Task:
             if self.data is None:
                 self.data, self.identity = read_input(self.item)
             sample = prepare(self.item, bytes(self.data))
+        except (AttributeError, NameError, TypeError, ImportError, UsageError):
+            raise  # a mistake in the script or its setup, which every item would repeat
         except Exception as error:  # decoders raise all kinds for a bad file
             return cause_of(error).removeprefix(f"{self.item.path}: ")
         sample.arrays = {name: np.asarray(array, order="C") for name, array in sample.arrays.items()}

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from ._disk.identity import open_input
 from .errors import BadItem, UsageError
 from .items import Item, Sample
 
@@ -31,9 +32,9 @@ _MAX_HEADERS = 100_000  # so that a file with nothing but headers cannot stall a
 
 # Only these: FFmpeg would read a text file of any name as a playlist, and open the files that it lists.
 _CONTAINERS = "mov,matroska,avi,gif,mpegts,mpeg,flv,ogg,asf"
-# How JPEG, PNG, WebP, AVIF, BMP, TIFF and PPM begin.
+# How JPEG, PNG, WebP, AVIF, HEIC, BMP, TIFF and PPM begin.
 _STILL = re.compile(
-    rb"\xff\xd8|\x89PNG|RIFF....WEBP|....ftyp(avi[fs]|mif1)|BM|II[*+]|MM\0[*+]|P[1-6]", re.DOTALL
+    rb"\xff\xd8|\x89PNG|RIFF....WEBP|....ftyp(avi[fs]|mif1|hei[cx])|BM|II[*+]|MM\0[*+]|P[1-6]", re.DOTALL
 )
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG, as H.273 numbers them
 _SHORT = "Shorter than --frames, so cut to the largest count that the autoencoder takes"
@@ -71,7 +72,7 @@ class ClipReader:
     def sample(self, item: Item, data: bytes) -> Sample:
         """A sample whose "pixels" are uint8 (T, H, W, 3). Without `data`, the video is the item's file."""
         notes: set[str] = set()
-        with _as_bad_item(), io.BytesIO(data) if data or not item.path else open(item.path, "rb") as file:
+        with _as_bad_item(), io.BytesIO(data) if data or not item.path else open_input(item.path) as file:
             pixels, rate = self._read(file, notes)
         if len(pixels) < self.frames:
             pixels = pixels[: len(pixels) - (len(pixels) - 1) % self.step]
@@ -155,11 +156,20 @@ def _decoded(container: Any, stream: Any, notes: set[str]) -> Generator[_Timed, 
             notes.add("Warning: HDR video is not tone-mapped, so it looks washed out")
         if frame.interlaced_frame:
             notes.add("Warning: interlaced video is not deinterlaced")
+        if not number and _is_transparent(frame, stream):
+            notes.add("Warning: a video's transparency is ignored, so hidden colours show")
         # AVI stores no display times, and the ones that FFmpeg makes up for it are out of order.
         stamp = frame.dts if container.format.name == "avi" else frame.pts
         start = end if stamp is None else stamp * stream.time_base
         end = start + (frame.duration * stream.time_base or 1 / (stream.guessed_rate or Fraction(25)))
         yield frame, start, end
+
+
+def _is_transparent(frame: Any, stream: Any) -> bool:
+    """FFmpeg's own VP9 decoder drops the alpha, which then shows only in the metadata."""
+    if any(component.is_alpha for component in frame.format.components) or frame.format.has_palette:
+        return bool(frame.to_ndarray(format="rgba")[..., 3].min() < 255)
+    return any(name.lower() == "alpha_mode" and value == "1" for name, value in stream.metadata.items())
 
 
 def _resampled(timed: Iterable[_Timed], fps: float, notes: set[str]) -> Iterator[Any]:

@@ -104,10 +104,10 @@ def _guarded() -> Iterator[None]:
     except UsageError as error:
         if not leads:
             time.sleep(3)  # the first exit makes a launcher kill the rest: let rank 0 say it, once
-        typer.echo(f"Error: {error}", err=True)
+        typer.echo(_messages.printable(f"Error: {error}"), err=True)
         raise typer.Exit(2) from None
     except (RunError, OSError) as error:
-        typer.echo(f"Error: {cause_of(error)}", err=True)
+        typer.echo(_messages.printable(f"Error: {cause_of(error)}"), err=True)
         raise typer.Exit(1) from None
     except signals.Stopped as stop:
         raise typer.Exit(stop.status) from None

@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image, ImageCms, UnidentifiedImageError
 
 from . import _decoding, _libraries
+from ._disk.identity import open_input
 from .errors import BadItem
 from .items import Item, Sample
 from .options import ImageOptions
@@ -69,7 +70,7 @@ class Decoder:
 
     def size(self, path: str | os.PathLike[str]) -> tuple[int, int]:
         """The (width, height) that a file decodes to, from its header alone where possible."""
-        with open(path, "rb") as file, _as_bad_item():
+        with open_input(os.fspath(path)) as file, _as_bad_item():
             file.seek(max(0, os.fstat(file.fileno()).st_size - _PNG_TAIL_BYTES))
             has_late_exif = b"exif" in file.read().lower()
             image = _decoding.open_image(file)
@@ -90,6 +91,8 @@ class Decoder:
             stored = _decoding.open_image(io.BytesIO(data))
             _check_size(*stored.size, self.min_side)
             is_16_bit = _has_16_bits(stored)
+            if stored.format != "MPO" and getattr(stored, "is_animated", False):  # an MPO is a photo
+                sample.notes.append("Animations, of which only the first frame is encoded")
             stored.load()
             if self.options.raw_pixels:
                 return stored
@@ -161,7 +164,9 @@ def _as_bad_item() -> Iterator[None]:
         raise BadItem("not an image, or its header is damaged") from None
     except Image.DecompressionBombError:
         raise BadItem(f"more than the limit of {MAX_PIXELS // 10**6} megapixels") from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except BadItem:
+        raise
+    except Exception as error:  # a damaged file can make a decoder raise anything
         raise BadItem(f"cannot be decoded: {error}") from None
 
 

@@ -63,7 +63,7 @@ class Packed(NamedTuple):
     path: str = ""  # that member's own file, for a video, which is not read whole
     problem: str = ""  # why it cannot be used
     row_id: RowId | None = None  # None if the key alone tells the sample, as in a folder
-    note: str = ""  # for the summary to count
+    notes: tuple[str, ...] = ()  # for the summary to count
 
 
 class Unpacker(Protocol):

@@ -61,10 +61,11 @@ def run(recipe: Recipe, options: Options) -> None:
                 with job.cache.claim:
                     status = (_lead if ranks.leads else _follow)(job, team)
             except OSError as error:
-                advice = _ADVICE.get(error.errno or 0, "Fix that")
-                raise RunError(
-                    f"Cannot write {cause_of(error)}. {advice}, then run again: finished items are kept."
-                ) from None
+                advice = _ADVICE.get(error.errno or 0)
+                what = (
+                    f"Cannot write {cause_of(error)}. {advice}" if advice else f"{cause_of(error)}. Fix that"
+                )
+                raise RunError(f"{what}, then run again: finished items are kept.") from None
     if status:
         raise SystemExit(status)
 

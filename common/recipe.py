@@ -50,4 +50,5 @@ class Recipe:
     order: Callable[[Item], int] | None = None  # work in this order, to bring similar items together
     extras: Sequence[Item] = ()  # items outside the list: share 0 makes them, whatever --limit says
     gap_warning: str = ""  # what a failed item means for this cache's trainer
+    get_ready: Callable[[], object] = lambda: None  # loads what `prepare` needs, before workers are forked
     preview: Callable[[Iterator[Cached], Compute], Figure] | None = None

@@ -9,11 +9,10 @@ from typing import Any
 
 from ._messages import remarks
 from ._sources import inputs, names, tables, tars, trees
-from ._sources.samples import Wanted
+from ._sources.samples import NONE, Wanted
 from ._sources.shard_inputs import CaptionUnpacker
 from ._stores import sample_table
 from .errors import BadItem, UsageError
-from .folders import IMAGE_EXTENSIONS
 from .items import Item, Source, Unpacker
 
 SAMPLES_PER_SHARD = 1000
@@ -22,10 +21,11 @@ _KINDS = {  # if a folder or a pattern has several kinds, the first is read
     "tars": (".tar", *tars.COMPRESSIONS),
     "zips": (".zip",),
     "parquet files": (".parquet",),
-    "images": IMAGE_EXTENSIONS + names.VIDEO_EXTENSIONS,
+    "images": names.MEDIA_EXTENSIONS,
     "tables": (".csv", ".tsv", ".jsonl"),
     "lists": (".txt",),
-    "others": (".json", ".arrow", ".xlsx", ".xls", ".ods", ".gz", ".zst", ".7z", ".rar"),
+    "JSON arrays": (".json",),
+    "others": (".arrow", ".xlsx", ".xls", ".ods", ".gz", ".zst", ".7z", ".rar"),
 }
 
 
@@ -34,6 +34,7 @@ def shards(
     *,
     image_column: str | None = None,
     caption_column: str | None = None,
+    label_column: str | None = None,
     output: Path | None = None,
     prompts: bool = False,
     videos: bool = False,
@@ -47,9 +48,12 @@ def shards(
     Without `images`, neither is read. `caption` is for each sample that has none. Class folders give labels
     only if `output` names the cache, since an old cache without labels gets none until an `overwrite`.
     """
-    image, text = ((name or "").strip().lower().lstrip(".") for name in (image_column, caption_column))
-    wanted = Wanted(image, text, prompts, videos, images, caption)
+    flags = image_column, caption_column, label_column
+    image, text, label = ((name or "").strip().lower().lstrip(".") for name in flags)
+    wanted = Wanted(image, text, prompts, videos, images, caption, label)
     source = _source(data_path, wanted, output, overwrite)
+    if label not in ("", NONE) and not isinstance(source.unpacker, tables.TableUnpacker):
+        raise UsageError(f"{data_path} is no table, so it has no column {label}. --label-column can be none.")
     if source.unpacker and (caption is not None or not images):
         return replace(source, unpacker=CaptionUnpacker(source.unpacker, wanted))
     return source
@@ -64,9 +68,15 @@ def _source(data_path: str, wanted: Wanted, output: Path | None, overwrite: bool
         return _from_files(location, paths, _data_files(location), wanted)
     listing = inputs.listing(Path(location))
     if paths := _archives_or_parquet(location, listing, wanted):
+        if trees.metadata_tables(listing) and all(names.extension(path) == ".zip" for path in paths):
+            with suppress(BadItem, OSError):  # a damaged zip fails as a shard
+                listing, zipped = trees.unzipped(location, listing, paths)
+                if found := tables.metadata_items(location, listing, wanted, SAMPLES_PER_SHARD, zipped):
+                    unpacker = tables.TableUnpacker(wanted, zipped)
+                    return Source(found, [Path(location)], unpacker=unpacker, location=location)
         return _from_files(location, paths, _data_files(location), wanted)
-    items, unpacker = _read_folder(location, listing, wanted, output, overwrite)
-    return Source(items, [Path(location)], unpacker=unpacker, location=location)
+    items, own = _read_folder(location, listing, wanted, output, overwrite)
+    return Source(items, [Path(location)], unpacker=own, location=location)
 
 
 def facts_of(data_path: str) -> dict[str, Any]:
@@ -102,7 +112,7 @@ def _from_files(location: str, candidates: list[str], found: Iterable[str], want
 def _read_zips(paths: list[str], wanted: Wanted) -> tuple[list[Item], trees.Labels | None]:
     items: list[Item] = []
     labels = None
-    for path in paths:
+    for path, folder in zip(paths, names.prefixes(paths), strict=True):
         listing: trees.Listing = []
         with suppress(BadItem, OSError):
             listing = trees.ZipTree(path).listing()
@@ -114,7 +124,7 @@ def _read_zips(paths: list[str], wanted: Wanted) -> tuple[list[Item], trees.Labe
             remarks.append(
                 f"Warning: {unread[0]} in {path} is not read. Unpack the zip for its captions and labels."
             )
-        prefix = f"{names.stem(path)}-"
+        prefix = f"{folder}{names.stem(path)}-"
         failing = Item(f"{prefix}00000.tar", path)  # for a zip that is damaged or has no images
         items += list(trees.items(path, listing, wanted, SAMPLES_PER_SHARD, prefix)) or [failing]
     return items, labels
@@ -123,7 +133,7 @@ def _read_zips(paths: list[str], wanted: Wanted) -> tuple[list[Item], trees.Labe
 def _read_folder(
     root: str, listing: trees.Listing, wanted: Wanted, output: Path | None, overwrite: bool
 ) -> tuple[Iterable[Item], Unpacker]:
-    if items := tables.metadata_items(root, listing, wanted, SAMPLES_PER_SHARD):
+    if items := tables.metadata_items(root, listing, wanted, SAMPLES_PER_SHARD, {}):
         return items, tables.TableUnpacker(wanted)
     if not trees.image_folders(listing, wanted):
         raise UsageError(

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import warnings
+from contextlib import nullcontext
 from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageOps, PngImagePlugin
+from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 MAX_PIXELS = 200_000_000
 
 # Raster formats only: Pillow would hand PostScript to an interpreter.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000")
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "HEIF")
 _BITS_PER_SAMPLE, _PHOTOMETRIC, _ORIENTATION = 258, 262, 274
 
 
@@ -22,7 +23,23 @@ def open_image(file: str | os.PathLike[str] | IO[bytes]) -> Image.Image:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
     PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
     Image.init()
-    return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+    try:
+        return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+    except UnidentifiedImageError:
+        if "HEIF" in Image.OPEN or not _is_heic(file):
+            raise
+    try:
+        import pillow_heif
+    except ImportError:
+        raise ValueError("it is a HEIC; run `pip install pillow-heif`") from None
+    pillow_heif.register_heif_opener(decode_threads=1, thumbnails=False)
+    return open_image(file)
+
+
+def _is_heic(file: str | os.PathLike[str] | IO[bytes]) -> bool:
+    with open(file, "rb") if isinstance(file, (str, os.PathLike)) else nullcontext(file) as opened:
+        opened.seek(4)
+        return opened.read(8) in (b"ftypheic", b"ftypheix", b"ftypmif1")
 
 
 def orientation_of(image: Image.Image) -> int:

@@ -4,8 +4,11 @@ A *digest* covers content, so it survives copying. A *stamp* covers sizes and ti
 the content need not be read, and when it differs the digest decides. Both are stored in records.
 """
 
+import errno
 import os
+import stat
 from collections.abc import Iterable
+from io import BufferedReader
 from typing import NamedTuple
 
 import xxhash
@@ -14,6 +17,8 @@ from ..errors import BadItem
 from ..items import Item
 
 MAX_INPUT_BYTES = 1 << 30
+
+_LFS = b"version https://git-lfs"
 
 
 class Identity(NamedTuple):
@@ -31,7 +36,7 @@ def hash_bytes(data: bytes | memoryview) -> int:
 
 def hash_file(path: str) -> int:
     hasher = xxhash.xxh3_64()
-    with open(path, "rb", buffering=0) as file:
+    with open(path, "rb", buffering=0, opener=_open_regular) as file:
         while block := file.read(1 << 20):
             hasher.update(block)
     return hasher.intdigest()
@@ -57,13 +62,28 @@ def output_digest(paths: Iterable[str]) -> int:
 
 
 def output_stamp(stats: Iterable[os.stat_result]) -> int:
-    return combine(*(f"{stat.st_size} {stat.st_mtime_ns}" for stat in stats))
+    return combine(*(f"{each.st_size} {each.st_mtime_ns}" for each in stats))
+
+
+def open_input(path: str) -> BufferedReader:
+    file = open(path, "rb", opener=_open_regular)  # noqa: SIM115
+    if os.pread(file.fileno(), len(_LFS), 0) == _LFS:
+        file.close()
+        raise OSError(errno.EINVAL, "it is a Git LFS pointer; run `git lfs pull` there", path)
+    return file
+
+
+def _open_regular(path: str, flags: int) -> int:
+    """Opening a named pipe would wait for ever."""
+    if not stat.S_ISREG(mode := os.stat(path).st_mode) and not stat.S_ISDIR(mode):
+        raise OSError(errno.EINVAL, "it is a pipe or a device, not a file", path)
+    return os.open(path, flags)
 
 
 def read_file(path: str) -> bytes:
     if os.stat(path).st_size > MAX_INPUT_BYTES:
         raise BadItem("the file is larger than the limit of 1 GiB")
-    with open(path, "rb") as file:
+    with open_input(path) as file:
         return file.read()
 
 
@@ -75,9 +95,9 @@ def read_input(item: Item) -> tuple[bytes, Identity]:
 
 
 def _stamp_file(path: str) -> str:
-    stat = os.stat(path)
+    status = os.stat(path)
     # The change time moves even when a tool puts the modification time back.
-    return f"{path} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    return f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 # One unreadable member is a failed sample; the item that holds it still has an identity.

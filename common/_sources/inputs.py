@@ -3,7 +3,6 @@
 import glob
 import os
 from collections.abc import Iterator
-from io import BufferedReader
 
 from braceexpand import braceexpand
 
@@ -17,13 +16,10 @@ is_folder = os.path.isdir
 size = os.path.getsize
 listing = folders.walk
 has_entries = files.has_entries
+open_file = identity.open_input
 read = identity.read_file
 stamp = identity.input_stamp
 digest = identity.input_digest
-
-
-def open_file(path: str) -> BufferedReader:
-    return open(path, "rb")
 
 
 def version(path: str) -> int:

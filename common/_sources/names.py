@@ -2,16 +2,17 @@
 
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Collection
 
 from .._messages import counted, remarks, some
 from ..errors import UsageError
-from ..folders import IMAGE_EXTENSIONS
+from ..folders import IMAGE_EXTENSIONS as _IMAGE_FOLDERS
 
-VIDEO_EXTENSIONS = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".gif")
+IMAGE_EXTENSIONS = (*_IMAGE_FOLDERS, ".jfif", ".heic", ".heif")
+VIDEO_EXTENSIONS = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".gif", ".m4v")
+MEDIA_EXTENSIONS = IMAGE_EXTENSIONS + VIDEO_EXTENSIONS
 
-_ARCHIVE_EXTENSIONS = (".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip", ".arrow")
-_MAY_HOLD_SAMPLES = IMAGE_EXTENSIONS + VIDEO_EXTENSIONS + _ARCHIVE_EXTENSIONS
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?:ing)?(?![a-z])", re.IGNORECASE)
 
 
@@ -35,6 +36,15 @@ def path_under(folder: str, cell: str) -> str:
 def sample_key(name: str) -> str:
     """The key for a file's path. WebDataset ends a key at the first dot, and skips a top `__folder__`."""
     return re.sub(r"^_+(?=_[^/]*__/)", "", posixpath.splitext(name)[0].replace(".", "_"))
+
+
+def prefixes(paths: list[str]) -> list[str]:
+    """What each file's shards are named with, before its own name: its folder, if another has that name."""
+    counts, shared = Counter(map(posixpath.basename, paths)), len(posixpath.commonpath(paths).rstrip("/")) + 1
+    return [
+        path[shared : path.rfind("/") + 1].replace("/", "-") * (counts[posixpath.basename(path)] > 1)
+        for path in paths
+    ]
 
 
 def splits_among(paths: list[str]) -> list[str]:
@@ -84,8 +94,5 @@ def counted_files(names: list[str]) -> str:
 
 
 def report_unread(names: list[str], what_is_read: str) -> None:
-    """Name the files that are left out, with a warning for those that may hold samples."""
-    if data := [name for name in names if extension(name) in _MAY_HOLD_SAMPLES]:
-        remarks.append(f"Warning: only {what_is_read} are read. Left out: {counted_files(data)}")
-    if others := [name for name in names if extension(name) not in _MAY_HOLD_SAMPLES]:
-        remarks.append(f"Not read beside {what_is_read}: {counted_files(others)}")
+    if names:
+        remarks.append(f"Warning: only {what_is_read} are read. Left out: {counted_files(names)}")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import repeat
 from typing import Any
 
@@ -47,7 +47,7 @@ class ParquetTable:
             self._types = {field.name: field.type for field in fields}
         embedded = [name for name, kind in self._types.items() if _is_file(kind)]
         binary = [name for name, kind in self._types.items() if _holds_bytes(kind)]
-        self.columns = choose_columns(path, list(self._types), wanted, self._example, embedded, binary)
+        self.columns = choose_columns(path, list(self._types), wanted, self._examples, embedded, binary)
         self.embeds = self.columns.image in embedded
 
     def spans(self, size: int) -> Iterator[tuple[int, ...]]:
@@ -89,7 +89,7 @@ class ParquetTable:
         # Others write empty bytes, which the footer does not count. Then the file is there.
         column, folder = f"{self.columns.image}.path", os.path.dirname(self.path)
         batches = self._batches(self._groups(span), [column], 1024) if column in self._column_paths else ()
-        cells = (row[self.columns.image] for one in batches for row in _as_rows(one) if isinstance(row, dict))
+        cells = (row[self.columns.image] for one in batches for row in _as_rows(one))
         return any(inputs.exists(path_under(folder, cell["path"])) for cell in cells if cell["path"])
 
     def stored_hash(self, span: tuple[int, ...]) -> int | None:
@@ -137,12 +137,11 @@ class ParquetTable:
                     )
                 yield from file.iter_batches(rows, [group], names, use_threads=False)
 
-    def _example(self, name: str) -> Any:
+    def _examples(self, name: str) -> list[Any]:
         if pa.types.is_integer(self._types[name]):
-            return 0
+            return [0]
         batch = next(self._batches(range(min(1, self._metadata.num_row_groups)), [name], 100), None)
-        values = (row[name] for row in _as_rows(batch) if isinstance(row, dict)) if batch else ()
-        return next((value for value in values if value not in (None, "")), None)
+        return [row[name] for row in (_as_rows(batch) if batch else ()) if row[name] not in (None, "")]
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -155,14 +154,17 @@ class ParquetTable:
                 raise BadItem(f"the parquet file is damaged or cut short ({cause_of(error)})") from None
 
 
-def _as_rows(batch: Any) -> Iterator[TableRow]:
-    try:
-        yield from batch.to_pylist()
-    except (ValueError, OverflowError) as error:  # such as text that is not UTF-8
-        if len(batch) == 1:
-            yield BadItem(f"its row cannot be read ({cause_of(error)})")
-        else:
-            yield from (row for index in range(len(batch)) for row in _as_rows(batch.slice(index, 1)))
+def _as_rows(batch: Any) -> list[dict[str, Any]]:
+    """A cell that Python cannot hold, such as text that is not UTF-8, counts as empty."""
+
+    def value(cell: Any) -> Any:
+        with suppress(ValueError, OverflowError):
+            return cell.as_py()
+
+    columns = ([value(cell) for cell in column] for column in batch.columns)
+    return [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)] or [
+        {}
+    ] * len(batch)
 
 
 def _is_bytes(kind: Any) -> bool:

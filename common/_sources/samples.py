@@ -3,25 +3,24 @@
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from decimal import Decimal
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from .._disk.identity import MAX_INPUT_BYTES, combine, hash_bytes
 from .._tasks import FilePart
 from ..errors import BadItem, UsageError
-from ..folders import IMAGE_EXTENSIONS
 from ..items import Packed, RowId
 from . import inputs
-from .names import VIDEO_EXTENSIONS, extension, is_video, listed
+from .names import IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, VIDEO_EXTENSIONS, extension, is_video, listed
 
 VIDEO_WEIGHT = 32  # in a shard, a video counts as this many images, so a few hundred keep many ranks busy
 CAPTION_NAMES = ("text", "caption", "prompt")
 MAX_CAPTION_BYTES = 1 << 20
 CAPTION_TOO_LONG = "its caption is larger than the limit of 1 MiB"
-NO_IMAGES = "none"  # as --image-column: read only the captions of a table
+NONE = "none"  # as --image-column or --label-column
 
 _LARGE_BYTES = 16 << 10
-_MEDIA = IMAGE_EXTENSIONS + VIDEO_EXTENSIONS
 
 
 class Wanted(NamedTuple):
@@ -33,6 +32,7 @@ class Wanted(NamedTuple):
     videos: bool = False
     images: bool = True  # False: images and videos are neither read nor kept
     caption: str | None = None  # for each sample that has none
+    label_column: str = ""
 
     @property
     def needs_captions(self) -> bool:
@@ -45,11 +45,21 @@ class Wanted(NamedTuple):
 
     @property
     def caption_names(self) -> tuple[str, ...]:
-        """What the caption may be called as a column, or as a field of a .json."""
-        return (self.caption_column,) if self.caption_column else CAPTION_NAMES
+        """What the caption may be called as a column, or as a field of a .json. text.2 is in `text`."""
+        flag = self.caption_column
+        return (flag, re.sub(r"\.[1-9]\d{0,3}$", "", flag)) if flag else CAPTION_NAMES
+
+    def captions_among(self, names: Iterable[str]) -> list[str]:
+        found = [name for name in names if name.strip().lower() in self.caption_names]
+        return [name for name in found if name.strip().lower() == self.caption_column] or found
+
+    def place_in(self, name: str) -> int:
+        """Which of the captions in that column or field is asked for, from 1. It is 0 if none is."""
+        return int(self.caption_column[len(name.strip()) + 1 :] or 0)
 
     def hashed_with(self, identity: int, *added: object) -> int:
         """Make a stamp or digest cover the column flags and `added`. Without either, it stays the same."""
+        added += (self.label_column,) * bool(self.label_column)
         if self.image_column or self.caption_column or added:
             return combine(identity, self.image_column, self.caption_column, *added)
         return identity
@@ -109,12 +119,19 @@ def pack(key: str, files: Sequence[SampleFile], wanted: Wanted, tar: str = "") -
         raise BadItem(f"two samples have this key (its members: {listed([file.suffix for file in files])})")
     image, caption = image_and_caption(tuple(by_suffix), wanted)
     if not wanted.images:
-        others = (file for file in files if not f".{file.suffix}".endswith(_MEDIA) and file.suffix != image)
+        others = (
+            file
+            for file in files
+            if not f".{file.suffix}".endswith(MEDIA_EXTENSIONS) and file.suffix != image
+        )
         by_suffix, image = {file.suffix: file for file in others}, ""
     if video_path := by_suffix[image].path if f".{image}" in VIDEO_EXTENSIONS else "":
         del by_suffix[image]  # the decoder reads only the part that it needs
     if caption and by_suffix[caption].size > MAX_CAPTION_BYTES:
-        raise BadItem(CAPTION_TOO_LONG)
+        if wanted.prompts:
+            raise BadItem(CAPTION_TOO_LONG)
+        del by_suffix[caption]
+        caption = ""
     if sum(file.size for file in by_suffix.values()) > MAX_INPUT_BYTES:
         raise BadItem("the sample is larger than the limit of 1 GiB")
     members = Members({suffix: file.read() for suffix, file in by_suffix.items()})
@@ -143,7 +160,7 @@ def with_members(packed: Packed, added: dict[str, bytes]) -> Packed:
 def caption_in_json(members: Mapping[str, bytes], wanted: Wanted) -> bytes:
     """The caption of a sample that has no file for it."""
     fields = json_fields(members)
-    found = [name for name in fields if name.lower() in wanted.caption_names]
+    found = wanted.captions_among(fields)
     if wanted.caption is not None and all(fields[name] is None for name in found):
         is_unclear = not wanted.caption_column and any(s.endswith((".txt", *CAPTION_NAMES)) for s in members)
         if not is_unclear:
@@ -154,7 +171,7 @@ def caption_in_json(members: Mapping[str, bytes], wanted: Wanted) -> bytes:
         raise BadItem(
             f"the sample lacks {caption} (its members: {listed(members)}{within}; --caption-column names one)"
         )
-    return caption_bytes(fields[found[0]], found[0])
+    return caption_bytes(fields[found[0]], found[0], wanted)
 
 
 def json_fields(members: Mapping[str, bytes]) -> dict[str, Any]:
@@ -167,11 +184,19 @@ def json_fields(members: Mapping[str, bytes]) -> dict[str, Any]:
     return fields
 
 
-def caption_bytes(value: object, name: str) -> bytes:
-    """A caption from a table's column, or from a field of a .json."""
-    if not isinstance(value, str):
-        raise BadItem(f'its caption "{name}" is {json.dumps(value, default=str)[:40]}, not text')
-    return value.encode(errors="surrogatepass")  # invalid text stays invalid, so `split` refuses it
+class FirstOfSeveral(bytes):
+    """A caption from a list, which the user did not choose."""
+
+
+def caption_bytes(cell: object, name: str, wanted: Wanted) -> bytes:
+    """A caption from a table's column, or from a field of a .json. Either may hold a list of them."""
+    captions, place = cell if isinstance(cell, list) else [cell], wanted.place_in(name)
+    if len(captions) < (place or 1):
+        raise BadItem(f'its "{name}" has no caption number {place or 1}')
+    if not isinstance(caption := captions[(place or 1) - 1], str):
+        raise BadItem(f'its caption "{name}" is {json.dumps(cell, default=str)[:40]}, not text')
+    kind = FirstOfSeveral if len(captions) > 1 and not place else bytes
+    return kind(caption.encode(errors="surrogatepass"))  # invalid text stays invalid, so `split` refuses it
 
 
 def encoding_of(start: bytes) -> str:
@@ -218,11 +243,11 @@ def choose_columns(
     path: str,
     names: Sequence[str],
     wanted: Wanted,
-    example: Callable[[str], Any],
+    examples: Callable[[str], list[Any]],
     embedded: Collection[str] = (),
     binary: Collection[str] = (),
 ) -> Columns:
-    """`example` gives a column's first value. `embedded` columns hold files, and `binary` ones any bytes."""
+    """`examples` gives a column's first values. `embedded` columns hold files, and `binary` any bytes."""
 
     def called(*choices: str) -> list[str]:
         return [name for name in names if name.strip().lower() in choices]
@@ -235,27 +260,37 @@ def choose_columns(
             raise NoSuchColumn(f"{path} has no {role} column{flag and f' named {flag}'}. {advice}")
         return found[0] if found else ""
 
+    def example(name: str) -> Any:
+        return next(iter(examples(name)), None)
+
+    def holds_numbers(name: str) -> bool:
+        numbers = [whole_number(value) is not None for value in examples(name)]
+        return 2 * sum(numbers) >= len(numbers) > 0
+
     def holds_paths(name: str) -> bool:
         cell = example(name)
         return (
             isinstance(cell, str) and "://" not in cell and cell.strip().lower().endswith(wanted.extensions)
         )
 
-    captions = called(*wanted.caption_names)
+    captions = wanted.captions_among(names)
     if wanted.image_column:
         images = called(wanted.image_column)
     else:
         others = (name for name in names if name not in captions and name not in binary)
         images = list(embedded) or called("file_name") or list(filter(holds_paths, others))
-    image_flag = "" if wanted.image_column == NO_IMAGES else wanted.image_column
+    image_flag = "" if wanted.image_column == NONE else wanted.image_column
     image = only(images, "image", image_flag, required=not wanted.prompts)
     caption = only(captions, "caption", wanted.caption_column, required=wanted.needs_captions)
-    label = next((name for name in called("label") if whole_number(example(name)) is not None), "")
+    label = next(filter(holds_numbers, called("label")), "")
+    if flag := wanted.label_column:
+        label = "" if flag == NONE else only(called(flag), "label", flag, required=True)
     videos = "video" in image.lower() if image in embedded else bool(image) and is_video(str(example(image)))
     return Columns(image, caption, label, tuple(name for name in binary if name != image), videos)
 
 
 def whole_number(value: object) -> int | None:
     """Also reads a cell's text, and the floats that pandas makes of a column with gaps."""
-    text = str(int(value) if isinstance(value, bool) else value).strip()
-    return int(match[1]) if (match := re.fullmatch(r"(-?\d{1,18})([.,]0+)?", text)) else None
+    text = str(int(value) if isinstance(value, bool) else value).strip().replace(",", ".")
+    is_number = re.fullmatch(r"-?\d{1,18}(\.0+)?|-?\d(\.\d{1,9})?[eE]\+?0?\d", text)
+    return int(number) if is_number and (number := Decimal(text)) == int(number) else None

@@ -7,11 +7,12 @@ from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from .._disk.identity import MAX_INPUT_BYTES, Identity, combine, hash_bytes, hash_text
+from .._tally import NO_CAPTION, NO_LABEL
 from .._tasks import FilePart, Inputs, Kept, Task
 from ..errors import BadItem, cause_of
 from ..items import Item, Packed, RowId, Unpacker
 from . import inputs, samples, tables, tars, trees
-from .names import listed
+from .names import MEDIA_EXTENSIONS, listed
 
 
 class CaptionUnpacker(NamedTuple):
@@ -27,7 +28,7 @@ class CaptionUnpacker(NamedTuple):
                 yield packed
             else:
                 packed = samples.with_members(packed, {"txt": os.fsencode(self.wanted.caption)})
-                yield packed._replace(note="Samples without a caption, which got --caption")
+                yield packed._replace(notes=("Samples without a caption, which got --caption",))
 
     def stamp(self, shard: Item) -> int:
         return combine(self.source.stamp(shard), self.wanted.images, repr(self.wanted.caption))
@@ -106,7 +107,7 @@ class ShardInputs(Inputs):
                 held = self._waiting_bytes + sum(map(len, kept.values()))
                 task = Task(item, shard.key, None, position, packed.key, data, kept, held, identity)
                 task.row_id = packed.row_id or RowId(hash_text(packed.key), hash_text(packed.key))
-                task.note = packed.note
+                task.notes = (*packed.notes, *_notes(packed, kept, self._reads))
             if task is None:
                 raise BadItem("it holds no samples")
         except (BadItem, OSError) as error:
@@ -133,11 +134,28 @@ def split(
             raise BadItem(
                 f"the sample lacks an image (its members: {listed(kept)}; --image-column names one)"
             )
-        _decoded(members.get("txt", b""))  # fail now, and not when the trainer reads the caption
+        try:
+            _decoded(members.get("txt", b""))
+        except BadItem:  # this run does not need it, and a trainer could not read it
+            del kept["txt"]
         kept.pop(packed.image, None)
         return Item("", packed.path, origin=origin), members.get(packed.image, b""), kept
     except (BadItem, OSError) as error:
         return Item("", origin=origin, problem=cause_of(error)), b"", {}
+
+
+def _notes(packed: Packed, kept: dict[str, Kept], reads: str) -> Iterator[str]:
+    """What a sample lacks, and what is left out of it."""
+    if "txt" in packed.members and "txt" not in kept:
+        yield "Warning: captions left out, as they are not UTF-8 text"
+    if not isinstance(caption := kept.get("txt", b""), FilePart) and not caption.strip():
+        yield NO_CAPTION
+    if isinstance(caption, samples.FirstOfSeveral):
+        yield "Lists of captions, of which the first is taken (--caption-column NAME.2 takes the second)"
+    if "cls" not in kept:
+        yield NO_LABEL
+    if reads == "image" and any(f".{suffix}".endswith(MEDIA_EXTENSIONS) for suffix in kept):
+        yield "Warning: samples with a second image or video, which gets no latent"
 
 
 def _take_caption(packed: Packed, kept: dict[str, Kept]) -> str:

@@ -4,7 +4,7 @@ import io
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
@@ -17,14 +17,17 @@ from .._messages import counted, remarks, some
 from ..errors import BadItem, UsageError, cause_of
 from ..items import Item, Packed, RowId
 from . import inputs, samples, text_tables, trees
-from .names import extension, path_under, report_unread, sample_key, stem, warn_of_splits
+from .names import extension, is_video, path_under, prefixes, report_unread, sample_key, stem, warn_of_splits
 from .samples import Columns, NoSuchColumn, SampleFile, TableRow, Wanted
 
-_CAPTIONS_ALONE = f" (--image-column {samples.NO_IMAGES} reads the captions alone)"
+_CAPTIONS_ALONE = f" (--image-column {samples.NONE} reads the captions alone)"
+_TIMES = {"start", "end", "start_time", "end_time"}
+_WHOLE_VIDEO = ("Warning: rows that get their video's first frames, as no column chooses a part of it",)
 _TEXT_TABLES = {
     ".csv": text_tables.Csv,
     ".tsv": text_tables.Csv,
     ".jsonl": text_tables.JsonLines,
+    ".json": text_tables.JsonArray,
     ".txt": text_tables.PromptList,
 }
 
@@ -56,7 +59,7 @@ class Table(Protocol):
 def items(paths: list[str], wanted: Wanted, size: int) -> list[Item]:
     found: list[Item] = []
     first_paths: dict[str, str] = {}  # for each choice of columns
-    for path in paths:
+    for path, prefix in zip(paths, prefixes(paths), strict=True):
         spans: list[tuple[int, ...]] = [()]  # a file that cannot be opened fails as one shard
         with suppress(BadItem, OSError):
             table, spans = _cut(path, wanted, size)
@@ -64,14 +67,18 @@ def items(paths: list[str], wanted: Wanted, size: int) -> list[Item]:
             first_paths.setdefault(f"{table.columns}{advice}", path)
         if not spans:
             remarks.append(f"{path} has no rows.")
-        found += (Item(f"{stem(path)}-{number:05d}.tar", path, span=one) for number, one in enumerate(spans))
+        found += (
+            Item(f"{prefix}{stem(path)}-{number:05d}.tar", path, span=one) for number, one in enumerate(spans)
+        )
     if not found:
         raise UsageError(f"{paths[0]} has no rows.")
     remarks.extend(f"Columns of {path}: {choice}" for choice, path in first_paths.items())
     return found
 
 
-def metadata_items(root: str, listing: trees.Listing, wanted: Wanted, size: int) -> list[Item]:
+def metadata_items(
+    root: str, listing: trees.Listing, wanted: Wanted, size: int, zipped: Mapping[str, str]
+) -> list[Item]:
     """Shards from a folder's metadata tables. Empty if it has none, or if they are of no use."""
     if not (names := trees.metadata_tables(listing)):
         return []
@@ -89,7 +96,8 @@ def metadata_items(root: str, listing: trees.Listing, wanted: Wanted, size: int)
             if has_caption_files and not table.columns.caption:
                 raise NoSuchColumn(f"{path} has no caption column.")
             for span in spans:
-                unread.difference_update(file[len(root) + 1 :] for file in _named_files(table, span[1:]))
+                files = _named_files(table, span[1:])
+                unread.difference_update(zipped.get(file, file)[len(root) + 1 :] for file in files)
                 found.append(Item(f"{len(found):05d}.tar", root, members=(name,), span=span))
         except NoSuchColumn as error:
             if not has_caption_files and (
@@ -132,15 +140,16 @@ class TableUnpacker(NamedTuple):
     """A shard's table is its `path`. If that is a folder, the table is the shard's one member."""
 
     wanted: Wanted
+    zipped: Mapping[str, str] = {}  # see `trees.unzipped`
 
     def unpack(self, shard: Item) -> Iterator[Packed]:
         table, span = self._table_and_span(shard)
         folder = shard.path if shard.members else os.path.dirname(shard.path)
         keys: set[str] = set()
-        table_name = os.path.splitext(shard.members[0])[0] if shard.members else stem(table.path)
+        table_name = os.path.splitext(shard.members[0])[0] if shard.members else shard.key.rpartition("-")[0]
         rows = zip(table.rows(span), table.image_hashes(span), strict=False)
         for number, (row, images) in enumerate(rows, span[0]):
-            key, key_column = f"{stem(table.path).replace('.', '_')}_{number:09d}", 0
+            key, key_column = f"{os.path.basename(table_name).replace('.', '_')}_{number:09d}", 0
             try:
                 if isinstance(row, BadItem):
                     raise row
@@ -154,6 +163,8 @@ class TableUnpacker(NamedTuple):
                 content = hash_text(json.dumps(cells, default=str))
                 row_id = RowId(combine(table_name, number), content, images, key_column)
                 image = self._packed_image(key, table, row, name, data)._replace(row_id=row_id)
+                if is_video(name or f".{image.image}") and self.wanted.images:
+                    image = image._replace(notes=_WHOLE_VIDEO * bool(key_column == 2 or _TIMES & row.keys()))
                 yield samples.with_members(image, self._other_members(row, table.columns))
             except (BadItem, OSError) as error:
                 yield Packed(key, {}, problem=cause_of(error))
@@ -162,7 +173,7 @@ class TableUnpacker(NamedTuple):
         if not shard.span:
             return inputs.stamp(shard)
         table, span = self._table_and_span(shard)
-        files = Item("", "/", members=(table.path, *_named_files(table, span)))
+        files = Item("", "/", members=(table.path, *self._files_on_disk(table, span)))
         return self.wanted.hashed_with(inputs.stamp(files), table.columns.identity, *span)
 
     def digest(self, shard: Item) -> int:
@@ -172,13 +183,36 @@ class TableUnpacker(NamedTuple):
             for row in table.rows(span):
                 hasher.update(json.dumps(row, default=str).encode())
             rows = hasher.intdigest()
-        images = map(inputs.content_hash, _named_files(table, span))
-        return combine(rows, table.columns.identity, span[0], *shard.members, *images)
+        images = map(self._content_hash, _named_files(table, span))
+        place = (
+            [self.wanted.caption_column]
+            if table.columns.caption and self.wanted.place_in(table.columns.caption)
+            else []
+        )
+        return combine(rows, table.columns.identity, span[0], *shard.members, *images, *place)
 
     def is_unmounted(self, shard: Item) -> bool:
         """Whether the rows name image files, and none of their folders can be seen."""
-        folders = set(map(os.path.dirname, _named_files(*self._table_and_span(shard), surely=True)))
+        folders = set(map(os.path.dirname, self._files_on_disk(*self._table_and_span(shard), surely=True)))
         return bool(folders) and not any(map(inputs.has_entries, folders))
+
+    def _files_on_disk(self, table: Table, span: tuple[int, ...], *, surely: bool = False) -> Iterator[str]:
+        files = _named_files(table, span, surely=surely)
+        return (trees.in_zip(self.zipped[file])[0] if self.zipped.get(file) else file for file in files)
+
+    def _content_hash(self, path: str) -> int:
+        if not self.zipped.get(path):
+            return inputs.content_hash(path)
+        archive, name = trees.in_zip(self.zipped[path])
+        return trees.ZipTree(archive).digest(Item("", archive, members=(name,)))
+
+    def _files_of(self, path: str) -> list[SampleFile]:
+        if path not in self.zipped:
+            return [SampleFile.at(path)]
+        if not self.zipped[path]:
+            raise BadItem("several zips hold its image; put the zip's name before the path")
+        archive, name = trees.in_zip(self.zipped[path])
+        return trees.ZipTree(archive).files(name)
 
     def _table_and_span(self, shard: Item) -> tuple[Table, tuple[int, ...]]:
         version = inputs.version(shard.files[0])
@@ -198,9 +232,7 @@ class TableUnpacker(NamedTuple):
             suffix = self._embedded_suffix(row[table.columns.image], data)
             return Packed(key, {suffix: data}, suffix)
         if name:
-            return samples.pack(
-                key, [SampleFile.at(_path_of(table, name))], Wanted(videos=self.wanted.videos)
-            )
+            return samples.pack(key, self._files_of(_path_of(table, name)), Wanted(videos=self.wanted.videos))
         if table.columns.image:
             raise BadItem(f'its "{table.columns.image}" is empty')
         return Packed(key, {})
@@ -215,30 +247,29 @@ class TableUnpacker(NamedTuple):
         return "mp4" if self.wanted.videos else "jpg"  # the decoder will say what is wrong with it
 
     def _other_members(self, row: dict[str, Any], columns: Columns) -> dict[str, bytes]:
-        """A row's caption, its label, and its other columns as JSON."""
-        members = {}
-        if (caption := row.get(columns.caption) if columns.caption else None) is not None:
-            members["txt"] = samples.caption_bytes(caption, columns.caption)
-        elif self.wanted.needs_captions:
+        """A row's caption, its label, and the rest as JSON. Only a caption that the run needs can fail it."""
+        members, others = {}, {name: value for name, value in row.items() if name != columns.image}
+        caption, label = (
+            others.pop(name, None) if name else None for name in (columns.caption, columns.label)
+        )
+        if caption is None and self.wanted.needs_captions:
             raise BadItem(f'its caption "{columns.caption}" is missing')
-        if columns.label:
-            if (label := samples.whole_number(value := row.get(columns.label))) is None:
-                raise BadItem(
-                    f'its "{columns.label}" is {json.dumps(value, default=str)[:40]}, not a whole number'
-                )
-            members["cls"] = str(label).encode()
-        others = {
-            name: None if isinstance(value, float) and not math.isfinite(value) else value
-            for name, value in row.items()
-            if name not in (columns.image, columns.caption, columns.label)
-        }
+        with suppress(*[] if self.wanted.prompts else [BadItem]):
+            if caption is not None:
+                members["txt"] = samples.caption_bytes(caption, columns.caption, self.wanted)
+        if (number := samples.whole_number(label)) is not None and number >= 0:
+            members["cls"], label = str(number).encode(), None
+        if label not in (None, ""):
+            others[columns.label] = label
+        if not isinstance(caption, str | None):
+            others[columns.caption] = caption
         if isinstance(cell := row.get(columns.image), dict) and cell.get("path"):
             others[columns.image] = cell["path"]  # an embedded file's name would be lost otherwise
         if others:
-            try:
-                members["json"] = json.dumps(others, default=str, ensure_ascii=False).encode()
-            except UnicodeError:
-                raise BadItem("its row is not UTF-8; save the table as UTF-8") from None
+            valid = json.loads(
+                json.dumps(others, default=str), parse_constant=lambda _: None
+            )  # JSON has no NaN
+            members["json"] = json.dumps(valid, ensure_ascii=False).encode(errors="backslashreplace")
         return members
 
 

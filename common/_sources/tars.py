@@ -27,6 +27,7 @@ from .._tasks import FilePart
 from ..errors import BadItem, UsageError, cause_of
 from ..items import Item, Packed
 from . import inputs
+from .names import prefixes
 from .samples import SampleFile, Wanted, pack
 
 COMPRESSIONS: dict[str, Any] = {".tar.gz": gzip, ".tgz": gzip, ".tar.bz2": bz2, ".tar.xz": lzma}
@@ -42,7 +43,7 @@ _SCALING = ("scaling_factor", "shift_factor", "latent_patch")
 
 def in_folder(folder: str) -> list[str]:
     """Its plain tars. Those that its index.json lists are included, so that a lost one is reported."""
-    names = set(inputs.names_in(folder, "*.tar"))
+    names = set(inputs.names_in(folder, "*.[tT][aA][rR]"))
     if names:
         names |= {name for name, samples in index_of(folder).get("shards", {}).items() if samples}
     return [os.path.join(folder, name) for name in sorted(names)]
@@ -53,14 +54,13 @@ def items(paths: list[str]) -> list[Item]:
     indexes = _indexes(paths)
     found: list[Item] = []
     left_out: list[str] = []
-    for path in paths:
+    for path, prefix in zip(paths, prefixes(paths), strict=True):
         folder, name = os.path.split(path)
         if indexes[folder] and not indexes[folder]["shards"].get(name) and inputs.exists(path):
             left_out.append(path)
         else:
-            found.append(
-                Item(name[: -len(ending)] + ".tar" if (ending := _compression(path)) else name, path)
-            )
+            name = name[: -len(ending)] + ".tar" if (ending := _compression(path)) else name
+            found.append(Item(prefix + name, path))
     names = some(left_out[:3], len(left_out))
     if not found:
         raise UsageError(f"The cache's index.json lists no samples in {names}. Finish the job that made it.")
@@ -166,7 +166,8 @@ class TarUnpacker(NamedTuple):
                 shutil.copyfileobj(file, plain)
                 file = plain
             for key, group in groupby(headers, key=lambda header: header.key):
-                files = [_sample_file(shard.path, file, header) for header in group]
+                read = (each for each in group if each.suffix != "cls" or not self.wanted.label_column)
+                files = [_sample_file(shard.path, file, header) for header in read]
                 try:
                     yield pack(key, files, self.wanted, shard.key)
                 except BadItem as error:

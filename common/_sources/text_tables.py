@@ -1,4 +1,4 @@
-"""Tables in text files: CSV and TSV as spreadsheets save them, JSON Lines, and lists of prompts."""
+"""Tables in text files: CSV and TSV as spreadsheets save them, JSON, and lists of prompts."""
 
 import csv
 import io
@@ -11,10 +11,11 @@ from typing import Any, TextIO
 from .._messages import remarks
 from ..errors import BadItem, UsageError
 from . import inputs
-from .names import extension
+from .names import MEDIA_EXTENSIONS, extension
 from .samples import TableRow, Wanted, choose_columns, encoding_of
 
 MAX_LINE_CHARACTERS = 4 << 20
+MAX_ARRAY_BYTES = 256 << 20
 
 _HEADER_WITHIN = 20  # lines
 _ROWS_LOOKED_AT = 100  # for the columns' names and first values
@@ -57,15 +58,19 @@ class PromptList:
             self._start = lines.place
             head = [row for row in islice(self._rows(lines), _ROWS_LOOKED_AT) if isinstance(row, dict)]
 
-        def example(name: str) -> Any:
-            return next((row[name] for row in head if row.get(name) not in (None, "")), None)
+        self._choose_columns(names, head, wanted)
+
+    def _choose_columns(self, names: list[str], head: list[dict[str, Any]], wanted: Wanted) -> None:
+        def examples(name: str) -> list[Any]:
+            return [row[name] for row in head if row.get(name) not in (None, "")]
 
         names = names or list(dict.fromkeys(name for row in head for name in row))
         if not names:
             raise UsageError(
-                f"{path} has no row that can be read. A .jsonl has one JSON object on each line."
+                f"{self.path} has no row that can be read. A .jsonl has one JSON object on each line, and a "
+                ".json has an array of them."
             )
-        self.columns = choose_columns(path, names, wanted, example)
+        self.columns = choose_columns(self.path, names, wanted, examples)
 
     def spans(self, size: int) -> Iterator[tuple[int, ...]]:
         with self._lines(*self._start) as lines:
@@ -122,11 +127,41 @@ class JsonLines(PromptList):
                 yield row if isinstance(row, dict) else BadItem(f"line {lines.number} is not a JSON object")
 
 
+class JsonArray(PromptList):
+    """It is held in memory. A span is (first row, rows)."""
+
+    def __init__(self, path: str, wanted: Wanted) -> None:
+        if inputs.size(path) > MAX_ARRAY_BYTES:
+            raise UsageError(f"{path} is larger than the limit of 256 MiB. Save it as .jsonl or .parquet.")
+        try:
+            rows = json.loads(inputs.read(path))
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{path} is not valid JSON ({error}). Name JSON Lines .jsonl.") from None
+        self.path, self._all = path, rows if isinstance(rows, list) else []
+        self._choose_columns(
+            [], [row for row in self._all[:_ROWS_LOOKED_AT] if isinstance(row, dict)], wanted
+        )
+
+    def spans(self, size: int) -> Iterator[tuple[int, ...]]:
+        return ((first, min(size, len(self._all) - first)) for first in range(0, len(self._all), size))
+
+    def rows(self, span: tuple[int, ...]) -> Iterator[TableRow]:
+        rows = self._all[span[0] : span[0] + span[1]]
+        return (row if isinstance(row, dict) else BadItem("its row is not a JSON object") for row in rows)
+
+
 class Csv(PromptList):
+    _long_row = 0  # the line of the first row that spans several
+
+    def spans(self, size: int) -> Iterator[tuple[int, ...]]:
+        yield from super().spans(size)
+        if self._long_row:
+            remarks.append(f"Some quoted cells of {self.path} span lines, first at line {self._long_row}.")
+
     def _header(self, lines: _Lines, wanted: Wanted) -> list[str]:
         """The first line that has a known column name, or else several cells. A title may be above it."""
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-        known = {wanted.image_column or "file_name", "label", *wanted.caption_names}
+        known = {wanted.image_column or "file_name", wanted.label_column or "label", *wanted.caption_names}
         candidates: list[tuple[Any, list[str], str, tuple[int, int]]] = []
         for line in islice(lines, _HEADER_WITHIN):
             by_delimiter = {
@@ -148,6 +183,11 @@ class Csv(PromptList):
         _, self._names, self._delimiter, (position, lines.number) = max(candidates, key=lambda one: one[0])
         lines.file.seek(position)
         named = list(filter(None, self._names))  # pandas leaves its index without a name
+        if any(name.lower().endswith(MEDIA_EXTENSIONS) for name in named):
+            raise UsageError(
+                f"{self.path}, line {lines.number}: this is a row, and no header is above it. "
+                f"Add a line that names the columns, such as file_name{self._delimiter}text"
+            )
         if len(set(named)) < len(named):
             raise UsageError(
                 f"{self.path}, line {lines.number}: two columns have one name. Rename one of them."
@@ -169,6 +209,13 @@ class Csv(PromptList):
                     ) from None
                 yield BadItem(f"line {first} has a stray quotation mark ({error})")
                 continue
+            if lines.number > first:
+                self._long_row = self._long_row or first
+                if any(self._holds_rows(cell) for cell in cells if "\n" in cell):
+                    raise UsageError(
+                        f"{self.path}, line {first}: a quotation mark opens a cell that takes in the rows up "
+                        f'to line {lines.number}. Write a caption\'s own mark as "" inside a quoted cell.'
+                    )
             filled = _trimmed([cell.strip() for cell in cells])
             if len(filled) > len(self._names):
                 yield BadItem(
@@ -177,6 +224,12 @@ class Csv(PromptList):
                 )
             elif filled and filled != self._names:  # joined files repeat their header
                 yield {name: cell.strip() for name, cell in zip(self._names, cells, strict=False) if name}
+
+    def _holds_rows(self, cell: str) -> bool:
+        """Whether a cell of several lines names a file as a row does, or has a TSV's tabs."""
+        pieces = (piece for line in cell.split("\n") for piece in line.split(self._delimiter))
+        names_file = any(piece.strip().lower().endswith(MEDIA_EXTENSIONS) for piece in pieces)
+        return self._delimiter in cell and (names_file or self._delimiter == "\t")
 
 
 def _reader(lines: Any, delimiter: str, strict: bool) -> Iterator[list[str]]:

@@ -10,8 +10,8 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import groupby
 from typing import NamedTuple
 
 from .._disk.identity import combine
@@ -69,9 +69,37 @@ def image_folders(listing: Listing, wanted: Wanted) -> list[str]:
 
 def has_captions(listing: Listing, videos: bool) -> bool:
     """Whether any image has a caption file. A README.txt is no caption, since no image has its name."""
-    groups = (group for _, files in listing for group in _by_stem(files).values() if len(group) > 1)
-    suffixes = (tuple(extension(name)[1:] for name in group) for group in groups)
-    return any(all(image_and_caption(each, Wanted(videos=videos), _CAPTION_SUFFIXES)) for each in suffixes)
+    found = (sample for _, files in listing for sample in _paired(files, Wanted(videos=videos), []))
+    return any(extension(name)[1:] in ("txt", *_CAPTION_SUFFIXES) for sample in found for name in sample)
+
+
+def unzipped(root: str, listing: Listing, zips: list[str]) -> tuple[Listing, dict[str, str]]:
+    """For a table beside zips: the listing with each zip as a folder, and where the table's paths lead.
+
+    A path starts at the zip's top, or has the zip's name before it. It leads to "" if two zips hold it.
+    """
+    merged = [
+        (folder, [name for name in files if folder or f"{root}/{name}" not in zips])
+        for folder, files in listing
+    ]
+    zipped: dict[str, str] = {}
+    for path in zips:
+        inside = ZipTree(path).listing()
+        merged += ((f"{os.path.basename(path)}/{folder}".rstrip("/"), files) for folder, files in inside)
+        for name in paths_in(inside):
+            for spelling in (f"{root}/{name}", f"{path[:-4]}/{name}"):
+                zipped[spelling] = "" if spelling in zipped else f"{path}/{name}"
+    return merged, zipped
+
+
+def in_zip(path: str) -> tuple[str, str]:
+    """The zip in such a path, and the name inside it."""
+    archive = next(
+        path[: each.end()]
+        for each in re.finditer(r"(?i)\.zip(?=/)", path)
+        if not inputs.is_folder(path[: each.end()])
+    )
+    return archive, path[len(archive) + 1 :]
 
 
 def _samples(root: str, listing: Listing, wanted: Wanted, unread: list[str]) -> Iterator[list[str]]:
@@ -99,7 +127,11 @@ def _paired(names: list[str], wanted: Wanted, unread: list[str]) -> Iterator[lis
         if name in used or not name.lower().endswith(extensions):
             continue
         # Of 1.TXT and 1.txt, the lower case comes last and is taken.
-        beside = {extension(one)[1:]: one for one in by_stem[posixpath.splitext(name)[0]] if one not in used}
+        own = [one for one in by_stem.get(name, ()) if extension(one) == ".txt"]  # 1.jpg.txt
+        own = own if len(own) == len(by_stem.get(name, ())) else []  # or it is that of 1.jpg.png
+        beside = {
+            extension(one)[1:]: one for one in own + by_stem[posixpath.splitext(name)[0]] if one not in used
+        }
         _, caption = image_and_caption(tuple(beside), wanted, _CAPTION_SUFFIXES)
         if wanted.needs_captions and is_video(name) and not caption:
             continue  # a stray video among photographs
@@ -144,7 +176,9 @@ class Labels(NamedTuple):
 
     def report(self) -> None:
         first = [f"{label} {name}" for name, label in list(self.classes.items())[:3]]
-        remarks.append(f"Labels, from the folders: {some(first, len(self.classes))}")
+        remarks.append(
+            f"Labels, from the folders: {some(first, len(self.classes))} (--label-column none stores none)"
+        )
 
 
 def labels_of(listing: Listing, wanted: Wanted) -> Labels | None:
@@ -152,7 +186,7 @@ def labels_of(listing: Listing, wanted: Wanted) -> Labels | None:
 
     The classes lie below the folders that all the images share.
     """
-    folders = image_folders(listing, wanted)
+    folders = [] if wanted.label_column else image_folders(listing, wanted)
     shared = posixpath.commonpath(folders) if len(folders) > 1 else ""
     if shared in folders and len(folders) > 1:
         remarks.append("No labels are stored, as some images lie outside the class folders.")
@@ -238,11 +272,32 @@ def _opened_zip(
     weakref.finalize(archive, raw.close)
     infos: dict[str, list[zipfile.ZipInfo]] = {}
     for info in archive.infolist():
-        *folders, file = info.filename.replace("\\", "/").split("/")
+        *folders, file = _path_in_zip(info).split("/")
         parts = [*(folder for folder in folders if folder not in ("", ".", "..")), file]
         if not any(part.startswith(".") or part == "__MACOSX" for part in parts):
             infos.setdefault("/".join(parts), []).append(info)
     return archive, infos
+
+
+def _path_in_zip(info: zipfile.ZipInfo) -> str:
+    """Without a flag for UTF-8, zipfile reads a name as CP437. macOS writes UTF-8 without that flag."""
+    with suppress(UnicodeError):
+        name = info.filename if info.flag_bits & 0x800 else info.filename.encode("cp437").decode()
+        return name.replace("\\", "/")
+    return re.sub(r"(?<![^\0-\x7f])\\", "/", info.filename)  # in Shift-JIS, a backslash may end a character
+
+
+def _grouped(members: tuple[str, ...]) -> Iterator[list[str]]:
+    """A shard's names by sample. Each sample's first is its image."""
+    names: list[str] = []
+    for name in members:
+        is_own = names and (
+            sample_key(name) == sample_key(names[0]) or name.lower() == f"{names[0]}.txt".lower()
+        )
+        if names and not is_own:
+            yield names
+        names = [*names, name] if is_own else [name]
+    yield names
 
 
 class TreeUnpacker(NamedTuple):
@@ -254,12 +309,12 @@ class TreeUnpacker(NamedTuple):
         tree = self.tree_type(shard.path)
         if not shard.members:
             raise BadItem("the zip holds no images")
-        for key, group in groupby(shard.members, key=sample_key):
-            names = list(group)
+        for names in _grouped(shard.members):
+            key = sample_key(names[0])
             try:
                 packed = pack(key, [file for name in names for file in tree.files(name)], self.wanted)
                 if isinstance(tree, ZipTree):  # several zips may have the same keys
-                    place = combine(os.path.basename(shard.path), key)
+                    place = combine(shard.key.rpartition("-")[0], key)
                     packed = packed._replace(row_id=RowId(place, place))
                 yield self.labels.added_to(packed, names[0]) if self.labels else packed
             except tree.sample_errors as error:

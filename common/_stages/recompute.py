@@ -108,7 +108,11 @@ def add_tables(cache: Cache, shards: list[Item]) -> Iterator[tuple[Item, str]]:
         for task, stored in cache.finished_samples(shard):
             is_needed = store.reads == "text" or not reads_only  # decoding images is slow
             if is_needed and _had_wrong_tokens(cache, task.prepared(cache.recipe.prepare)):
-                raise _Differs
+                raise _Differs("transformers 5 gave some captions wrong tokens")
+            if any(
+                bytes(task.kept.get(each, b"")) != stored.get(each, b"") for each in ("txt", "cls", "json")
+            ):
+                raise _Differs("an older featcache misread some captions, labels or columns")
             yield task, stored
 
     def add(shard: Item) -> str | None:
@@ -117,7 +121,7 @@ def add_tables(cache: Cache, shards: list[Item]) -> Iterator[tuple[Item, str]]:
         try:
             table = store.table_for(shard.key, prepared(shard), entry.output_digest)
         except Exception as error:  # a damaged tar can raise anything; --check names it
-            return "transformers 5 gave some captions wrong tokens" if isinstance(error, _Differs) else None
+            return str(error) if isinstance(error, _Differs) else None
         # The input may have changed meanwhile.
         if not table or reads_only or examine(cache, shard).state != State.DONE:
             return None

@@ -48,6 +48,7 @@ def work_through(to_do: np.ndarray, cache: Cache, model: Model, tally: Tally, fa
     # A chunk's features go to one writer. Small chunks let the writers work side by side.
     most_in_chunk = max(1, CHUNK_BYTES // max(recipe.feature_bytes, 1))
 
+    recipe.get_ready()
     # The workers are forked before the model is loaded, so that none keeps a copy of it alive.
     with (
         Readers(cache.data, to_do, slots, at_once, fork=workers > 0) as readers,
@@ -81,7 +82,7 @@ def _usable(
         if isinstance(sample, str):
             writers.write([(task, sample)])
             continue
-        for note in filter(None, (*sample.notes, task.note)):
+        for note in (*sample.notes, *task.notes):
             tally.note(note, [task.item.path or task.item.name])
         if task.reused:
             writers.write([(task, Feature([], ()))])

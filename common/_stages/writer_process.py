@@ -82,8 +82,11 @@ class Writer(Workers):
                 feature = str(error)
                 output.failures.append((task.item, feature))
         if isinstance(feature, str):
-            output.sink.skip(task)
             output.left_out.append([task.item.name, feature])
+            try:
+                output.sink.skip(task)  # which writes the samples that waited for this one
+            except InputLost as error:
+                output.lost = str(error)
         output.arrived += 1
         output.last = task if task.last_of else output.last
 

@@ -15,7 +15,7 @@ import xxhash
 
 from .._disk import files
 from .._disk.identity import combine, output_stamp
-from .._tasks import Task
+from .._tasks import FilePart, Task
 from ..errors import UsageError
 from ..items import Item, Tensors
 from . import sample_table
@@ -98,7 +98,7 @@ class ShardStore(FileStore):
         return super().set_aside(key)
 
     def listing(self) -> Iterable[str]:
-        return [path.name for path in self.root.glob("[!.]*.tar")]
+        return [path.name for path in self.root.glob("[!.]*.[tT][aA][rR]")]
 
     def index(
         self, finished: Iterable[tuple[Item, int, int]], complete: bool, models: dict[str, str]
@@ -178,14 +178,17 @@ class _TarSink(Sink):
         super().__init__(store, key)
         self._path, self._members = store.paths(key)[0], store.members
         self._tar = _Tar(store.generation, self._write)
-        self._waiting: dict[int, tuple[Task, Contents, list[str]] | None] = {}  # by position
+        self._waiting: dict[int, tuple[Task, Contents] | None] = {}  # by position
         self._next = 0
         self._pending: files.PendingFile | None = None
 
     def add(self, task: Task, feature: Tensors) -> None:
         made = {suffix: bytes(data) for suffix, data in (task.reused or self._members(feature)).items()}
-        self._waiting[task.position] = task, _with_kept(task, made), list(made)
-        task.kept, task.reused = {}, None  # so that a sample that waits is in memory only once
+        # The slot's memory is used again, so its bytes are copied. A file's are read only when they are due.
+        task.kept = {
+            name: data if isinstance(data, FilePart) else bytes(data) for name, data in task.kept.items()
+        }
+        self._waiting[task.position], task.reused = (task, made), None
         self._write_waiting()
 
     def skip(self, task: Task) -> None:
@@ -210,7 +213,8 @@ class _TarSink(Sink):
         with files.naming(self._path):
             while self._next in self._waiting:
                 if sample := self._waiting.pop(self._next):
-                    self._tar.add(*sample)
+                    task, made = sample
+                    self._tar.add(task, _with_kept(task, made), made)
                 self._next += 1
 
     def _write(self, piece: bytes) -> None:

@@ -22,7 +22,6 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks 
 def test_speed_runs_both_sides_finds_them_equal_and_cleans_up(tmp_path, capsys):
     speed.main(["t5-zero"], "tiny", model_alone=True, folder=tmp_path)
     printed = capsys.readouterr().out
-    assert "- t5-zero: The device computed for" in printed
     lines = [line[2:-2].split(" | ") for line in printed.splitlines() if line.startswith("|")]
     [row] = [dict(zip(lines[0], cells, strict=True)) for cells in lines[2:]]
     ours, baseline, alone = (

@@ -116,6 +116,7 @@ def test_a_writers_error_stops_the_run_and_keeps_what_is_finished(toy, monkeypat
 
 def test_a_stalled_disk_holds_decoding_back_and_the_summary_says_so(toy, monkeypatch):
     monkeypatch.setattr("common._stages.write._MOST_TASKS", 4)
+    monkeypatch.setattr(summary, "_SHORT_RUN_SECONDS", 1)
     seal, ahead = Sink.seal, toy.folder / "ahead"
 
     def stalled_seal(sink):

@@ -115,7 +115,7 @@ def test_ordinary_forms_give_the_clean_pixels_to_extractor_and_loader(tmp_path, 
     data, expected = FORMS[form]
     sample = decode(data)
     np.testing.assert_array_equal(sample.arrays["pixels"], expected)
-    assert bool(sample.notes) == ("-bit" in form)
+    assert bool(sample.notes) == ("-bit" in form or form == "animated")
     np.testing.assert_array_equal(load_image(put(tmp_path / "image", data)), expected)
 
 

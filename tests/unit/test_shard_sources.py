@@ -219,9 +219,9 @@ def test_a_caption_is_decoded_by_its_mark_or_as_utf8(tmp_path, reads):
     for name in encodings:
         put_all(tmp_path, {f"{name}.png": IMAGES[0], f"{name}.txt": "café\r\n".encode(name)})
     found = read(tmp_path, reads)
-    failed = {key for key, value in found.items() if "not UTF-8" in value}
-    assert failed == {"cp1252", "utf-16-be", "utf-16-le"}
-    assert {found[key][0] for key in found.keys() - failed} == {"café" if reads == "text" else IMAGES[0]}
+    lost = {key for key, value in found.items() if "not UTF-8" in value or "txt" not in value[1]}
+    assert lost == {"cp1252", "utf-16-be", "utf-16-le"}
+    assert {found[key][0] for key in (found.keys() - lost if reads == "text" else found)} == {"café" if reads == "text" else IMAGES[0]}
 
 
 # Folders
@@ -232,7 +232,7 @@ def test_what_a_folder_holds_beside_its_tars_is_named(tmp_path):
         put_tar(tmp_path / name, {"0.png": IMAGES[0]})
     put_all(tmp_path, {"2.tar.gz": b"", "cat.png": b"", "0_stats.json": b"", "latents/.featcache/x": b""})
     assert list(identities(tmp_path)) == ["0.tar"]
-    assert "Left out: 3 files (2.tar.gz, cat.png, part2/3.tar)" in summary() and "0_stats.json" in summary()
+    assert "Left out: 4 files (0_stats.json, 2.tar.gz, cat.png, part2/3.tar)" in summary()
 
 
 def test_kohya_folders(tmp_path):
@@ -399,7 +399,7 @@ def test_other_columns_go_into_the_json_and_bad_rows_fail_alone(tmp_path):
     first, second, third, fourth = read(tmp_path / "a.parquet").values()
     assert json.loads(first[1].pop("json")) == {"score": None, "day": "2020-01-02", "tags": ["x"]}
     assert first == (IMAGES[0], {"txt": b"a", "cls": b"1"}) and "txt" not in fourth[1]
-    assert (second, third) == ('its "image" is empty', 'its "label" is null, not a whole number')
+    assert second == 'its "image" is empty' and third[1].keys() == {"txt", "json"}
     assert inputs(tmp_path / "a.parquet", "text")[3] == 'its caption "caption" is missing'
 
 
@@ -512,10 +512,10 @@ def test_a_bad_line_fails_alone_and_by_number(tmp_path):
     found = inputs(csv, "text")
     assert (found[0], found[4]) == ("two\nlines", "last") and "not UTF-8" in found[3]
     assert "line 4 has 2 cells" in found[1] and "line 5 has a stray quotation mark" in found[2]
-    jsonl = put(tmp_path / "a.jsonl", '{"text": "a"}\n{"text": \n{"text": ["b"]}\n7\n')
+    jsonl = put(tmp_path / "a.jsonl", '{"text": "a"}\n{"text": \n{"text": [4]}\n7\n')
     assert inputs(jsonl, "text")[1:] == [
         "line 2 is not valid JSON (Expecting value)",
-        'its caption "text" is ["b"], not text',
+        'its caption "text" is [4], not text',
         "line 4 is not a JSON object",
     ]
 

@@ -1,6 +1,6 @@
 """Any sample of a shard cache by its number, found through the shards' sample tables.
 
-docs/shards.md describes the tables. A shard without one is scanned instead, which is much slower.
+docs/cache.md describes the tables. A shard without one is scanned instead, which is much slower.
 """
 
 from __future__ import annotations

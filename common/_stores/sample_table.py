@@ -1,6 +1,6 @@
 """A shard's sample table: where each sample lies, which row of the data it is, and what it was made from.
 
-The file is a .npy of records, followed by `_ENDING`. docs/shards.md describes it, and datasets/ reads it.
+The file is a .npy of records, followed by `_ENDING`. docs/cache.md describes it, and datasets/ reads it.
 """
 
 import io

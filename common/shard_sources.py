@@ -63,6 +63,9 @@ def _source(data_path: str, wanted: Wanted, output: Path | None, overwrite: bool
     location = os.path.abspath(data_path)
     if not inputs.is_folder(data_path):
         paths = inputs.matching(str(data_path))
+        folder = os.path.dirname(paths[0])
+        if names.extension(paths[0]) == ".zip" and (beside := inputs.names_in(folder, "metadata.*")):
+            remarks.append(f"Warning: {beside[0]} is not read. For its captions, give --data-path {folder}.")
         return _from_files(location, paths, paths, wanted)
     if paths := tars.in_folder(location):
         return _from_files(location, paths, _data_files(location), wanted)

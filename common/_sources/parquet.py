@@ -155,11 +155,16 @@ class ParquetTable:
 
 
 def _as_rows(batch: Any) -> list[dict[str, Any]]:
-    """A cell that Python cannot hold, such as text that is not UTF-8, counts as empty."""
+    """A cell that Python cannot hold, such as a date past 9999, counts as empty. Invalid text stays so."""
 
     def value(cell: Any) -> Any:
         with suppress(ValueError, OverflowError):
             return cell.as_py()
+        return (
+            bytes(cell.as_buffer()).decode(errors="surrogateescape")
+            if "String" in type(cell).__name__
+            else None
+        )
 
     columns = ([value(cell) for cell in column] for column in batch.columns)
     return [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)] or [

@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from .._disk.identity import MAX_INPUT_BYTES, combine, hash_bytes
+from .._messages import remarks
 from .._tasks import FilePart
 from ..errors import BadItem, UsageError
 from ..items import Packed, RowId
@@ -18,6 +19,7 @@ VIDEO_WEIGHT = 32  # in a shard, a video counts as this many images, so a few hu
 CAPTION_NAMES = ("text", "caption", "prompt")
 MAX_CAPTION_BYTES = 1 << 20
 CAPTION_TOO_LONG = "its caption is larger than the limit of 1 MiB"
+CAPTION_LEFT_OUT = "Warning: captions left out, as they are not UTF-8 text of at most 1 MiB"
 NONE = "none"  # as --image-column or --label-column
 
 _LARGE_BYTES = 16 << 10
@@ -127,7 +129,7 @@ def pack(key: str, files: Sequence[SampleFile], wanted: Wanted, tar: str = "") -
         by_suffix, image = {file.suffix: file for file in others}, ""
     if video_path := by_suffix[image].path if f".{image}" in VIDEO_EXTENSIONS else "":
         del by_suffix[image]  # the decoder reads only the part that it needs
-    if caption and by_suffix[caption].size > MAX_CAPTION_BYTES:
+    if is_too_long := bool(caption) and by_suffix[caption].size > MAX_CAPTION_BYTES:
         if wanted.prompts:
             raise BadItem(CAPTION_TOO_LONG)
         del by_suffix[caption]
@@ -140,7 +142,7 @@ def pack(key: str, files: Sequence[SampleFile], wanted: Wanted, tar: str = "") -
     row_id = _row_in_tar(combine(tar, key), files, members, wanted) if tar else None
     if caption or wanted.caption_column or wanted.caption is not None:
         members["txt"] = members[caption] if caption else caption_in_json(members, wanted)
-    return Packed(key, members, image, video_path, row_id=row_id)
+    return Packed(key, members, image, video_path, row_id=row_id, notes=(CAPTION_LEFT_OUT,) * is_too_long)
 
 
 def _row_in_tar(place: int, files: Sequence[SampleFile], members: Members, wanted: Wanted) -> RowId:
@@ -264,8 +266,7 @@ def choose_columns(
         return next(iter(examples(name)), None)
 
     def holds_numbers(name: str) -> bool:
-        numbers = [whole_number(value) is not None for value in examples(name)]
-        return 2 * sum(numbers) >= len(numbers) > 0
+        return any(whole_number(value) is not None for value in examples(name))
 
     def holds_paths(name: str) -> bool:
         cell = example(name)
@@ -281,12 +282,25 @@ def choose_columns(
         images = list(embedded) or called("file_name") or list(filter(holds_paths, others))
     image_flag = "" if wanted.image_column == NONE else wanted.image_column
     image = only(images, "image", image_flag, required=not wanted.prompts)
+    if len(captions) > 1 and not (wanted.prompts or wanted.caption_column):
+        remarks.append(
+            f"Warning: {path} has several caption columns. Without --caption-column, all go to .json."
+        )
+        captions = []
     caption = only(captions, "caption", wanted.caption_column, required=wanted.needs_captions)
     label = next(filter(holds_numbers, called("label")), "")
     if flag := wanted.label_column:
         label = "" if flag == NONE else only(called(flag), "label", flag, required=True)
+        if label and examples(label) and not holds_numbers(label):
+            raise UsageError(f'The column "{label}" of {path} holds no class numbers. Name one that does.')
     videos = "video" in image.lower() if image in embedded else bool(image) and is_video(str(example(image)))
     return Columns(image, caption, label, tuple(name for name in binary if name != image), videos)
+
+
+def class_number(value: object) -> int | None:
+    """A negative number stands for no label."""
+    number = whole_number(value.decode(errors="replace") if isinstance(value, bytes) else value)
+    return number if number is not None and number >= 0 else None
 
 
 def whole_number(value: object) -> int | None:

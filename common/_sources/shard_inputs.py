@@ -125,6 +125,8 @@ def split(
     members, parts = packed.members, getattr(packed.members, "parts", {})
     unchanged = {suffix: part for suffix, (data, part) in parts.items() if members.get(suffix) is data}
     kept: dict[str, Kept] = {**members, **unchanged}
+    if members.get("cls", b"").strip() == b"-1":  # a trainer would take it for the last class
+        del kept["cls"]
     try:
         if packed.problem:
             raise BadItem(packed.problem)
@@ -147,12 +149,12 @@ def split(
 def _notes(packed: Packed, kept: dict[str, Kept], reads: str) -> Iterator[str]:
     """What a sample lacks, and what is left out of it."""
     if "txt" in packed.members and "txt" not in kept:
-        yield "Warning: captions left out, as they are not UTF-8 text"
+        yield samples.CAPTION_LEFT_OUT
     if not isinstance(caption := kept.get("txt", b""), FilePart) and not caption.strip():
         yield NO_CAPTION
     if isinstance(caption, samples.FirstOfSeveral):
         yield "Lists of captions, of which the first is taken (--caption-column NAME.2 takes the second)"
-    if "cls" not in kept:
+    if samples.class_number(kept.get("cls")) is None:
         yield NO_LABEL
     if reads == "image" and any(f".{suffix}".endswith(MEDIA_EXTENSIONS) for suffix in kept):
         yield "Warning: samples with a second image or video, which gets no latent"

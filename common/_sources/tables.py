@@ -95,6 +95,8 @@ def metadata_items(
                 raise NoSuchColumn(f"{path} names no images.")
             if has_caption_files and not table.columns.caption:
                 raise NoSuchColumn(f"{path} has no caption column.")
+            if zipped and not any(file in zipped for file in _named_files(table, spans[0][1:])):
+                raise NoSuchColumn(f"{path} names no images in the zips beside it.")
             for span in spans:
                 files = _named_files(table, span[1:])
                 unread.difference_update(zipped.get(file, file)[len(root) + 1 :] for file in files)
@@ -246,8 +248,18 @@ class TableUnpacker(NamedTuple):
             return "jpg" if image.format in ("JPEG", "MPO") else str(image.format).lower()
         return "mp4" if self.wanted.videos else "jpg"  # the decoder will say what is wrong with it
 
+    def _with_late_columns(self, row: dict[str, Any], columns: Columns) -> Columns:
+        """The columns are chosen from the first rows, which may lack a caption or a label that this has."""
+        if not columns.caption and len(captions := self.wanted.captions_among(row)) == 1:
+            columns = columns._replace(caption=captions[0])
+        for name in row if not (columns.label or self.wanted.label_column) else ():
+            if name.lower() == "label" and samples.class_number(row[name]) is not None:
+                return columns._replace(label=name)
+        return columns
+
     def _other_members(self, row: dict[str, Any], columns: Columns) -> dict[str, bytes]:
         """A row's caption, its label, and the rest as JSON. Only a caption that the run needs can fail it."""
+        columns = self._with_late_columns(row, columns)
         members, others = {}, {name: value for name, value in row.items() if name != columns.image}
         caption, label = (
             others.pop(name, None) if name else None for name in (columns.caption, columns.label)
@@ -257,7 +269,7 @@ class TableUnpacker(NamedTuple):
         with suppress(*[] if self.wanted.prompts else [BadItem]):
             if caption is not None:
                 members["txt"] = samples.caption_bytes(caption, columns.caption, self.wanted)
-        if (number := samples.whole_number(label)) is not None and number >= 0:
+        if (number := samples.class_number(label)) is not None:
             members["cls"], label = str(number).encode(), None
         if label not in (None, ""):
             others[columns.label] = label

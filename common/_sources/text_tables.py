@@ -156,7 +156,9 @@ class Csv(PromptList):
     def spans(self, size: int) -> Iterator[tuple[int, ...]]:
         yield from super().spans(size)
         if self._long_row:
-            remarks.append(f"Some quoted cells of {self.path} span lines, first at line {self._long_row}.")
+            remarks.append(
+                f"Warning: quoted cells of {self.path} span lines, first at line {self._long_row}."
+            )
 
     def _header(self, lines: _Lines, wanted: Wanted) -> list[str]:
         """The first line that has a known column name, or else several cells. A title may be above it."""
@@ -180,14 +182,16 @@ class Csv(PromptList):
                     candidates.append((rank, names, delimiter, lines.place))
         if not candidates:
             raise UsageError(f"{self.path} has no header in its first {_HEADER_WITHIN} lines.")
-        _, self._names, self._delimiter, (position, lines.number) = max(candidates, key=lambda one: one[0])
+        rank, self._names, self._delimiter, (position, lines.number) = max(candidates, key=lambda one: one[0])
         lines.file.seek(position)
         named = list(filter(None, self._names))  # pandas leaves its index without a name
-        if any(name.lower().endswith(MEDIA_EXTENSIONS) for name in named):
-            raise UsageError(
-                f"{self.path}, line {lines.number}: this is a row, and no header is above it. "
-                f"Add a line that names the columns, such as file_name{self._delimiter}text"
-            )
+        for _, cells, delimiter, (_, number) in candidates:
+            # A header with a known name may also have a column such as image.jpg.
+            if delimiter == self._delimiter and number <= lines.number - rank[0] and _names_a_file(cells):
+                raise UsageError(
+                    f"{self.path}, line {number}: this is a row, and no header is above it. "
+                    f"Add a line that names the columns, such as file_name{delimiter}text"
+                )
         if len(set(named)) < len(named):
             raise UsageError(
                 f"{self.path}, line {lines.number}: two columns have one name. Rename one of them."
@@ -195,8 +199,16 @@ class Csv(PromptList):
         return named
 
     def _rows(self, lines: _Lines) -> Iterator[TableRow]:
-        reader = _reader(lines, self._delimiter, strict=True)
+        own: list[str] = []  # the lines of the current row
+
+        def noted() -> Iterator[str]:
+            for line in lines:
+                own.append(line)
+                yield line
+
+        reader = _reader(noted(), self._delimiter, strict=True)
         while True:
+            own.clear()
             first = lines.number + 1
             try:
                 cells = next(reader)
@@ -211,7 +223,7 @@ class Csv(PromptList):
                 continue
             if lines.number > first:
                 self._long_row = self._long_row or first
-                if any(self._holds_rows(cell) for cell in cells if "\n" in cell):
+                if self._may_be_rows(own):
                     raise UsageError(
                         f"{self.path}, line {first}: a quotation mark opens a cell that takes in the rows up "
                         f'to line {lines.number}. Write a caption\'s own mark as "" inside a quoted cell.'
@@ -225,11 +237,17 @@ class Csv(PromptList):
             elif filled and filled != self._names:  # joined files repeat their header
                 yield {name: cell.strip() for name, cell in zip(self._names, cells, strict=False) if name}
 
-    def _holds_rows(self, cell: str) -> bool:
-        """Whether a cell of several lines names a file as a row does, or has a TSV's tabs."""
-        pieces = (piece for line in cell.split("\n") for piece in line.split(self._delimiter))
-        names_file = any(piece.strip().lower().endswith(MEDIA_EXTENSIONS) for piece in pieces)
-        return self._delimiter in cell and (names_file or self._delimiter == "\t")
+    def _may_be_rows(self, lines: list[str]) -> bool:
+        """Whether the lines of one row would each be a row, if quotation marks were plain text."""
+        rows = [line.split(self._delimiter) for line in lines if line.strip()]
+        if any(map(_names_a_file, rows)):
+            return len(rows) > 1 and all(map(_names_a_file, rows))
+        is_enough = len(rows) > (1 if self._delimiter == "\t" else 2)  # commas are common in captions
+        return is_enough and all(len(cells) == len(self._names) > 1 for cells in rows)
+
+
+def _names_a_file(cells: list[str]) -> bool:
+    return any(cell.strip().lower().endswith(MEDIA_EXTENSIONS) for cell in cells)
 
 
 def _reader(lines: Any, delimiter: str, strict: bool) -> Iterator[list[str]]:

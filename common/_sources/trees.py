@@ -26,6 +26,7 @@ Listing = list[tuple[str, list[str]]]  # each folder's path under the root, with
 
 _CAPTION_SUFFIXES = ("caption",)  # beside "txt". An image's .text or .prompt file is not read.
 _METADATA_TABLES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
+_SECOND_CHOICE = (".jfif", ".heic", ".heif", ".m4v")  # phones export 1.HEIC and 1.JPG of one photo
 _KOHYA_FOLDER = re.compile(r"([1-9]\d{0,2})_.")  # 10_dog: a repeat count and a name
 _ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError)
 
@@ -125,6 +126,12 @@ def _paired(names: list[str], wanted: Wanted, unread: list[str]) -> Iterator[lis
     used: set[str] = set()
     for name in names:
         if name in used or not name.lower().endswith(extensions):
+            continue
+        twins = (one for one in by_stem[posixpath.splitext(name)[0]] if one.lower().endswith(extensions))
+        others = (
+            one for one in twins if is_video(one) == is_video(name) and extension(one) not in _SECOND_CHOICE
+        )
+        if extension(name) in _SECOND_CHOICE and any(others):
             continue
         # Of 1.TXT and 1.txt, the lower case comes last and is taken.
         own = [one for one in by_stem.get(name, ()) if extension(one) == ".txt"]  # 1.jpg.txt
@@ -271,20 +278,24 @@ def _opened_zip(
         raise BadItem(f"the zip is damaged or cut short ({cause_of(error)})") from None
     weakref.finalize(archive, raw.close)
     infos: dict[str, list[zipfile.ZipInfo]] = {}
+    has_slashes = any("/" in name for name in archive.namelist())
     for info in archive.infolist():
-        *folders, file = _path_in_zip(info).split("/")
+        *folders, file = _path_in_zip(info, has_slashes).split("/")
         parts = [*(folder for folder in folders if folder not in ("", ".", "..")), file]
         if not any(part.startswith(".") or part == "__MACOSX" for part in parts):
             infos.setdefault("/".join(parts), []).append(info)
     return archive, infos
 
 
-def _path_in_zip(info: zipfile.ZipInfo) -> str:
+def _path_in_zip(info: zipfile.ZipInfo, has_slashes: bool) -> str:
     """Without a flag for UTF-8, zipfile reads a name as CP437. macOS writes UTF-8 without that flag."""
     with suppress(UnicodeError):
         name = info.filename if info.flag_bits & 0x800 else info.filename.encode("cp437").decode()
         return name.replace("\\", "/")
-    return re.sub(r"(?<![^\0-\x7f])\\", "/", info.filename)  # in Shift-JIS, a backslash may end a character
+    # In Shift-JIS and others, the byte of a backslash may end a character.
+    if has_slashes or "\ufffd" not in info.filename.encode("cp437", "replace").decode("cp932", "replace"):
+        return re.sub(r"(?<![^\0-\x7f])\\", "/", info.filename)
+    return info.filename.replace("\\", "/")
 
 
 def _grouped(members: tuple[str, ...]) -> Iterator[list[str]]:

@@ -107,12 +107,10 @@ def add_tables(cache: Cache, shards: list[Item]) -> Iterator[tuple[Item, str]]:
     def prepared(shard: Item) -> Iterator[tuple[Task, Contents]]:
         for task, stored in cache.finished_samples(shard):
             is_needed = store.reads == "text" or not reads_only  # decoding images is slow
-            if is_needed and _had_wrong_tokens(cache, task.prepared(cache.recipe.prepare)):
-                raise _Differs("transformers 5 gave some captions wrong tokens")
-            if any(
-                bytes(task.kept.get(each, b"")) != stored.get(each, b"") for each in ("txt", "cls", "json")
+            if cause := _misreading(
+                cache, task, task.prepared(cache.recipe.prepare) if is_needed else "", stored
             ):
-                raise _Differs("an older featcache misread some captions, labels or columns")
+                raise _Differs(cause)
             yield task, stored
 
     def add(shard: Item) -> str | None:
@@ -133,15 +131,18 @@ def add_tables(cache: Cache, shards: list[Item]) -> Iterator[tuple[Item, str]]:
         yield from (result for result in pool.map(shards, ahead=4 * count) if result[1] is not None)
 
 
-def _had_wrong_tokens(cache: Cache, sample: Sample | str) -> bool:
-    """A featcache that noted no version, and wrote no tables, took its tokens from the installed library."""
-    libraries = cache.header.libraries
-    is_suspect = "featcache" not in libraries and not libraries.get("transformers", "").startswith("4.")
-    notes, t5 = (
-        sample.notes if is_suspect and isinstance(sample, Sample) else [],
-        cache.recipe.models.get("t5"),
-    )
-    return OTHER_TOKENS in notes or bool(t5 and UNKNOWN_TOKENS in notes and t5.config["model_type"] == "umt5")
+def _misreading(cache: Cache, task: Task, sample: Sample | str, stored: Contents) -> str:
+    """What an older featcache stored wrongly for a sample of a shard, or "". It noted no version."""
+    libraries, t5 = cache.header.libraries, cache.recipe.models.get("t5")
+    if "featcache" in libraries or task.is_whole_item:
+        return ""
+    if any(bytes(task.kept.get(each, b"")) != stored.get(each, b"") for each in ("txt", "cls", "json")):
+        return "an older featcache misread some captions, labels or columns"
+    if isinstance(sample, str) or libraries.get("transformers", "").startswith("4."):
+        return ""
+    is_unknown_to_umt5 = t5 and UNKNOWN_TOKENS in sample.notes and t5.config["model_type"] == "umt5"
+    is_wrong = OTHER_TOKENS in sample.notes or is_unknown_to_umt5
+    return "transformers 5 gave some captions wrong tokens" if is_wrong else ""
 
 
 def compare_edited_script(cache: Cache, model: Model) -> bool:
@@ -203,7 +204,7 @@ def _compare(stored: dict[Task, Contents], cache: Cache, encoder: Encoder) -> No
     for task in stored:
         if isinstance(sample := task.prepared(cache.recipe.prepare), str):
             raise _Differs(f"{task.item.name} now fails: {sample}")
-        if not _had_wrong_tokens(cache, sample):  # `add_tables` finds all such
+        if not _misreading(cache, task, sample, stored[task]):  # `add_tables` finds all such
             samples.append((task, sample))
     computed = _computed(cache, encoder, samples)
     stored = {task: stored[task] for task, _ in samples}

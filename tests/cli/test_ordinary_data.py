@@ -50,8 +50,8 @@ def put_zip(path, members):
 def test_phone_photos_are_read_and_other_formats_are_a_warning(shards):
     data = photos(shards, 1)
     put(data / "1.HEIC", heic(noise(0, 16, 16))), put(data / "2.jfif", image_bytes(noise(2, 16, 16), "JPEG"))
-    put(data / "3.jxl", b"\xff\n")
-    assert re.search(r"Warning: only .* Left out: 1 file \(3.jxl\)", shards.latents("data"))
+    put(data / "3.jxl", b"\xff\n"), put(data / "0.heic", heic(noise(5, 16, 16)))
+    assert re.search(r"Warning: only .* Left out: 2 files \(0.heic, 3.jxl\)", shards.latents("data"))
     assert read("latents", "key") == ["0", "1", "2"]
     np.testing.assert_allclose(*read("latents", "latent")[:2], atol=2e-3)
     assert "1 done" in shards.latents("data", "ddt", layout="ddt")
@@ -192,10 +192,10 @@ def test_columns_that_a_run_does_not_need_fail_nothing_and_stay_valid_json(shard
         "text": 4,
         "scores": [1.0, None],
         "when": None,
-        "note": None,
+        "note": "\udcff",
     }
     put(photos(shards, 1) / "0.txt", "café".encode("cp1252"))
-    assert "not UTF-8 text: 1" in shards.latents("data", "folder") and read("folder", "txt") == [""]
+    assert "at most 1 MiB: 1" in shards.latents("data", "folder") and read("folder", "txt") == [""]
 
 
 @pytest.mark.parametrize(
@@ -211,6 +211,7 @@ def test_columns_that_a_run_does_not_need_fail_nothing_and_stay_valid_json(shard
             'text,file_name\nfine,0.png\n"a cat,1.png\nsix feet",2.png\n',
             "line 3: a quotation.*line 4",
         ),
+        ("a.csv", "0.png,a cat, red\n1.png,text\n", "line 1: this is a row"),
         ("a.csv", "0.png,a cat\n1.png,a dog\n", "line 1: this is a row.*file_name,text"),
         ("a.csv", "My photos\n\n0.png;a cat\n1.png;a dog\n", "line 3: this is a row.*file_name;text"),
         ("a.json", '{"file_name": "0.png"}\n{"file_name": "1.png"}\n', "line 2 .*Name JSON Lines .jsonl"),
@@ -221,10 +222,48 @@ def test_an_ambiguous_table_stops_the_run_and_names_the_line(shards, name, conte
     assert re.search(f"{name}.*{message}", shards.latents(f"data/{name}", status=2))
 
 
+def test_prompts_that_a_quotation_mark_would_merge_stop_the_run(shards):
+    put(shards.folder / "a.csv", 'prompt,seed\n"a cat,1\na dog,2\nsix feet",3\na car,4\n')
+    assert "line 2: a quotation mark" in shards.captions("a.csv", status=2)
+
+
+def test_a_caption_or_label_that_the_first_rows_lack_is_read(shards):
+    photos(shards, 1)
+    rows = [{"file_name": "data/0.png"}] * 100 + [{"file_name": "data/0.png", "text": "a cat", "label": 4}]
+    shards.captions(put_lines(shards.folder / "rows.jsonl", rows), caption="a dog")
+    assert read("text", "txt")[-2:] == ["a dog", "a cat"] and read("text", "label")[-2:] == [None, 4]
+
+
+def test_a_tars_cls_is_a_label_only_if_it_is_a_class_number(shards):
+    members = {f"{n}.cls": label for n, label in enumerate((b"-1", b"cat", b"2\n"))}
+    put_tar(shards.folder / "0.tar", members | {f"{n}.png": picture(n) for n in range(3)})
+    assert "With a label: 1." in shards.latents("0.tar") and read("latents", "label") == [None, None, 2]
+
+
+def test_a_table_of_other_images_leaves_a_zip_as_it_is(shards):
+    put_zip(shards.folder / "data/images.zip", {"0.png": picture(0), "0.txt": "a cat"})
+    put(shards.folder / "data/metadata.csv", "file_name,text\nphotos/0.png,a dog\n")
+    assert "names no images in the zips" in shards.latents("data") and read("latents", "txt") == ["a cat"]
+    assert "metadata.csv is not read" in shards.latents("data/images.zip", "alone")
+
+
+def test_a_shard_whose_labels_an_older_featcache_misread_is_redone(shards, monkeypatch):
+    put(photos(shards, 4) / "a.csv", "file_name,label\n0.png,-1\n1.png,1\n2.png,1\n3.png,1\n")
+    with monkeypatch.context() as older:
+        older.setattr("common._sources.samples.class_number", lambda value: abs(int(value)))
+        older.setattr("common._record.header._versions", dict)
+        older.setattr("common.loop.code_hash", lambda _: "0")
+        shards.latents("data/a.csv")
+    for table in shards.folder.glob("latents/*.npy"):
+        table.unlink()
+    assert "stale: a-00000.tar" in shards.latents("data/a.csv", "latents", "--check", status=1)
+    assert "1 done, 1 skipped" in shards.latents("data/a.csv") and read("latents", "label") == [None, 1, 1, 1]
+
+
 def test_a_caption_of_several_lines_is_one_row(shards):
-    put(photos(shards, 2) / "a.csv", 'file_name,text\n0.png,"a cat,\nred, old"\n1.png,a dog\n')
+    put(photos(shards, 2) / "a.csv", 'image.png,text\n0.png,"a cat,\nred, from 1.jpg"\n1.png,a dog\n')
     assert "span lines, first at line 2" in shards.latents("data/a.csv")
-    assert read("latents", "txt") == ["a cat,\nred, old", "a dog"]
+    assert read("latents", "txt") == ["a cat,\nred, from 1.jpg", "a dog"]
 
 
 @pytest.mark.parametrize("name", ["train-00000.parquet", "0.tar", "a.zip"])
@@ -253,6 +292,15 @@ def test_a_zips_names_stay_distinct_without_the_flag_for_utf_8(shards, encoding)
     shards.latents("a.zip")
     assert sorted(read("latents", "label")) == [0, 1, 2]
     assert encoding != "utf-8" or read("latents", "key") == ["能/0", "表示/0", "表紙/0"]
+
+
+def test_a_zip_from_old_windows_has_its_classes(shards):
+    content = put_zip(
+        shards.folder / "a.zip", dict.fromkeys(["cafX\\0.png", "thX\\0.png"], picture(0))
+    ).read_bytes()
+    put(shards.folder / "a.zip", content.replace(b"X\\0.png", b"\x82\\0.png"))
+    shards.latents("a.zip")
+    assert read("latents", "key") == ["café/0", "thé/0"] and read("latents", "label") == [0, 1]
 
 
 @pytest.mark.parametrize("layout", ["ddt", "webdataset"])

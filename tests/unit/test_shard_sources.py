@@ -221,7 +221,9 @@ def test_a_caption_is_decoded_by_its_mark_or_as_utf8(tmp_path, reads):
     found = read(tmp_path, reads)
     lost = {key for key, value in found.items() if "not UTF-8" in value or "txt" not in value[1]}
     assert lost == {"cp1252", "utf-16-be", "utf-16-le"}
-    assert {found[key][0] for key in (found.keys() - lost if reads == "text" else found)} == {"café" if reads == "text" else IMAGES[0]}
+    assert {found[key][0] for key in (found.keys() - lost if reads == "text" else found)} == {
+        "café" if reads == "text" else IMAGES[0]
+    }
 
 
 # Folders
@@ -408,11 +410,13 @@ def test_ambiguous_and_missing_columns_are_listed(tmp_path):
     path = put_parquet(tmp_path / "a.parquet", columns)
     for flags, message in [
         ({}, "more than one image column"),
-        ({"image_column": "target"}, "more than one caption column"),
+        ({"image_column": "target", "reads": "text"}, "more than one caption column"),
         ({"image_column": "x"}, "no image column named x"),
     ]:
         with pytest.raises(UsageError, match=f"{message}.*Its columns: source, Target, text, prompt"):
             read(path, **flags)
+    assert "txt" not in next(iter(read(path, image_column="target").values()))[1]
+    assert "several caption columns" in summary()
     flags = {"image_column": "TARGET", "caption_column": "prompt"}
     assert list(read(path, **flags).values()) == [
         (IMAGES[1], {"txt": b"b", "json": b'{"text": "a", "label": "cat"}'})

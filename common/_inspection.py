@@ -46,6 +46,8 @@ def check(job: Job) -> int:
             report("missing", item.key, "no rank file links to it")
         elif finding.table_fault == "damaged":
             report("damaged", item.key, "its sample table is damaged, or is another tar's")
+        elif finding.table_fault and "featcache" in cache.header.libraries:  # an older one wrote none
+            report("missing", item.key, "it is without a sample table")
         elif finding.table_fault:
             without_table.append(item)
         for name, cause in finding.left_out:

@@ -182,7 +182,7 @@ def test_a_run_makes_a_lost_table_again_and_loads_no_model(photos, damage):
         shutil.copy(photos.folder / "other" / table.name, table)
     elif damage != "missing":
         put(table, whole[:-30] if damage == "cut" else whole.replace(b"0004", b"0005"))
-    report = photos.run("--check", status=int(damage != "missing"))
+    report = photos.run("--check", status=1)
     assert ("without a sample table" if damage == "missing" else "its sample table is damaged") in report
     output = photos.run(*["--repair"] * (damage == "flipped"))
     assert "got their sample table: 1" in output and not photos.traced("load")

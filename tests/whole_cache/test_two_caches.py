@@ -164,6 +164,8 @@ def features(items):
         ("add", 0, (("", 3), ("", None), (None, None))),
         ("nothing", 0, (("", None), (None, None), (None, None))),
         ("replace", 2, ((None, None), ("", None), ("", None))),
+        ("nothing", 0, (("", None), ("", None), ("", None))),
+        ("nothing", 0, (("--overwrite", 0), (None, None), (None, None))),
     ]
 )
 def test_joined_caches_that_pass_their_checks_read_as_fresh_ones(tmp_path_factory, models, layout, history):

@@ -186,11 +186,8 @@ class TableUnpacker(NamedTuple):
                 hasher.update(json.dumps(row, default=str).encode())
             rows = hasher.intdigest()
         images = map(self._content_hash, _named_files(table, span))
-        place = (
-            [self.wanted.caption_column]
-            if table.columns.caption and self.wanted.place_in(table.columns.caption)
-            else []
-        )
+        is_from_list = table.columns.caption and self.wanted.place_in(table.columns.caption)
+        place = [self.wanted.caption_column] if is_from_list else []
         return combine(rows, table.columns.identity, span[0], *shard.members, *images, *place)
 
     def is_unmounted(self, shard: Item) -> bool:
@@ -278,9 +275,8 @@ class TableUnpacker(NamedTuple):
         if isinstance(cell := row.get(columns.image), dict) and cell.get("path"):
             others[columns.image] = cell["path"]  # an embedded file's name would be lost otherwise
         if others:
-            valid = json.loads(
-                json.dumps(others, default=str), parse_constant=lambda _: None
-            )  # JSON has no NaN
+            # Python writes NaN and Infinity, which JSON does not have.
+            valid = json.loads(json.dumps(others, default=str), parse_constant=lambda _: None)
             members["json"] = json.dumps(valid, ensure_ascii=False).encode(errors="backslashreplace")
         return members
 

@@ -200,7 +200,9 @@ def test_a_cache_of_a_cache_that_passes_its_check_reads_as_a_fresh_one(
     tmp_path_factory, models, layout, history
 ):
     def shown():
-        return {path.name: path.read_bytes() for path in (world.cache / "latents").glob("[!.]*")}
+        """What the second script reads of the first cache, which is not its sample tables."""
+        paths = (world.cache / "latents").glob("[!.]*")
+        return {path.name: path.read_bytes() for path in paths if path.suffix != ".npy"}
 
     world = World(tmp_path_factory.mktemp("world"), models, layout)
     assert world.run()[0] == 0

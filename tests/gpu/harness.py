@@ -76,7 +76,8 @@ def run_on_last_gpu(script, *arguments, **flags):
         return without_waiting(call) if shapes[-1] in shapes[:-1] else call()
 
     rank = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": DEVICE.removeprefix("cuda:")}
-    with patch.dict(os.environ, rank), patch.object(Encoder, "start", start_without_waiting):
+    full_summary = patch("common._summary._SHORT_RUN_SECONDS", 0)
+    with patch.dict(os.environ, rank), patch.object(Encoder, "start", start_without_waiting), full_summary:
         output = run(script, *arguments, **flags)
     assert any(shapes.count(each) > 1 for each in shapes), "no batch was free of self-checks"
     assert f"Encoding on {DEVICE}" in output and "Peak device memory" in output, output

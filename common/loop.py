@@ -33,6 +33,7 @@ _LATE_RANK_SECONDS = 120  # how long a refusal waits for a rank that is still st
 _ADVICE = {
     errno.ENOSPC: "The disk is full. Free some space",
     errno.EDQUOT: "The disk quota is used up. Free some space",
+    errno.EFBIG: "Raise the limit on the size of files",
     errno.EROFS: "The disk is read-only. Make it writable or choose another output",
     errno.EACCES: "Make it writable or choose another output",
 }

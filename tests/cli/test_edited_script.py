@@ -99,7 +99,7 @@ def test_an_edit_inside_common_is_noticed(toy, tmp_path):
         ("shards", ('{"toy.npy": npy(f)}', '{"toy.npy": npy(f), "more.npy": npy(f)}'), "'more.npy'"),
         ("shards", ('"toy.npy"', '"renamed.npy"'), "'renamed.npy'"),
         ("files", ('npy(feature["map"])', 'npy(feature["map"].half())'), "float16"),
-        ("files", (CROP, "image.no_such_crop()"), "now fails: AttributeError"),
+        ("files", (CROP, "image.resize((-1, -1))"), "now fails: ValueError"),
         ("files", (GAIN, f"{GAIN} * 1.05"), "other values"),
         (
             "files",

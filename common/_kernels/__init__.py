@@ -1,5 +1,6 @@
 """The fast paths' Triton kernels and their self-check. This file launches and compiles the kernels."""
 
+import gc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -34,5 +35,11 @@ def compile_ahead(forward: Callable[[], object]) -> None:
         with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads, ignore_errors=True):
             forward()
 
-    with suppress(Exception):
-        Context().run(compile_all)  # Neither our flag nor Triton's outlives its context.
+    collects = gc.isenabled()
+    gc.disable()  # In Python 3.11, a collection during `ast.parse` can break another thread's parse.
+    try:
+        with suppress(Exception):
+            Context().run(compile_all)  # Neither our flag nor Triton's outlives its context.
+    finally:
+        if collects:
+            gc.enable()

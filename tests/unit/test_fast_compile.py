@@ -108,8 +108,7 @@ def test_the_fused_path_compiles_ahead_and_once_for_all_sizes(compile_for, tmp_p
         encoder = Encoder(3, 4, ("DownEncoderBlock2D",) * 4, (128, 256, 512, 512)).half()
 
     compile_ahead(lambda: fast_conv._encode_fused(encoder, blank(2, 3, 512, 512)))
-    # A thread may fail, and the real pass then compiles its kernel.
-    assert not compiled and 9 <= len(list(tmp_path.rglob("*.cubin"))) <= 13
+    assert not compiled and len(list(tmp_path.rglob("*.cubin"))) == 13
 
     for shape in ((2, 3, 512, 512), (1, 3, 832, 1216), (3, 3, 200, 384)):
         fast_conv._encode_fused(encoder, blank(*shape))

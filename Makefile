@@ -1,10 +1,12 @@
 PYTHON ?= python3
+MINUTES ?= 9
+REPORT ?= gpu-report.md
 OLD_ENVS ?= /tmp/old-envs
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q
 CREATE := micromamba create --yes --quiet --override-channels --channel conda-forge --prefix
 
-.PHONY: demo test test-cpu test-simulated lint test-old old-envs
+.PHONY: demo gpu-report test test-cpu test-simulated lint test-old old-envs
 
 demo: .venv/.installed
 	$(BIN)/python -m examples.demo
@@ -22,8 +24,12 @@ test-cpu: .venv/.installed-for-tests
 
 test-simulated: .venv/.installed-for-tests
 ifeq ($(shell uname),Linux) # Triton exists for no other system
-	$(PYTEST) -p tests.simulated_cuda.plugin tests/gpu
+	$(MAKE) gpu-report REPORT_FLAGS=--simulated MINUTES=600 REPORT=build/simulated-report.md
 endif
+
+# The GPU's tests and benchmarks, the most valuable first. Each result is added to REPORT as it comes.
+gpu-report: .venv/.installed-for-tests
+	$(BIN)/python -m benchmarks.report --minutes $(MINUTES) --output $(REPORT) $(REPORT_FLAGS)
 
 lint: .venv/.installed-for-tests
 	$(BIN)/ruff check .

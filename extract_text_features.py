@@ -205,15 +205,18 @@ def t5_shards(
 
 
 def pipeline_shards(
-    source: Source, tars: Callable[..., Files], model_path: str, max_length: int | None, options: Options
-) -> Recipe:
+    source: Source, tars: Callable[..., Files], root: Path, model_path: str, max_length: int | None,
+    options: Options,
+) -> Recipe:  # fmt: skip
     """Tars with <key>.prompt.safetensors added to each sample: what the pipeline itself computes."""
+    trimmed = common.shards.has_setting(root, "trimmed_padding", options)
     pipeline = common.pipelines.TextPipeline(
-        model_path, revision=options.revision, max_length=max_length, lazy=options.dry_run
+        model_path, revision=options.revision, max_length=max_length, lazy=True, trimmed_padding=trimmed
     )
     return common.recipe.Recipe(
         source=source,
         prepare=pipeline.prepare,
+        require_room=pipeline.require_room,
         load=pipeline.load,
         layout=tars(members=pipeline.members, save=pipeline.save),
         settings=pipeline.settings,
@@ -427,7 +430,7 @@ def main(
             common.shards.TarShards, root, reads="text", facts=common.shard_sources.facts_of(str(data_path))
         )
         if pipeline:
-            recipe = pipeline_shards(source, tars, model_path, max_length, options)
+            recipe = pipeline_shards(source, tars, root, model_path, max_length, options)
         else:
             recipe = t5_shards(source, tars, model_path, model_name, pad, options)
     else:

@@ -5,6 +5,7 @@ Each layout is one function. `main`, at the end, reads the flags and calls one o
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -100,7 +101,7 @@ def repa(root: Path, output: Path, cropper: Cropper, vae: Autoencoder) -> Recipe
         layout=common.repa.files(output),
         settings={},
         models={"vae": vae.files},
-        feature_bytes=4 * latent_values(cropper, vae) + 3 * cropper.most_pixels,
+        feature_bytes=4 * latent_values(cropper, vae) + 3 * math.prod(cropper.largest),
     )
 
 
@@ -158,7 +159,7 @@ def pixart(
 def webdataset(data_path: str, output: Path, cropper: Cropper, vae: Autoencoder, **reading: Any) -> Recipe:
     """Tars with <key>.latent.npy added to each sample. `reading` goes to `shard_sources.shards`."""
 
-    def crop(image: Image, _item: Item) -> Image:
+    def crop(image: Image, _item: Item) -> Image:  # With `cropper.reduces`, a large JPEG has already shrunk.
         return common.transforms.adm_crop(image, cropper.size, fast=cropper.fast)
 
     def encode(model: Any, pixels: Tensor, _crops: Tensor) -> Tensors:
@@ -168,13 +169,15 @@ def webdataset(data_path: str, output: Path, cropper: Cropper, vae: Autoencoder,
         return {"latent.npy": common.formats.npy(feature["latent"])}
 
     source = common.shard_sources.shards(data_path, output=output, **reading)
-    facts = common.shard_sources.facts_of(data_path) | vae.scaling()
+    facts = common.shard_sources.facts_of(data_path)
     return common.recipe.Recipe(
         source=source,
         prepare=partial(cropper.prepare, cropper.to_bucket if cropper.buckets else crop),
         load=partial(load_encoder, vae, encode),
-        layout=common.shards.TarShards(output, reads="image", members=members, facts=facts),
-        settings={},
+        layout=common.shards.TarShards(
+            output, reads="image", members=members, facts=facts, scaling=vae.scaling
+        ),
+        settings={"reduced_jpegs": True} if cropper.reduces else {},
         models={"vae": vae.files},
         feature_bytes=2 * latent_values(cropper, vae),
     )
@@ -192,29 +195,32 @@ class Cropper:
     buckets: dict[float, tuple[int, int]]  # from height / width to (height, width); empty for squares
     flip: bool
     fast: bool  # resize with torch instead of Pillow
+    reduces: bool  # decode a large JPEG at the smallest scale that still covers its crop
 
     def prepare(self, crop: Callable[[Image, Item], Image], item: Item, data: bytes) -> Sample:
         def transform(image: Image) -> Image:
             return common.transforms.mirror(crop(image, item)) if self.flip else crop(image, item)
 
-        return self.decoder.sample(data, transform, listed_ratio=item.ratio)
+        shape_for = self.shape_for if self.reduces else None
+        return self.decoder.sample(data, transform, listed_ratio=item.ratio, shape_for=shape_for)
 
     def to_bucket(self, image: Image, item: Item) -> Image:
         """Resize and crop to the nearest aspect bucket."""
-        shape = self.shape_for(item.ratio or image.height / image.width)
+        width, height = common.images.full_size(image)
+        shape = self.shape_for(item.ratio or height / width)
         return common.transforms.bucket_crop(image, shape, self.size, fast=self.fast)
 
     def shape_for(self, ratio: float) -> tuple[int, int]:
-        return self.buckets[common.buckets.nearest(self.buckets, ratio)]
+        return self.buckets[common.buckets.nearest(self.buckets, ratio)] if self.buckets else self.largest
 
     @property
-    def most_pixels(self) -> int:
-        return max((height * width for height, width in self.buckets.values()), default=self.size**2)
+    def largest(self) -> tuple[int, int]:
+        return max(self.buckets.values(), key=math.prod, default=(self.size, self.size))
 
 
 def latent_values(cropper: Cropper, vae: Autoencoder) -> int:
     """How many numbers the largest crop's posterior has."""
-    return 2 * vae.channels * cropper.most_pixels // vae.downscale**2
+    return 2 * vae.channels * math.prod(cropper.largest) // vae.downscale**2
 
 
 def mean_then_std(model: Any, pixels: Tensor) -> Tensor:
@@ -252,6 +258,7 @@ ONLY_FOR = {  # the flags that only some layouts take
     "multi-scale": ["pixart-sigma", "webdataset"],
     "size": ["webdataset"],
     "frames": ["webdataset"],
+    "full-jpegs": ["webdataset"],
     "image-column": ["webdataset"],
     "caption-column": ["webdataset"],
     "label-column": ["webdataset"],
@@ -303,6 +310,9 @@ def main(
         int | None, Option(min=1, help="webdataset: read videos too, and encode their first N frames.")
     ] = None,
     fps: Annotated[float | None, Option(help="Resample videos to this rate. Default: every frame.")] = None,
+    full_jpegs: Annotated[
+        bool, Option("--full-jpegs", help="webdataset: decode large JPEGs at full size. Slower.")
+    ] = False,
     image_column: Annotated[str | None, Option(help="The table's column of images or videos.")] = None,
     caption_column: Annotated[
         str | None, Option(help="The captions' table column, .json field, or suffix in a tar.")
@@ -337,10 +347,14 @@ def main(
     is_shards = layout == "webdataset"  # they need not match an original script's pixels or buckets
     side, buckets = crop_shapes(model, image_size, size, frames, multi_scale, any_size=is_shards)
     decoder = common.images.Decoder(images, default_exif="ignore" if layout == "ddt" else "apply")
-    cropper = Cropper(decoder, side, buckets, flip, images.resizes_fast(options, by_default=is_shards))
-    size_name = "{}x{}".format(*cropper.shape_for(1)) if size else image_size
+    size_name = "{}x{}".format(*common.buckets.parse_size(size)) if size else image_size
     output = output or default_output(
         data_path, layout, f"{frames}x{size_name}" if frames else size_name, flip
+    )
+    may_reduce = is_shards and not (full_jpegs or images.raw_pixels)
+    reduces = may_reduce and common.shards.has_setting(output, "reduced_jpegs", options)
+    cropper = Cropper(
+        decoder, side, buckets, flip, images.resizes_fast(options, by_default=is_shards), reduces
     )
 
     if layout == "ddt":
@@ -362,12 +376,13 @@ def main(
         )
 
     settings = {"layout": layout, "image_size": size_name, "flip": flip, "multi_scale": multi_scale}
-    recipe = replace(  # the same for all layouts: the last four replace what a layout's function gave
+    recipe = replace(  # the same for all layouts: the last five replace what a layout's function gave
         recipe,
         settings={**settings, **decoder.settings, **model.settings, **recipe.settings},
         gpu_dtype=recipe.gpu_dtype if model.takes_fp16 else "fp32",
         disk_advice=recipe.disk_advice or "a smaller --image-size",
-        sample_bytes=3 * cropper.most_pixels,
+        sample_bytes=3 * math.prod(cropper.largest),
+        require_room=partial(model.require_room, (frames, *cropper.largest) if frames else cropper.largest),
         input_advice=images.input_advice(options, by_default=is_shards),
         order=(lambda item: round(100 * item.ratio)) if multi_scale else None,  # so that batches fill
         preview=partial(draw_preview, cropper, model),

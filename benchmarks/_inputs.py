@@ -20,6 +20,7 @@ _PHOTOS = Path(stand_ins.__file__).with_name("photos")
 # Most of ImageNet is 500 px on its long side, and a few images are far larger.
 _SIZES = [(500, 375)] * 8 + [(500, 333)] * 4 + [(375, 500)] * 3 + [(333, 500), (320, 240), (640, 480)]
 _SIZES += [(400, 400), (1280, 960)]
+_LARGE_SIZES = [(1600, 1200), (1200, 1600), (1728, 1152), (1152, 1728), (1920, 1080), (1414, 1414)]
 
 
 def name(index: int) -> str:
@@ -82,9 +83,14 @@ def photo(index: int) -> bytes:
     return _jpeg(_grainy(draw, draw.choice(_SIZES)), quality=94, subsampling=0)
 
 
-def camera_photo(size: tuple[int, int]) -> bytes:
+def camera_photo(size: tuple[int, int], index: int = 0) -> bytes:
     """A JPEG of this width and height, with half as many colour samples each way, as cameras save it."""
-    return _jpeg(_grainy(random.Random(0), size), quality=92)
+    return _jpeg(_grainy(random.Random(index), size), quality=92)
+
+
+def large_photo(index: int) -> bytes:
+    """A JPEG of about 2 megapixels, in one of the usual aspect ratios."""
+    return camera_photo(random.Random(index).choice(_LARGE_SIZES), index)
 
 
 def plain_image(index: int, side: int = 8, file_bytes: int = 0) -> bytes:

@@ -24,11 +24,16 @@ class Size(NamedTuple):
 class Job(NamedTuple):
     script: str
     flags: str
-    baseline: str  # a module of benchmarks.baselines
+    baseline: str  # a module of benchmarks.baselines, or "" if there is none
     model: str  # a key of MODELS
     gpu: Size
     cpu: Size
     tiny: Size
+
+    @property
+    def limit(self) -> float:
+        """The difference from which an output is wrong. Text is computed in bf16, and all else in fp16."""
+        return {LATENTS: 0.02, CODES: 0.05, ATTENTION: 0.05, TEXT: 0.08}[self.script]
 
 
 MODELS: dict[str, Callable[..., Path]] = {  # each takes a folder, `size` and `device`
@@ -36,16 +41,14 @@ MODELS: dict[str, Callable[..., Path]] = {  # each takes a folder, `size` and `d
     "vq-16": lambda folder, **_: stand_ins.llamagen(folder / "vq.pt"),
     "pyramid": stand_ins.pyramid,
     "sd-2.1": stand_ins.stable_diffusion,
-    "z-image": partial(stand_in_pipelines.pipeline, kind="ZImage"),
-    "flux": partial(stand_in_pipelines.pipeline, kind="Flux"),
-    "flux2-klein": partial(stand_in_pipelines.pipeline, kind="Flux2Klein"),
-    "qwen-vae": partial(stand_ins.vae, kind="qwen"),
-    "wan-vae": partial(stand_ins.vae, kind="wan"),
+    **{kind: partial(stand_in_pipelines.pipeline, kind=kind) for kind in stand_in_pipelines.KINDS},
+    **{f"{kind}-vae": partial(stand_ins.vae, kind=kind) for kind in ("qwen", "wan", "hunyuan", "hunyuan1.5")},
 }
 
 _TINY_IMAGES = Size("tiny", (32,), (2, 4), (2, 4), 2)
 _TINY_BATCHES = Size("tiny", (32,), (8, 8), (8, 8), 8)  # for baselines that take several images at once
 _TINY_TEXT = Size("tiny", (), (4, 12), (4, 8), 2)
+_TINY_CLIPS = Size("tiny", (5, 32, 48), (2, 4), (1, 5), 2)
 _SHARDS = "--layout=webdataset"
 
 # On an H100 each side is timed for five to eight seconds. Ours takes longer for clips: the loop decodes two
@@ -53,6 +56,9 @@ _SHARDS = "--layout=webdataset"
 # fmt: off
 JOBS = {
     "vae": Job(LATENTS, "", "vae_latents", "sd-vae",
+        gpu=Size("real", (512,), (128, 2560), (64, 512)),
+        cpu=Size("real", (128,), (4, 20), (8, 16), 4), tiny=_TINY_BATCHES),
+    "vae-unfused": Job(LATENTS, "--no-fused", "vae_latents", "sd-vae",
         gpu=Size("real", (512,), (128, 2560), (64, 512)),
         cpu=Size("real", (128,), (4, 20), (8, 16), 4), tiny=_TINY_BATCHES),
     "vae-256": Job(LATENTS, "", "vae_latents", "sd-vae",
@@ -73,13 +79,16 @@ JOBS = {
     "attention": Job(ATTENTION, "", "sd_attention", "sd-2.1",
         gpu=Size("real", (512,), (16, 352), (2, 8)),
         cpu=Size("tiny", (256,), (2, 32), (2, 22)), tiny=Size("tiny", (64,), (2, 6), (2, 6), 2)),
-    "z-image": Job(TEXT, f"{_SHARDS} --pipeline", "pipeline_text", "z-image",
+    "z-image": Job(TEXT, f"{_SHARDS} --pipeline", "pipeline_text", "ZImage",
         gpu=Size("real", (), (128, 4096), (64, 384)),
         cpu=Size("small", (), (4, 128), (4, 24)), tiny=_TINY_TEXT),
-    "flux": Job(TEXT, f"{_SHARDS} --pipeline", "pipeline_text", "flux",
+    "flux": Job(TEXT, f"{_SHARDS} --pipeline", "pipeline_text", "Flux",
         gpu=Size("real", (), (64, 768), (64, 384)),
         cpu=Size("small", (), (4, 20), (4, 16)), tiny=_TINY_TEXT),
-    "flux2-klein": Job(TEXT, f"{_SHARDS} --pipeline", "pipeline_text", "flux2-klein",
+    "flux2": Job(TEXT, f"{_SHARDS} --pipeline", "pipeline_text", "Flux2",
+        gpu=Size("real", (), (128, 4096), (32, 320)),
+        cpu=Size("small", (), (4, 128), (4, 12)), tiny=Size("tiny", (), (4, 4), (4, 4), 2)),
+    "flux2-klein": Job(TEXT, f"{_SHARDS} --pipeline", "pipeline_text", "Flux2Klein",
         gpu=Size("real", (), (64, 640), (32, 320)),
         cpu=Size("small", (), (4, 12), (4, 12), 2), tiny=Size("tiny", (), (4, 4), (4, 4), 2)),
     "qwen-image": Job(LATENTS, "", "causal_latents", "qwen-vae",
@@ -87,8 +96,15 @@ JOBS = {
         cpu=Size("real", (128,), (4, 24), (4, 12), 4), tiny=_TINY_BATCHES),
     "wan": Job(LATENTS, _SHARDS, "causal_latents", "wan-vae",
         gpu=Size("real", (81, 480, 832), (4, 80), (1, 5)),
-        cpu=Size("real", (9, 64, 96), (1, 20), (1, 4), 1), tiny=Size("tiny", (5, 32, 48), (2, 4), (1, 5), 2)),
+        cpu=Size("real", (9, 64, 96), (1, 20), (1, 4), 1), tiny=_TINY_CLIPS),
+    "hunyuan": Job(LATENTS, _SHARDS, "causal_latents", "hunyuan-vae",
+        gpu=Size("real", (33, 480, 848), (2, 14), (1, 3)),
+        cpu=Size("real", (9, 64, 96), (1, 4), (1, 3), 1), tiny=_TINY_CLIPS),
+    "hunyuan-1.5": Job(LATENTS, _SHARDS, "causal_latents", "hunyuan1.5-vae",
+        gpu=Size("real", (33, 480, 848), (2, 14), (1, 3)),  # The baseline fits no longer clip.
+        cpu=Size("real", (9, 64, 96), (1, 4), (1, 3), 1), tiny=_TINY_CLIPS),
+    "vae-buckets": Job(LATENTS, f"{_SHARDS} --multi-scale", "", "sd-vae",  # from JPEGs of 2 megapixels
+        gpu=Size("real", (512,), (256, 2744), (0, 0)),
+        cpu=Size("real", (128,), (4, 20), (0, 0), 4), tiny=Size("tiny", (64,), (2, 6), (0, 0), 2)),
 }
 # fmt: on
-
-ORIGINALS = list(JOBS)[:7]  # the default: with start-up, all would take a GPU over ten minutes

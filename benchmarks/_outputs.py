@@ -7,8 +7,9 @@ from pathlib import Path
 
 import h5py
 import numpy as np
-import safetensors.torch
 import torch
+
+from datasets import _prompts
 
 from ._inputs import name
 from ._jobs import Job
@@ -30,7 +31,7 @@ def stored_bytes(output: Path) -> int:
 def read(job: Job, output: Path, indices: Iterable[int]) -> Features:
     """These items' tensors, joined along their first axis."""
     items = [_read_one(job, output, index) for index in indices]
-    return {key: torch.cat([item[key] for item in items]) for key in items[0]}
+    return {key: torch.cat([item[key] for item in items]) for key in items[0]} if items else {}
 
 
 def zero_padding(features: Features) -> Features:
@@ -60,10 +61,18 @@ def _read_one(job: Job, output: Path, index: int) -> Features:
             for key in ("codes", "labels")
         }
     if "--pipeline" in job.flags:
-        return safetensors.torch.load(_member(output, f"{name(index)}.prompt.safetensors"))
+        return _rows_that_are_read(
+            _prompts.load(_member(output, f"{name(index)}.prompt.safetensors")).tensors
+        )
     if "webdataset" in job.flags:
         return {"latent": torch.from_numpy(np.load(io.BytesIO(_member(output, f"{name(index)}.latent.npy"))))}
     return torch.load(output / f"{name(index)}{'' if job.script == TEXT else '.JPEG'}.pt", weights_only=True)
+
+
+def _rows_that_are_read(prompt: Features) -> Features:
+    """One caption's tensors, without the rows that its mask hides from the transformer."""
+    masks = [prompt[key] for key in ("prompt_attention_mask", "prompt_embeds_mask") if key in prompt]
+    return {"prompt_embeds": prompt["prompt_embeds"][masks[0].bool()]} if masks else prompt
 
 
 def _member(output: Path, member: str) -> bytes:

@@ -35,6 +35,7 @@ def run_python(
     arguments: Sequence[object],
     environment: Mapping[str, str] | None = None,
     watch: Callable[[psutil.Process], None] = lambda _: None,
+    checkout: Path = ROOT,
 ) -> Run:
     """Calls `watch` once a second until the program ends."""
     command = [sys.executable, *map(str, arguments)]
@@ -42,7 +43,7 @@ def run_python(
     os.sync()  # otherwise this program would wait for the previous one's writes
     with tempfile.TemporaryFile("w+") as log:
         launched = time.time()
-        with subprocess.Popen(command, cwd=ROOT, env=variables, stdout=log, stderr=log) as child:
+        with subprocess.Popen(command, cwd=checkout, env=variables, stdout=log, stderr=log) as child:
             while child.returncode is None:
                 watch(psutil.Process(child.pid))
                 with suppress(subprocess.TimeoutExpired):

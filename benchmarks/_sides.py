@@ -16,7 +16,7 @@ import torch
 
 from . import _inputs, _machine, _outputs
 from ._jobs import MODELS, Device, Job, Setting, Size
-from ._processes import Failed, run_python, tree_memory
+from ._processes import ROOT, Failed, run_python, tree_memory
 from ._scripts import TEXT, path_flags
 from .baselines.plan import Plan
 
@@ -44,20 +44,11 @@ class Bench:
         self._baselines: dict[Plan, Side] = {}  # both kinds of padding have one baseline
 
     def ours(self, job: Job, *, model_alone: bool) -> Side:
-        size = self._size(job)
-        count = sum(size.ours)
-        data = self._data(job, count, in_tars="--pipeline" in job.flags)
-        flags = [*path_flags(job.script, self._model(job), data, self._output), *job.flags.split()]
-        flags += [f"--device={self._device}", f"--limit={count}"]
-        flags += [f"--batch-size={size.batch_size}"] if size.batch_size else []
-        if len(size.shape) == 3:
-            flags += [f"--frames={size.shape[0]}", f"--size={size.shape[1]}x{size.shape[2]}"]
-        elif size.shape:
-            flags += [f"--image-size={size.shape[0]}"]
-        if job.baseline == "causal_latents" and self._device == "cuda":
-            flags += ["--dtype=bf16"]
-        order = {"script": job.script, "flags": flags, "warm_up": size.ours[0], "model_alone": model_alone}
-        return self._measure(job, "_timed_script", order, count)
+        return self._run_script(job, self._size(job).ours, model_alone, ROOT)
+
+    def in_checkout(self, job: Job, checkout: Path) -> Side:
+        """Another checkout's script, on the baseline's items."""
+        return self._run_script(job, self._size(job).baseline, False, checkout)
 
     def baseline(self, job: Job, *, compiled: bool = False) -> Side:
         plan = replace(self._plan(job), compiled=compiled)
@@ -73,6 +64,19 @@ class Bench:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
         import_module(f"benchmarks.baselines.{job.baseline}").extract(plan)
         return _like_ours(job, _outputs.read(job, self._output, self._compared(job)))
+
+    def _run_script(self, job: Job, items: tuple[int, int], model_alone: bool, checkout: Path) -> Side:
+        size, count = self._size(job), sum(items)
+        data = self._data(job, count, in_tars="--pipeline" in job.flags)
+        flags = [*path_flags(job.script, self._model(job), data, self._output), *job.flags.split()]
+        flags += [f"--device={self._device}", f"--limit={count}"]
+        flags += [f"--batch-size={size.batch_size}"] if size.batch_size else []
+        if len(size.shape) == 3:
+            flags += [f"--frames={size.shape[0]}", f"--size={size.shape[1]}x{size.shape[2]}"]
+        elif size.shape:
+            flags += [f"--image-size={size.shape[0]}"]
+        order = {"script": job.script, "flags": flags, "warm_up": items[0], "model_alone": model_alone}
+        return self._measure(job, "_timed_script", order, count, checkout)
 
     def _size(self, job: Job) -> Size:
         return getattr(job, self._setting)
@@ -101,7 +105,10 @@ class Bench:
             return _inputs.write_caption_list(self._folder / f"captions-{warm_up}.jsonl", count, warm_up)
         if len(size.shape) == 3:
             clip = partial(_inputs.clip, shape=size.shape)
-            return _inputs.write_folder(self._folder / "clips", ".mp4", count, clip)
+            # In shards, --limit counts no samples. So each number of them has a folder of its own.
+            return _inputs.write_folder(self._folder / f"clips-{size.shape[0]}-{count}", ".mp4", count, clip)
+        if "--multi-scale" in job.flags:
+            return _inputs.write_folder(self._folder / "photos", ".jpg", count, _inputs.large_photo)
         return _inputs.write_folder(self._folder / "images", ".JPEG", count, _inputs.photo)
 
     def _plan(self, job: Job) -> Plan:
@@ -117,7 +124,7 @@ class Bench:
             ten_crop="--ten-crop" in job.flags,
         )
 
-    def _measure(self, job: Job, module: str, order: dict, count: int) -> Side:
+    def _measure(self, job: Job, module: str, order: dict, count: int, checkout: Path = ROOT) -> Side:
         shutil.rmtree(self._output, ignore_errors=True)
         gc.collect()
         torch.cuda.empty_cache()  # this process has built models on the device
@@ -130,7 +137,7 @@ class Bench:
 
         # Empty at first, so that start-up includes compiling, as in a user's first run.
         caches = {name: str(self._folder / name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
-        run = run_python(["-m", f"benchmarks.{module}", json.dumps(order)], caches, watch)
+        run = run_python(["-m", f"benchmarks.{module}", json.dumps(order)], caches, watch, checkout)
         [figures] = run.measured
         if (started := figures["started"]) is None:
             raise Failed(f"The warm-up took all {count} items, so none was timed:\n{run.output}")

@@ -1,4 +1,4 @@
-"""The time that a photo costs a decode worker, with Pillow's resize and with torch's."""
+"""The time that a photo costs a decode worker, with Pillow's resize, with torch's, and at a reduced scale."""
 
 import multiprocessing
 import statistics
@@ -17,7 +17,7 @@ from PIL import Image
 from common import images, transforms
 from common._tasks import Task
 from common._workers import Workers
-from common.items import Item
+from common.items import Item, Sample
 from common.options import ImageOptions
 
 from . import _inputs
@@ -25,10 +25,11 @@ from ._machine import describe
 from ._tables import Table, figure
 
 _CASES = [((500, 375), 256), ((1600, 1200), 512), ((1601, 1201), 512), ((4000, 3000), 1024)]
+_SHAPES = {"square": lambda size: (size, size), "bucket": lambda size: (size * 7 // 8, size * 9 // 8)}
 _CROPS: dict[str, Callable[..., Image.Image]] = {
     "square": transforms.adm_crop,
     "bucket": lambda image, size, fast: transforms.bucket_crop(
-        image, (size * 7 // 8, size * 9 // 8), size, fast=fast
+        image, _SHAPES["bucket"](size), size, fast=fast
     ),
 }
 
@@ -44,15 +45,15 @@ def main(rounds: Annotated[int, typer.Option(min=1, help="Take the median of thi
     for (width, height), size in _CASES:
         data = _inputs.camera_photo((width, height))
         for crop in _CROPS:
-            exact, fast = (data, crop, size, False), (data, crop, size, True)
+            exact, fast, reduced = ((data, crop, size, way) for way in ("exact", "fast", "reduced"))
             fork = multiprocessing.get_context("fork")
             with Workers(_prepare, 1) as ours, ProcessPoolExecutor(1, fork) as plain:
                 turns = [
-                    (plain.submit(_prepare, exact).result(), ours.call(exact), ours.call(fast))
+                    (plain.submit(_prepare, exact).result(), *map(ours.call, (exact, fast, reduced)))
                     for _ in range(rounds)
                 ]
             times = [statistics.median(spent for spent, _ in side) for side in zip(*turns, strict=True)]
-            gaps = np.abs(turns[0][0][1].astype(int) - turns[0][2][1])
+            gaps, reduced_gaps = (np.abs(turns[0][0][1].astype(int) - turns[0][n][1]) for n in (2, 3))
             table.add(
                 {
                     "JPEG": f"{width} × {height}",
@@ -60,17 +61,25 @@ def main(rounds: Annotated[int, typer.Option(min=1, help="Take the median of thi
                     "a plain process": figure(times[0]),
                     "our worker": figure(times[1]),
                     "with the fast resize": figure(times[2]),
-                    "ratio": f"{times[0] / times[2]:.2f}×",
+                    "reduced too": figure(times[3]),
+                    "ratio": f"{times[0] / times[3]:.2f}×",
                     "values that differ": f"{(gaps > 0).mean():.2%}, by up to {gaps.max()}",
+                    "reduced, dB": f"{10 * np.log10(255**2 / np.mean(reduced_gaps**2.0)):.0f}",
                 }
             )
     print("\nTimes are milliseconds of CPU time.")
 
 
-def _prepare(job: tuple[bytes, str, int, bool]) -> tuple[float, np.ndarray]:
+def _prepare(job: tuple[bytes, str, int, str]) -> tuple[float, np.ndarray]:
     """The milliseconds that it took, and the pixels."""
-    data, crop, size, fast = job
-    prepare = images.Decoder(ImageOptions()).prepare(partial(_CROPS[crop], size=size, fast=fast))
+    data, crop, size, way = job
+    transform = partial(_CROPS[crop], size=size, fast=way != "exact")
+    shape_for = (lambda _ratio: _SHAPES[crop](size)) if way == "reduced" else None
+    decoder = images.Decoder(ImageOptions())
+
+    def prepare(_item: Item, data: bytes) -> Sample:
+        return decoder.sample(data, transform, shape_for=shape_for)
+
     started = time.process_time()
     sample = Task(Item(""), "", data=data).prepared(prepare)
     assert not isinstance(sample, str)

@@ -7,9 +7,10 @@ from typing import Annotated
 import torch
 import typer
 
-from ._jobs import JOBS, ORIGINALS, Device, Setting
+from ._jobs import JOBS, Device, Job, Setting
 from ._machine import Folder, disk_rate, workspace
 from ._outputs import Features, difference
+from ._processes import Failed
 from ._sides import Bench, Side
 from ._tables import Table, choose, figure, note, size
 
@@ -24,9 +25,10 @@ _LEGEND = """
 
 def main(
     jobs: Annotated[
-        list[str] | None, typer.Argument(help=f"all, or some of {', '.join(JOBS)}. Default: the first seven.")
+        list[str] | None, typer.Argument(help=f"Some of {', '.join(JOBS)}. Default: all.")
     ] = None,
     setting: Annotated[Setting | None, typer.Option(help="Default: gpu if there is one, else cpu.")] = None,
+    baseline: Annotated[bool, typer.Option(help="Without it, our outputs are compared with float32.")] = True,
     reference: Annotated[bool, typer.Option("--reference", help="Compare both sides with float32.")] = False,
     compiled: Annotated[
         bool, typer.Option("--compile", help="Also run the SD VAE's baseline under torch.compile.")
@@ -41,9 +43,11 @@ def main(
 ) -> None:
     """Time each script beside a baseline, on real architectures with random weights. Needs no network.
 
+    It exits with 1 if a job fails, gives up a fast path, or has outputs that rounding does not explain.
+
     python -m benchmarks.speed vae t5 --setting cpu
     """
-    names = list(JOBS) if jobs == ["all"] else choose(jobs or ORIGINALS, JOBS)
+    names = list(JOBS) if jobs == ["all"] else choose(jobs, JOBS)
     setting = setting or ("gpu" if torch.cuda.is_available() else "cpu")
     device = device or ("cuda" if setting == "gpu" else "cpu")
     on_gpu = device == "cuda"
@@ -54,34 +58,48 @@ def main(
         disk = disk_rate(work, _DISK_TEST_BYTES[setting])
         print(f"The disk takes {size(disk)}/s.", flush=True)
         bench = Bench(work, setting, device)
-        for name in names:
-            job = JOBS[name]
-            try:
-                ours = bench.ours(job, model_alone=on_gpu if model_alone is None else model_alone)
-                exact = bench.reference(job) if reference else None
-                table.add(_row(name, bench.baseline(job), ours, exact, disk, on_gpu))
-                remarks += [f"- {name}: {line}" for line in _notable(ours.printed, on_gpu)]
-                if compiled and job.baseline == "vae_latents":
-                    baseline = bench.baseline(job, compiled=True)
-                    table.add(_row(f"{name}, torch.compile", baseline, ours, exact, disk, on_gpu))
-            except Exception:  # the other jobs' figures are still worth having
-                note(f"{name} failed. {traceback.format_exc()}")
-                failed.append(name)
-        print("\n".join([_LEGEND, *remarks]))
+        try:
+            for name in names:
+                job = JOBS[name]
+                try:
+                    ours = bench.ours(job, model_alone=on_gpu if model_alone is None else model_alone)
+                    remarks += [f"- {name}: {line}" for line in _notable(ours.printed, on_gpu)]
+                    theirs = [bench.baseline(job)] if baseline and job.baseline else []
+                    agree = theirs and difference(ours.features, theirs[0].features) <= job.limit
+                    exact = bench.reference(job) if job.baseline and (reference or not agree) else None
+                    table.add(_row(name, [*theirs, ours], exact, disk, on_gpu))
+                    _require_right(job, ours, theirs, exact)
+                    if compiled and job.baseline == "vae_latents":
+                        sides = [bench.baseline(job, compiled=True), ours]
+                        table.add(_row(f"{name}, torch.compile", sides, exact, disk, on_gpu))
+                except Exception:  # the other jobs' figures are still worth having
+                    note(f"{name} FAILED. {traceback.format_exc()}")
+                    failed.append(name)
+        finally:  # also when a time limit interrupts it
+            print("\n".join([_LEGEND, *remarks]))
     if failed:
         note(f"Failed: {', '.join(failed)}.")
         raise typer.Exit(1)
 
 
-def _row(
-    name: str, baseline: Side, ours: Side, exact: Features | None, disk: float, on_gpu: bool
-) -> dict[str, str]:
-    sides = baseline, ours
+def _require_right(job: Job, ours: Side, baselines: list[Side], exact: Features | None) -> None:
+    """Some models round badly, so ours may be a few times as far from float32 as the baseline is."""
+    if "from here on" in ours.printed:
+        raise Failed(f"A fast path was given up:\n{ours.printed}")
+    if exact:
+        allowed = max([job.limit, *(3 * difference(side.features, exact) for side in baselines)])
+        if not (error := difference(ours.features, exact)) <= allowed:  # NaN fails too
+            raise Failed(f"Our outputs differ from float32 by {error:.1e}, and the limit is {allowed:.1e}.")
+
+
+def _row(name: str, sides: list[Side], exact: Features | None, disk: float, on_gpu: bool) -> dict[str, str]:
+    """`sides` are the baseline, if it was run, and ours."""
+    baseline, ours = sides[0] if len(sides) > 1 else None, sides[-1]
     row = {
         "job": name,
-        "baseline": figure(baseline.rate),
+        "baseline": figure(baseline.rate) if baseline else "",
         "ours": figure(ours.rate),
-        "ratio": f"{ours.rate / baseline.rate:.2f}×",
+        "ratio": f"{ours.rate / baseline.rate:.2f}×" if baseline else "",
     }
     if on_gpu:
         row["GPU busy"] = ", ".join("?" if s.gpu_busy is None else f"{s.gpu_busy:.0%}" for s in sides)
@@ -93,9 +111,8 @@ def _row(
     row["host memory"] = ", ".join(size(side.host_bytes) for side in sides)
     if on_gpu:
         row["device memory"] = ", ".join(size(side.device_bytes) for side in sides)
-    row["difference"] = f"{difference(ours.features, baseline.features):.1e}"
-    if exact:
-        row["error to float32"] = ", ".join(f"{difference(side.features, exact):.1e}" for side in sides)
+    row["difference"] = f"{difference(ours.features, baseline.features):.1e}" if baseline else ""
+    row["error to float32"] = ", ".join(f"{difference(side.features, exact):.1e}" for side in sides if exact)
     return row
 
 

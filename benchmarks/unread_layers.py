@@ -10,7 +10,7 @@ import torch
 import transformers
 import typer
 
-from common._pipelines.text_side import shortened
+from common._pipelines.language_model import shortened
 from common.pipelines import TextPipeline
 from examples import stand_in_pipelines
 

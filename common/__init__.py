@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         fast_attention,
         fast_causal,
         fast_conv,
+        fast_hunyuan,
         fast_t5,
         folders,
         formats,

@@ -21,7 +21,7 @@ from ._record.header import BEGUN_AGAIN_BY, FORMAT_VERSION, Header
 from ._record.journal import Entry
 from ._summary import estimate_space
 from ._tally import Failures, Tally
-from .errors import UsageError
+from .errors import UsageError, WrongOutputs
 from .items import Item
 
 if TYPE_CHECKING:
@@ -58,6 +58,8 @@ class Job:
         if stored and cache.claim.is_alone(dead_jobs) and self._is_unused(stored):
             (cache.record_folder / "record.json").unlink()
             stored = None
+        if stored is None or options.overwrite:
+            cache.recipe.require_room(self.model.compute(options.dtype or self.model.default_dtype()))
         wanted = self._header(stored)
         if cache.scripts.is_edited(wanted) and not (stored and self._edit_is_harmless(stored, wanted)):
             wanted = replace(wanted, settings=wanted.settings | {BEGUN_AGAIN_BY: cache.scripts.code})
@@ -129,7 +131,13 @@ class Job:
             path.unlink(missing_ok=True)
         if cache.store.index_promises(data.items.at(to_do)):  # a kill would leave it over old and new shards
             self._write_index(finished=False)
-        work_through(to_do, cache, self.model, self.tally, self.failures)
+        try:
+            work_through(to_do, cache, self.model, self.tally, self.failures)
+        except WrongOutputs:  # so that no later run skips them, and no trainer reads them
+            cache.commit([Entry(item.key) for item in data.items.at(to_do)])
+            for item in data.items.at(to_do):
+                cache.store.set_aside(item.key)
+            raise
 
     def close(self, *, finished: bool) -> None:
         """After all ranks have ended: list the failures, write the index, and report on other outputs."""

@@ -11,6 +11,7 @@ from tqdm import tqdm
 log = logging.getLogger("featcache")
 NAMES_SHOWN = 5  # of a longer list, in a message
 remarks: list[str] = []  # what was noticed along the way, kept for the closing summary
+late_faults: list[str] = []  # of fast paths whose earlier results were used; the loop stops at one
 
 
 class _AboveTheBar(logging.Handler):
@@ -28,6 +29,7 @@ def to_terminal(*, quiet: bool) -> Iterator[None]:
     log.setLevel(logging.ERROR if quiet else logging.INFO)
     log.propagate = False
     remarks.clear()
+    late_faults.clear()
     try:
         yield
     finally:

@@ -70,6 +70,11 @@ class Task:
         """The size of what is stored for the sample without being computed."""
         return sum(map(len, self.kept.values())) + sum(map(len, (self.reused or {}).values()))
 
+    @property
+    def bytes_in_memory(self) -> int:
+        """The size of the kept members, apart from those that stay in their file."""
+        return sum(len(data) for data in self.kept.values() if not isinstance(data, FilePart))
+
     def prepared(self, prepare: Callable[[Item, bytes], Sample]) -> Sample | str:
         """The sample, or the cause of its failure."""
         if self.item.problem:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,8 +20,11 @@ from .errors import UsageError
 if TYPE_CHECKING:
     import torch
 
+    from .devices import Compute
+
 # SD's configs are older than the key scaling_factor, and diffusers uses this value when it is missing.
 _SD_SCALE = 0.18215
+_MOST_BYTES_A_PIXEL = 8192  # that any family needs. Counting takes seconds, so a small input is not counted.
 
 
 @dataclass(frozen=True)
@@ -96,8 +99,9 @@ class Autoencoder:
         return {"scaling_factor": scale, "shift_factor": shift, "latent_patch": self._family.patch}
 
     def load(self, device: torch.device | str, dtype: torch.dtype) -> Any:
-        """The stock diffusers model, ready for inference."""
+        """The stock diffusers model, ready for inference. On the meta device it needs only the config."""
         import diffusers
+        import torch
 
         name, family = self._config["_class_name"], self._family
         needed = next((new for key, new in family.newer.items() if self._config.get(key)), family.since)
@@ -107,13 +111,52 @@ class Autoencoder:
                 f"{self.files.name} is not made for fp16, so its latents may be wrong. "
                 "Use --dtype fp32 or bf16, with --overwrite if the cache was begun in fp16."
             )
-        if self.files.path.is_dir():
+        if str(device) == "meta":
+            with torch.device("meta"), _libraries.loading(self.files.name, "diffusers", self._config):
+                model = getattr(diffusers, name).from_config(self._config).to(dtype).eval()
+        elif self.files.path.is_dir():
             model = models.load(getattr(diffusers, name), self.files, device, dtype)
         else:
             model = single_file.load(getattr(diffusers, name), self._config, self.files, device, dtype)
         for attribute, value in family.tiling.items():
             setattr(model, attribute, value)
         return model
+
+    def peak_bytes(self, shape: tuple[int, ...], compute: Compute) -> int:
+        """The memory for the weights and one input of ([frames,] height, width), counted from the config."""
+        import torch
+
+        from ._capacity import peak_bytes
+
+        compute = replace(compute, device=torch.device("meta"))
+        log.disabled = True  # The real model will say it all again.
+        try:
+            model = compute.accelerate_vae(self.load(compute.device, compute.dtype))
+        finally:
+            log.disabled = False
+
+        def encode() -> None:
+            frames = torch.empty((1, math.prod(shape[:-1]), shape[-1], 3), dtype=torch.uint8, device="meta")
+            posterior(model, compute.pixels(frames).unflatten(2, shape[:-1]))
+
+        return sum(weight.nbytes for weight in model.parameters()) + peak_bytes(encode)
+
+    def require_room(self, shape: tuple[int, ...], compute: Compute) -> None:
+        """Refuse an input of ([frames,] height, width) that cannot fit the device even alone."""
+        if math.prod(shape) * _MOST_BYTES_A_PIXEL < compute.memory:
+            return
+        if (needed := self.peak_bytes(shape, compute)) > compute.memory:
+            ways = [
+                "a smaller size",
+                *["fewer --frames"] * (len(shape) == 3),
+                *["no --no-fast"] * (not compute.fast),
+            ]
+            ways += ["--dtype bf16"] * (compute.dtype.itemsize > 2)
+            raise UsageError(
+                f"{self.files.name} needs at least {needed / 2**30:.3g} GiB for one input of "
+                f"{'×'.join(map(str, shape))}, and {compute.device} has {compute.memory / 2**30:.3g} GiB. "
+                f"Try {', '.join(ways)}, or a device with more memory."
+            )
 
     @property
     def _family(self) -> _Family:
@@ -161,11 +204,13 @@ def posterior(model: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
 
     `pixels` has the model's device and type. Nothing here waits for the device.
     """
+    from ._capacity import refusing_wrong_cudnn
+
     family = _family_of(model)
     is_image = family.takes_clips and pixels.ndim == 4
-    encoded = (
-        family.encode(model, pixels.unsqueeze(2)).squeeze(2) if is_image else family.encode(model, pixels)
-    )
+    with refusing_wrong_cudnn(pixels):
+        encoded = family.encode(model, pixels.unsqueeze(2) if is_image else pixels)
+    encoded = encoded.squeeze(2) if is_image else encoded
     if family.deterministic:
         return encoded, None
     mean, logvar = encoded.chunk(2, dim=1)

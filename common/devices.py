@@ -10,6 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ._messages import log
+from .errors import RunError, cause_of
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -22,6 +23,7 @@ class Compute:
     dtype: torch.dtype
     fast: bool
     run_dtype: torch.dtype  # differs from `dtype` while a batch that overflowed is redone in float32
+    fused: bool = True  # whether a fast path may use the fused convolutions
 
     @property
     def memory(self) -> int:
@@ -35,11 +37,13 @@ class Compute:
         if not self.fast:
             log.info("Encoder: the stock forward pass, as --no-fast asks.")
             return encoder
-        from . import fast_causal, fast_conv  # Late, as not every script needs diffusers and Triton.
+        from . import fast_causal, fast_conv, fast_hunyuan  # Late, as they import diffusers and Triton.
 
         if fast_causal.is_causal(encoder):
             return fast_causal.accelerate_encoder(encoder)
-        return fast_conv.accelerate_encoder(encoder)
+        if fast_hunyuan.is_hunyuan(encoder):
+            return fast_hunyuan.accelerate_encoder(encoder)
+        return fast_conv.accelerate_encoder(encoder, fused=self.fused)
 
     def accelerate_vae(self, vae: _Model) -> _Model:
         """Apply `accelerate` to the encoder of any diffusers autoencoder. Call the result as before."""
@@ -54,6 +58,26 @@ class Compute:
     def pixels(self, images: torch.Tensor) -> torch.Tensor:
         """Convert uint8 (B, H, W, 3) to (B, 3, H, W) in [-1, 1], on `device` and in `dtype`."""
         return (self.upload(images).permute(0, 3, 1, 2).float() / 127.5 - 1).to(self.dtype).contiguous()
+
+
+def upload_together(tensors: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    """Upload the tensors as int64 in one copy, which on CUDA does not wait for the device."""
+    flat = torch.cat([tensor.flatten().long() for tensor in tensors])
+    flat = flat.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else flat.to(device)
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def stop_if_crashed(device: torch.device, what_happened: str, way_out: str) -> None:
+    """After an error such as an illegal memory access, every later CUDA call of the process fails too."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        cause = cause_of(error).partition(" Search for ")[0].partition(" CUDA kernel errors ")[0]
+        raise RunError(
+            f"{what_happened} ({cause}). Run again with {way_out}: finished items are kept."
+        ) from None
 
 
 def attention_for_any_shape() -> AbstractContextManager[object]:

@@ -9,6 +9,10 @@ class RunError(Exception):
     """The run cannot go on, as with a full disk or a dead worker. Exit status 1."""
 
 
+class WrongOutputs(RunError):
+    """What this run has already written cannot be trusted."""
+
+
 class BadItem(Exception):
     """One input cannot be processed. It is reported with this cause, and the rest go on."""
 

@@ -7,7 +7,8 @@ from functools import wraps
 import torch
 from torch import Tensor
 
-from ._kernels.self_check import SelfCheck, log_path, why_no_triton
+from ._kernels.coverage import log_path, why_no_triton
+from ._kernels.self_check import SelfCheck
 
 with suppress(ImportError):  # Triton is optional.
     from ._kernels import attention as kernels
@@ -49,6 +50,8 @@ def accelerate_maps(plain: _Maps) -> _Maps:
             stock=lambda _: plain(query, key, scale, thr)[None],
             items=1,
             mode=(query.dtype, query.shape[1:]),  # Each shape has kernels of its own.
+            device=query.device,
+            compared=lambda maps: [maps.flatten(1)],  # One entry at the threshold can change a whole row.
         )[0]
 
     return fast

@@ -14,14 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._kernels.self_check import (
-    SelfCheck,
-    log_path,
-    needs_stock,
-    number_types,
-    why_no_triton,
-    why_not_covered,
-)
+from ._kernels.coverage import log_path, needs_stock, number_types, why_no_triton, why_not_covered
+from ._kernels.self_check import Items, SelfCheck
 
 with suppress(ImportError):  # Triton is optional.
     from ._kernels import layers as kernels
@@ -67,6 +61,10 @@ class _Encoded(NamedTuple):
     cache: list[Tensor | None] | None
     position: int  # in the cache
 
+    def tensors(self) -> list[Tensor]:
+        """The cache is compared too: the next call's stock pass reads it, and so repeats any fault in it."""
+        return [_channels_last(each) for each in (self.features, *(self.cache or ())) if each is not None]
+
 
 class _FastEncoder(nn.Module):
     """The same layers under the same names, so that `state_dict` and `save_pretrained` see no change."""
@@ -87,7 +85,7 @@ class _FastEncoder(nn.Module):
         if needs_stock(self, x, self._device_type) or not (is_first_frame or self._triton):
             return self._stock(self, x, feat_cache, feat_idx)
 
-        def stock(clips: slice) -> _Encoded:
+        def stock(clips: Items) -> _Encoded:
             cache = feat_cache and [frames if frames is None else frames[clips] for frames in feat_cache]
             position = feat_idx.copy()
             return _Encoded(self._stock(self, x[clips].contiguous(), cache, position), cache, position[0])
@@ -97,7 +95,8 @@ class _FastEncoder(nn.Module):
             stock=stock,
             items=len(x),
             mode=(number_types(self, x), is_first_frame, 0 if past is None else past.shape[2]),
-            compared=lambda encoded: encoded.features,
+            device=x.device,
+            compared=_Encoded.tensors,
         )
         if feat_cache and encoded.cache:
             feat_cache[:], feat_idx[0] = encoded.cache, encoded.position

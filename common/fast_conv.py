@@ -9,7 +9,9 @@ the convolutions. In `_encode_fused`, for fp16 on sm_90, Triton convolutions com
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,21 +24,15 @@ from diffusers.models.unets.unet_2d_blocks import AttnDownEncoderBlock2D, DownEn
 from torch import Tensor, nn
 
 from . import _libraries
-from ._kernels.self_check import (
-    SelfCheck,
-    log_path,
-    needs_stock,
-    number_types,
-    why_no_triton,
-    why_not_covered,
-)
+from ._kernels.coverage import log_path, needs_stock, number_types, why_no_triton, why_not_covered
+from ._kernels.self_check import Items, SelfCheck
 
-fused: Any = None
+fused_conv: Any = None
 with suppress(ImportError):  # Triton is optional.
     from ._kernels import layers as kernels
 
     if not _libraries.is_older("triton", "3.6"):  # Before it, the kernels' matrix products do not overlap.
-        from ._kernels import fused_conv as fused
+        from ._kernels import fused_conv
 
 __all__ = ["accelerate_encoder"]
 
@@ -46,28 +42,30 @@ _CONVOLUTIONS = [((1, 1), (1, 1), (0, 0)), ((3, 3), (1, 1), (1, 1)), ((3, 3), (2
 _CONTAINERS = (Encoder, DownEncoderBlock2D, AttnDownEncoderBlock2D, UNetMidBlock2D, nn.ModuleList)
 
 
-def accelerate_encoder(encoder: nn.Module) -> nn.Module:
+def accelerate_encoder(encoder: nn.Module, *, fused: bool = True) -> nn.Module:
     """Return a faster encoder that shares this one's weights, or this one if nothing is faster.
 
     Call it once the model is on its device and in its type. Calls that need gradients take the stock path.
+    Without `fused`, cuDNN computes all the convolutions.
     """
     if isinstance(encoder, _FastEncoder):
         return encoder
     # A CPU gets no channels-last path, as PyTorch's GroupNorm loses precision in that layout there.
     reason = why_not_covered(encoder, _is_covered) or why_no_triton(next(encoder.parameters()).device)
-    fuses = not reason and _can_fuse(encoder)
+    fuses = fused and not reason and _can_fuse(encoder)
     log_path(_NAME, reason, "fused convolutions" if fuses else "channels-last, with Triton kernels")
-    return encoder if reason else _FastEncoder(encoder)
+    return encoder if reason else _FastEncoder(encoder, fused=fused)
 
 
 class _FastEncoder(Encoder):
     """The same layers under the same names, so that `state_dict` and `save_pretrained` see no change."""
 
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoder, *, fused: bool) -> None:
         self.__dict__.update(vars(encoder))
+        self._may_fuse = fused
         self._check = SelfCheck(_NAME, triton=True)
         self._fused_check = SelfCheck(
-            _NAME, triton=True, path="the fused path", instead="cuDNN's convolutions"
+            _NAME, triton=True, path="the fused path", instead="cuDNN's convolutions", flag="--no-fused"
         )
         self._downscale = 2 ** sum(isinstance(layer, Downsample2D) for layer in _layers(encoder))
         self._device_type = encoder.conv_in.weight.device.type
@@ -80,18 +78,22 @@ class _FastEncoder(Encoder):
         # The power of two in each side decides which layers get an odd side or a partial tile.
         mode = (types, *(math.gcd(side, _TILE_SPAN) for side in sides))
 
-        def stock(items: slice) -> Tensor:
+        def stock(items: Items) -> Tensor:
             return forward(sample[items].contiguous())
 
-        def unfused() -> Tensor:
-            return self._check.run(lambda: _encode(self, sample), stock, len(sample), mode)
+        def run(check: SelfCheck, encode: Callable[[Encoder, Tensor], Tensor], **more: Any) -> Tensor:
+            fast = partial(encode, self, sample)
+            return check.run(fast, stock, len(sample), mode, sample.device, compared=_channels_last, **more)
 
-        even = not any(side % self._downscale for side in sides)
-        if even and sample.shape[1] == 3 and set(types) == {torch.float16} and _can_fuse(self):
-            return self._fused_check.run(
-                lambda: _encode_fused(self, sample), stock, len(sample), mode, fallback=unfused
-            )
+        unfused = partial(run, self._check, _encode)
+        suits = sample.shape[1] == 3 and not any(side % self._downscale for side in sides)
+        if self._may_fuse and suits and set(types) == {torch.float16} and _can_fuse(self):
+            return run(self._fused_check, _encode_fused, fallback=unfused)
         return unfused()
+
+
+def _channels_last(latents: Tensor) -> list[Tensor]:
+    return [latents.movedim(1, -1)]
 
 
 def _can_fuse(encoder: Any) -> bool:
@@ -99,11 +101,11 @@ def _can_fuse(encoder: Any) -> bool:
     weight = encoder.conv_in.weight
     widths = {layer.out_channels for layer in _layers(encoder) if isinstance(layer, ResnetBlock2D)}
     return (
-        fused is not None
+        fused_conv is not None
         and weight.dtype == torch.float16
         and encoder.conv_in.in_channels == 3
-        and widths | {encoder.conv_in.out_channels} <= set(fused.CHANNELS)
-        and fused.runs_on(weight.device)
+        and widths | {encoder.conv_in.out_channels} <= set(fused_conv.CHANNELS)
+        and fused_conv.runs_on(weight.device)
     )
 
 
@@ -149,14 +151,14 @@ def _encode(encoder: Encoder, images: Tensor) -> Tensor:
 
 def _encode_fused(encoder: Encoder, images: Tensor) -> Tensor:
     """`Encoder.forward`, for sides that stay even wherever they are halved. Nothing is rotated."""
-    x = fused.stem(images, encoder.conv_in)
+    x = fused_conv.stem(images, encoder.conv_in)
     for layer in _layers(encoder):
         if isinstance(layer, ResnetBlock2D):
             x = _fused_resnet(x, layer)
         elif isinstance(layer, Attention):
             x = _attention(x, layer)
         else:
-            x = fused.convolve(x.values, layer.conv)
+            x = fused_conv.convolve(x.values, layer.conv)
     activated = kernels.normalise(x, encoder.conv_norm_out, in_place=True)
     return encoder.conv_out(activated.permute(0, 3, 1, 2)).contiguous()
 
@@ -206,11 +208,11 @@ def _resnet(x: kernels.Measured, block: ResnetBlock2D) -> kernels.Measured:
 
 
 def _fused_resnet(x: kernels.Measured, block: ResnetBlock2D) -> kernels.Measured:
-    hidden = fused.normalise_and_convolve(x, block.norm1, block.conv1)
+    hidden = fused_conv.normalise_and_convolve(x, block.norm1, block.conv1)
     residual, shortcut = x.values, block.conv_shortcut
     if shortcut is not None:
         residual = F.linear(residual, shortcut.weight.flatten(1), shortcut.bias)
-    return fused.normalise_and_convolve(hidden, block.norm2, block.conv2, residual, keep=False)
+    return fused_conv.normalise_and_convolve(hidden, block.norm2, block.conv2, residual, keep=False)
 
 
 def _attention(x: kernels.Measured, layer: Attention) -> kernels.Measured:

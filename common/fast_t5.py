@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._kernels.self_check import SelfCheck, log_path, why_not_covered
-from .devices import attention_for_any_shape
+from ._kernels.coverage import log_path, why_not_covered
+from ._kernels.self_check import SelfCheck
+from .devices import attention_for_any_shape, upload_together
 
 __all__ = ["FastT5"]
 
@@ -59,10 +60,11 @@ class FastT5:
                 items=len(ids),
                 # The longest captions come first, and have no padding.
                 mode=(encode_padding, bool(mask.all())),
+                device=device,
             )
 
     def _stock(self, ids: Tensor, mask: Tensor, encode_padding: bool) -> Tensor:
-        ids, mask = _upload([ids, mask], self._model.device)
+        ids, mask = upload_together([ids, mask], self._model.device)
         out = self._model(input_ids=ids, attention_mask=mask).last_hidden_state
         return out if encode_padding else out.masked_fill(mask[..., None] == 0, 0)
 
@@ -166,15 +168,7 @@ def _pack(ids: Tensor, lengths: Tensor, rows: Tensor, device: torch.device) -> _
         output,
         position < lengths,
     ]
-    return _Packing(int(lengths.sum()), *_upload(plan, device))
-
-
-def _upload(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
-    """Upload the tensors as int64 in one copy, which on CUDA does not wait for the device."""
-    flat = torch.cat([tensor.flatten().long() for tensor in tensors])
-    flat = flat.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else flat.to(device)
-    parts = flat.split([tensor.numel() for tensor in tensors])
-    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+    return _Packing(int(lengths.sum()), *upload_together(plan, device))
 
 
 def _encode(encoder: Any, packing: _Packing) -> Tensor:

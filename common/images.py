@@ -1,6 +1,7 @@
 """Decodes image files to RGB pixels, whatever their mode, orientation or file extension."""
 
 import io
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from .options import ImageOptions
 MAX_PIXELS = _decoding.MAX_PIXELS
 MAX_ASPECT_RATIO = 100
 CROP = "_featcache_crop"  # a cropped image's attribute: the pixels that were cut at top, left and right
+REDUCED = "_featcache_reduced"  # a JPEG's attribute: its full width and height, and the factor that it lost
 
 _PNG_TAIL_BYTES = 1 << 17  # a PNG may have its metadata after the pixels
 _PROFILE_MODES = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}
@@ -31,6 +33,13 @@ _SIDES_SWAPPED = (
     "(--clean-list FILE fixes them; then run with that list)"
 )
 _EXIF_IGNORED = "Warning: EXIF orientation ignored (--exif apply turns them upright)"
+
+ShapeFor = Callable[[float], tuple[int, int]]  # from an image's height / width to its crop's height and width
+
+
+def full_size(image: Image.Image) -> tuple[int, int]:
+    """The width and height that an image has in its file, even if it was decoded at a reduced scale."""
+    return getattr(image, REDUCED, image.size)[:2]
 
 
 @dataclass(frozen=True)
@@ -55,14 +64,22 @@ class Decoder:
         return lambda item, data: self.sample(data, transform)
 
     def sample(
-        self, data: bytes, transform: Callable[[Image.Image], Image.Image], *, listed_ratio: float = 0.0
+        self,
+        data: bytes,
+        transform: Callable[[Image.Image], Image.Image],
+        *,
+        listed_ratio: float = 0.0,
+        shape_for: ShapeFor | None = None,
     ) -> Sample:
-        """A sample whose "pixels" are uint8 (H, W, 3). `listed_ratio` is its height / width in a list."""
+        """A sample whose "pixels" are uint8 (H, W, 3). `listed_ratio` is its height / width in a list.
+
+        With `shape_for`, a JPEG is decoded at a half, a quarter or an eighth, if it still covers that shape.
+        """
         sample = Sample({})
-        image = self._decode(data, sample)
+        image = self._decode(data, sample, shape_for)
         if listed_ratio and (listed_ratio - 1) * (image.height - image.width) < 0:
             sample.notes.append(_SIDES_SWAPPED)
-        sample.metadata["original_size"] = image.height, image.width
+        sample.metadata["original_size"] = full_size(image)[::-1]
         sample.arrays["pixels"] = np.asarray(cropped := transform(image))
         if cut := getattr(cropped, CROP, None):  # any later step of one's own makes an image without it
             sample.metadata["crop_top_left"] = list(cut[:2])
@@ -84,7 +101,7 @@ class Decoder:
         """The image before any transform."""
         return self._decode(data, Sample({})).convert("RGB")
 
-    def _decode(self, data: bytes, sample: Sample) -> Image.Image:
+    def _decode(self, data: bytes, sample: Sample, shape_for: ShapeFor | None = None) -> Image.Image:
         if not data:
             raise BadItem("the file is empty")
         with _as_bad_item():
@@ -93,6 +110,7 @@ class Decoder:
             is_16_bit = _has_16_bits(stored)
             if stored.format != "MPO" and getattr(stored, "is_animated", False):  # an MPO is a photo
                 sample.notes.append("Animations, of which only the first frame is encoded")
+            reduced = shape_for and stored.format in ("JPEG", "MPO") and self._reduce(stored, shape_for)
             stored.load()
             if self.options.raw_pixels:
                 return stored
@@ -106,7 +124,22 @@ class Decoder:
         if alpha is not None:
             sample.notes.append("Transparency laid over white")
             sample.unlike_original = True
-        return self._oriented(_decoding.over_white(image, alpha), _decoding.orientation_of(stored), sample)
+        image = self._oriented(_decoding.over_white(image, alpha), _decoding.orientation_of(stored), sample)
+        if reduced:
+            setattr(image, REDUCED, reduced)
+        return image
+
+    def _reduce(self, jpeg: Image.Image, shape_for: ShapeFor) -> tuple[int, int, int] | None:
+        """Choose the scale at which libjpeg decodes. Gives the value of REDUCED, or None for full size."""
+        orientation = _decoding.orientation_of(jpeg) if self.settings["exif"] == "apply" else 1
+        width, height = jpeg.size[::-1] if orientation > 4 else jpeg.size
+        rows, columns = shape_for(height / width)
+        factor = next((each for each in (8, 4, 2) if height >= each * rows and width >= each * columns), 1)
+        if orientation != 1:  # A partial pixel at the right or the bottom would be turned to another side.
+            factor = math.gcd(factor, width, height)
+        if factor == 1 or not jpeg.draft(None, (jpeg.width // factor, jpeg.height // factor)):
+            return None
+        return width, height, factor
 
     def _with_profile(self, image: Image.Image, profile: bytes, sample: Sample) -> Image.Image:
         try:

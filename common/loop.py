@@ -6,6 +6,7 @@ Rank 0 leads: it opens the cache before the others start, shows the progress of 
 """
 
 import errno
+import json
 import logging
 import sys
 import time
@@ -89,7 +90,7 @@ def _lead(job: Job, team: Team) -> int:
     except UsageError:
         _dismiss(team, 2)
         raise
-    seen = {"listing": job.cache.data.items.signature, "code": job.cache.scripts.code}
+    seen = {"listing": job.cache.data.items.signature, "code": _code_of(job)}
     team.post("order", {"header": asdict(job.cache.header), **seen})
     try:
         with progress(total, team.ranks.count, job.cache.store.unit):
@@ -120,9 +121,10 @@ def _follow(job: Job, team: Team) -> int:
                 f"Rank {team.ranks.rank} lists other items than rank 0. The inputs are changing, or differ "
                 "between nodes. Run again once every rank sees the same."
             )
-        if order["code"] != job.cache.scripts.code:
+        if order["code"] != _code_of(job):
             raise RunError(
-                f"Rank {team.ranks.rank} has another script or common/ than rank 0. Give all the same."
+                f"Rank {team.ranks.rank} has another script or common/ than rank 0, or other settings. "
+                "Give all the same."
             )
         job.cache.claim.join()
         job.cache.attach(Header(**order["header"]))
@@ -143,6 +145,11 @@ def _follow(job: Job, team: Team) -> int:
     if status == 2:
         time.sleep(3)  # rank 0 has not yet printed why
     return status
+
+
+def _code_of(job: Job) -> str:
+    """With the settings, as each rank may take some of them from the record."""
+    return f"{job.cache.scripts.code} {json.dumps(job.cache.recipe.settings, sort_keys=True)}"
 
 
 def _dismiss(team: Team, status: int) -> None:

@@ -30,6 +30,9 @@ class Options:
         _flag("Compute", "Compute type. Default: the cache's, else the script's; fp32 on a CPU."),
     ] = None
     no_fast: Annotated[bool, _flag("Compute", "Use the stock forward pass.", "--no-fast")] = False
+    no_fused: Annotated[
+        bool, _flag("Compute", "Keep the fast paths, but not their fused convolutions.", "--no-fused")
+    ] = False
     revision: Annotated[str | None, _flag("Compute", "Branch, tag or commit of a hub model.")] = None
 
     limit: Annotated[int | None, _flag("Job", "Only the first N items, for a trial.", min=1)] = None

@@ -19,7 +19,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from . import _libraries
-from ._kernels.self_check import InFloat32, SelfCheck, WrongResult, relative_errors
+from ._kernels.self_check import InFloat32, SelfCheck, WrongResult, errors
 from ._messages import log
 from ._pipelines.call import LENGTH, Unsupported, read_call
 from ._pipelines.replay import LENGTH_STEP, Replay, with_fast_t5
@@ -47,28 +47,31 @@ _TRUNCATED = "Captions truncated"
 #   "zeros"    they are zeros, or masked, up to the maximum length
 #   "longest"  the same, up to the batch's longest caption
 #   "list"     there are none: a batch is a list
-# For the last three, the padding is not computed, which saves time.
-_PADDING: dict[str, Literal["zeros", "longest", "list"] | None] = {
+#   "left"     they come first, and are equal: the last of them is computed and stored
+# For the last four, the padding is not computed, which saves time.
+_PADDING: dict[str, Literal["zeros", "longest", "list", "left"] | None] = {
     "CogVideoXPipeline": None,
     "Flux2KleinPipeline": None,
-    "Flux2Pipeline": None,
+    "Flux2Pipeline": "left",
     "FluxPipeline": None,
-    "HunyuanImagePipeline": None,  # they are masked, but older caches hold them
+    "HunyuanImagePipeline": "zeros",
     "HunyuanVideo15Pipeline": "zeros",
     "HunyuanVideoPipeline": "zeros",
-    "LTXPipeline": None,
+    "LTXPipeline": "zeros",
     "Lumina2Pipeline": "zeros",
-    "PixArtAlphaPipeline": None,
-    "PixArtSigmaPipeline": None,
+    "PixArtAlphaPipeline": "zeros",
+    "PixArtSigmaPipeline": "zeros",
     "QwenImage21Pipeline": "longest",
     "QwenImagePipeline": "longest",
-    "SanaPipeline": None,
+    "SanaPipeline": "zeros",
     "StableDiffusion3Pipeline": None,
     "StableDiffusionPipeline": None,
     "StableDiffusionXLPipeline": None,
     "WanPipeline": "zeros",
     "ZImagePipeline": "list",
 }
+# A cache of these holds all its padding rows, unless it has the setting `trimmed_padding`.
+_TRIMMED_BY_SETTING = ("Flux2", "HunyuanImage", "LTX", "PixArtAlpha", "PixArtSigma", "Sana")
 # Unsupported pipelines that reading `__call__` would not detect, by the start of their name.
 _REFUSED = {
     "Cosmos": "it cannot be built without its guardrail models",
@@ -78,6 +81,8 @@ _REFUSED = {
 }
 _TESTED_WITH = "0.43"
 _TOLERANCE = 2e-3  # float32's rounding error, after a deep network
+_MOST_ROUNDING = 0.5  # in 16 bits. Another caption's rows differ by more.
+_SAME_ROW = 0.05  # by which rounding may part two rows that have the same input
 _TEST_CAPTION = "A Photo of <b>two</b> cats &amp; a dog,  at 3 o'clock."
 _QUOTING_CAPTION = 'A sign that says "open"'  # the newer Hunyuan models give quoted text to a second encoder
 
@@ -85,12 +90,18 @@ _QUOTING_CAPTION = 'A sign that says "open"'  # the newer Hunyuan models give qu
 class TextPipeline:
     """A recipe's parts for the pipeline in `source`, a folder or hub id. Only its text side is fetched.
 
-    `models`, `settings`, `prepare`, `load` and `preview` go in the recipe, `members` and `save` in TarShards.
-    With `lazy`, the weights are fetched only if they are used.
+    `members` and `save` go in TarShards, and the other methods, `models` and `settings` in the recipe.
+    With `lazy`, the weights are fetched only if they are used. `trimmed_padding` is the setting of that name.
     """
 
     def __init__(
-        self, source: str, *, revision: str | None = None, max_length: int | None = None, lazy: bool = False
+        self,
+        source: str,
+        *,
+        revision: str | None = None,
+        max_length: int | None = None,
+        lazy: bool = False,
+        trimmed_padding: bool = True,
     ) -> None:
         index = pipeline_index(source, revision)
         if "_class_name" not in index:
@@ -100,7 +111,10 @@ class TextPipeline:
             )
         self._side = TextSide(source, index, revision)
         self.name = self._side.name
-        self._padding = _PADDING.get(self.name)
+        has_setting = self.name.removesuffix("Pipeline") in _TRIMMED_BY_SETTING
+        self._stores_all = has_setting and not trimmed_padding
+        padding = _PADDING.get(self.name)
+        self._padding = None if self._stores_all and padding == "zeros" else padding  # "left" loses no value
         warnings.filterwarnings("ignore", message="The input .*looks more like")  # for captions that are URLs
         try:
             self._inspect(max_length)
@@ -111,6 +125,7 @@ class TextPipeline:
                 f"--pipeline does not support {self.name} in diffusers {_libraries.installed('diffusers')}: "
                 f"{reason}.{advice if is_outdated else ''}"
             ) from reason
+        self.settings |= {"trimmed_padding": True} if has_setting and trimmed_padding else {}
         self._side.fetch_weights(lazy=lazy)
         self.models = self._side.tokenizers | self._side.encoders
 
@@ -152,8 +167,9 @@ class TextPipeline:
         self._skips_norm = traces[0].skips_norm
         rows = len(traces[0].results["prompt_embeds"][0]) if self._padding == "zeros" else traces[0].limit
         self.max_length: int = self._call.arguments.get(LENGTH) or rows or MOST_TOKENS
+        typical = self.max_length if self._stores_all else min(64, self.max_length)
         self.feature_values = sum(  # of a typical caption
-            tensor[0].numel() * min(64, self.max_length) if self._is_trimmed(name) else tensor.numel()
+            tensor[0].numel() * typical if self._is_trimmed(name) else tensor.numel()
             for name, tensor in features[0].items()
         )
         # Templates, cleaning and the choice of layers are in the library's code, but a trace shows them.
@@ -184,11 +200,14 @@ class TextPipeline:
     def prepare(self, item: Item, _data: bytes) -> Sample:
         trace = self._tracer([item.text], Trace(narrow=True, labelled=True))
         replay = self._replays[len(trace.calls)] if self._replays else None
-        arrays = replay.arrays(trace, self._stored(trace.results)) if replay else {}
+        mask = trace.calls[0].mask if self._padding == "left" else None
+        skipped = 0 if mask is None else max(0, int(mask.argmax()) - 1)
+        arrays = replay.arrays(trace, self._stored(trace.results), skipped) if replay else {}
         truncated, width = trace.truncated, max(len(call.ids) for call in trace.calls)
         tokens = min(trace.tokens, trace.limit) - (trace.limit - self.max_length)
-        if self._padding:
-            tokens, width = int(arrays["prompt_embeds rows"]), len(arrays["prompt_embeds"])
+        width = len(arrays["prompt_embeds"]) if self._padding else width
+        if self._padding not in (None, "left"):
+            tokens = int(arrays["prompt_embeds rows"])
             # Qwen-Image truncates after encoding.
             if tokens == self._call.arguments.get(LENGTH) and not truncated:
                 longer = self._tracer([item.text], Trace(narrow=True), **{LENGTH: tokens + 1})
@@ -204,6 +223,9 @@ class TextPipeline:
         }
         notes = {_TRUNCATED: truncated, _UNKNOWN_TOKENS: trace.unknown, OTHER_TOKENS: trace.other_tokens}
         return Sample(arrays, [note for note, applies in notes.items() if applies])
+
+    def require_room(self, compute: Compute) -> None:
+        self._side.parts_on_host(compute, self._layers if compute.fast else {})
 
     def load(self, compute: Compute) -> Encode:
         encoders = self._side.load_encoders(compute, self._layers if compute.fast else {})
@@ -223,63 +245,77 @@ class TextPipeline:
             fast = partial(self._one_at_a_time, self._side.build(tokenizers | encoders), compute)
         check = SelfCheck(self.name, instead="one caption at a time")
 
-        def checked(batch: Tensors) -> Tensors:
-            mode = len(batch["mask"]) > 1, bool(batch["mask"].all()), _calls_in(batch)
-            if mode not in check.passed:
-                self._compare(fast, stock, batch)
-                check.passed.add(mode)
-            return fast(batch)
-
         def encode(batch: Tensors) -> Tensors:
             with attention_for_any_shape():
-                return check.with_fallback(partial(checked, batch), partial(stock, batch))
+                return check.run_comparing(
+                    fast=partial(fast, batch),
+                    compare=partial(self._compare, fast, stock, batch),
+                    fallback=partial(stock, batch),
+                    items=len(batch["mask"]),
+                    mode=(len(batch["mask"]) > 1, bool(batch["mask"].all()), _calls_in(batch)),
+                    device=compute.device,
+                    compared=lambda features: list(features.values()),
+                )
 
         return encode
 
     def _replayed(self, encoders: dict[str, Any], compute: Compute, batch: Tensors) -> Tensors:
         return self._replays[_calls_in(batch)].run(encoders, compute, batch)
 
-    def _compare(self, fast: Encode, stock: Encode, batch: Tensors) -> None:
-        """Raise WrongResult unless both paths agree on the batch's shortest and longest caption.
+    def _compare(
+        self, fast: Encode, stock: Encode, batch: Tensors, result: Tensors, places: list[int]
+    ) -> bool:
+        """Raise WrongResult unless both paths agree on the captions at these places, in order of length.
 
         Both run in float32, since two correct bf16 passes of an unmasked T5 can differ by 25%.
         """
-        by_length = batch["mask"].sum(1).argsort()
-        ends = by_length[:: max(1, len(by_length) - 1)]
-        few = {name: tensor[ends] for name, tensor in batch.items()}
+        chosen = batch["mask"].sum(1).argsort()[places]
+        few = {name: tensor[chosen] for name, tensor in batch.items()}
         with InFloat32(), matmul_precision("highest"):
-            results = fast(few), stock(few)
-        for row in range(len(ends)):
-            ours, theirs = (
-                self._unpadded({name: each[name][row].cpu() for name in each}) for each in results
-            )
-            if not all(_is_close(ours[name], theirs[name]) for name in theirs):
-                raise WrongResult("differs from the pipeline's own result")
+            precise, expected = fast(few), stock(few)
+
+        def caption(features: Tensors, row: int) -> Tensors:
+            return self._unpadded({name: tensor[row].cpu() for name, tensor in features.items()})
+
+        for row, in_batch in enumerate(chosen.tolist()):
+            theirs = caption(expected, row)
+            # The batch's own result is compared too, as a fault may show only in a large batch.
+            for ours, limit in (
+                (caption(precise, row), _TOLERANCE),
+                (caption(result, in_batch), _MOST_ROUNDING),
+            ):
+                if not all(_is_close(ours[name], theirs[name], limit) for name in theirs):
+                    raise WrongResult("differs from the pipeline's own result")
+        return True
 
     def _one_at_a_time(self, pipe: Any, compute: Compute, batch: Tensors) -> Tensors:
         captions = (row.tobytes().rstrip(b"\xff").decode() for row in batch["text"].numpy())
-        results = (self._call(pipe, [caption], compute.device, compute.dtype) for caption in captions)
-        return _padded_batch(list(map(self._stored, results)), compute.run_dtype)
+        with attention_for_any_shape():
+            results = (self._call(pipe, [caption], compute.device, compute.dtype) for caption in captions)
+            features = list(map(self._stored, results))
+        if self._padding == "left":
+            for feature, rows in zip(features, batch["prompt_embeds rows"].tolist(), strict=True):
+                feature["prompt_embeds"] = _without_repeats(feature["prompt_embeds"], rows)
+        return _padded_batch(features, compute.run_dtype)
 
     def members(self, feature: Tensors) -> dict[str, bytes]:
         """The member to add to a sample's tar. datasets/_prompts.py reads it."""
         import safetensors.torch
 
-        tensors = self._unpadded(feature)
-        rule = self.max_length if self._padding == "zeros" else self._padding
-        padding = {name: rule for name in tensors if self._is_trimmed(name)}
+        tensors = self._at_full_length(feature) if self._stores_all else self._unpadded(feature)
+        if self._padding == "left" and not self._stores_all:  # A reader that does not know of this fails.
+            tensors = {f"{name}.tail": tensor for name, tensor in tensors.items()}
+        rule = self.max_length if self._padding in ("zeros", "left") else self._padding
+        padding = {name: rule for name in tensors if self._is_trimmed(name) and not self._stores_all}
         # One entry, as the library writes several in no fixed order.
         return {"prompt.safetensors": safetensors.torch.save(tensors, {"padding": json.dumps(padding)})}
 
     def save(self, _item: Item, feature: Tensors) -> bytes:
         """A file for `pipe(**torch.load(file))`: a batch of one."""
-        batch: dict[str, Any] = {}
-        for name, tensor in self._unpadded(feature).items():
-            if self._padding == "zeros" and self._is_trimmed(name):
-                tensor = torch.cat(
-                    [tensor, tensor.new_zeros(self.max_length - len(tensor), *tensor.shape[1:])]
-                )
-            batch[name] = [tensor.clone()] if self._padding == "list" else tensor[None].clone()
+        batch = {
+            name: [tensor.clone()] if self._padding == "list" else tensor[None].clone()
+            for name, tensor in self._at_full_length(feature).items()
+        }
         buffer = io.BytesIO()
         torch.save(batch, buffer)
         return buffer.getvalue()
@@ -298,7 +334,7 @@ class TextPipeline:
         """Count the first caption's rows, up to the last that is not padding."""
         embeds = results["prompt_embeds"][0]
         masks = [mask for name, mask in results.items() if name.endswith("mask")]
-        if self._padding == "list" or (masks and masks[0] is None):
+        if self._padding in ("list", "left") or (masks and masks[0] is None):
             return len(embeds)
         real = masks[0][0] != 0 if masks else (embeds != 0).any(-1)
         return max(1, int((real * torch.arange(1, len(real) + 1, device=real.device)).max()))
@@ -316,6 +352,16 @@ class TextPipeline:
     def _unpadded(self, feature: Tensors) -> Tensors:
         return {name: feature[name][: feature.get(f"{name} rows")] for name in self._call.stored}
 
+    def _at_full_length(self, feature: Tensors) -> Tensors:
+        tensors = self._unpadded(feature)
+        for name in filter(self._is_trimmed, tensors):
+            rows, missing = tensors[name], self.max_length - len(tensors[name])
+            if self._padding == "left":
+                tensors[name] = torch.cat([rows[:1].expand(missing, -1), rows])
+            elif self._padding == "zeros":
+                tensors[name] = torch.cat([rows, rows.new_zeros(missing, *rows.shape[1:])])
+        return tensors
+
 
 def _calls_in(batch: Tensors) -> int:
     return sum(name.startswith("ids ") for name in batch)
@@ -332,8 +378,18 @@ def _padded_batch(features: list[Tensors], dtype: torch.dtype) -> Tensors:
     return batch
 
 
-def _is_close(result: torch.Tensor, expected: torch.Tensor) -> bool:
+def _without_repeats(embeds: torch.Tensor, rows: int) -> torch.Tensor:
+    """The last `rows` rows, if the first of them equals all earlier ones. In old libraries it does not."""
+    padding = embeds[None, : len(embeds) - rows + 1]
+    _, worst_row = errors([padding], [padding[:, -1:].expand_as(padding)])
+    return embeds[-rows:] if worst_row <= _SAME_ROW else embeds
+
+
+def _is_close(result: torch.Tensor, expected: torch.Tensor, limit: float) -> bool:
     """Compare row by row, as a language model's first row can be larger than all the others together."""
     if result.shape != expected.shape or not expected.is_floating_point():
         return torch.equal(result, expected)
-    return bool(relative_errors(result, expected).mean() <= _TOLERANCE)
+    if result.dtype != expected.dtype and not result.isfinite().all():
+        return True  # It has overflowed, so the loop computes it again in float32.
+    rows = (result - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
+    return bool(rows.mean() <= limit and rows.max() <= 10 * limit)

@@ -51,4 +51,6 @@ class Recipe:
     extras: Sequence[Item] = ()  # items outside the list: share 0 makes them, whatever --limit says
     gap_warning: str = ""  # what a failed item means for this cache's trainer
     get_ready: Callable[[], object] = lambda: None  # loads what `prepare` needs, before workers are forked
+    # Raises UsageError if the model cannot fit. A new cache asks before the weights are fetched.
+    require_room: Callable[[Compute], None] = lambda compute: None
     preview: Callable[[Iterator[Cached], Compute], Figure] | None = None

@@ -1,27 +1,27 @@
 """Resizing and cropping, pixel for pixel as the originals do it. Each returns an RGB image.
 
 With `fast`, torch resizes instead of Pillow. It is several times faster, but a few values round differently.
+A JPEG that was decoded at a reduced scale gets the sizes and the corners that it would get at full size.
 """
 
 import warnings
 
-import numpy as np
 from PIL import Image
 
 from . import _libraries
 from .errors import BadItem
-from .images import CROP, MAX_PIXELS
+from .images import CROP, MAX_PIXELS, REDUCED, full_size
 
 _LANCZOS_FROM = 2048  # PixArt changes its filter at this size
 
 
 def adm_crop(image: Image.Image, size: int, *, fast: bool = False) -> Image.Image:
     """The centre crop of ADM (guided-diffusion), which DDT and LlamaGen use."""
-    halvings = 0
-    while min(image.size) >> halvings >= 2 * size:
+    halvings, sides = 0, full_size(image)
+    while min(sides) >> halvings >= 2 * size:
         halvings += 1
-    scale = size / (min(image.size) >> halvings)
-    width, height = (round((side >> halvings) * scale) for side in image.size)
+    scale = size / (min(sides) >> halvings)
+    width, height = (round((side >> halvings) * scale) for side in sides)
     image = _resize(_rgb(image), width, height, Image.Resampling.BICUBIC, fast, halvings)
     return _crop(image, (image.width - size) // 2, (image.height - size) // 2, size, size)
 
@@ -45,11 +45,11 @@ def bucket_crop(
     image: Image.Image, bucket: tuple[int, int], base_size: int, *, fast: bool = False
 ) -> Image.Image:
     """Resize to cover a (height, width) bucket, and crop the centre."""
-    height, width = bucket
-    if height / image.height > width / image.width:
-        cover = max(width, int(image.width * height / image.height)), height
+    (height, width), (full_width, full_height) = bucket, full_size(image)
+    if height / full_height > width / full_width:
+        cover = max(width, int(full_width * height / full_height)), height
     else:
-        cover = width, max(height, int(image.height * width / image.width))
+        cover = width, max(height, int(full_height * width / full_width))
     resample = Image.Resampling.LANCZOS if base_size >= _LANCZOS_FROM else Image.Resampling.BICUBIC
     return _centre(_resize(_rgb(image), *cover, resample, fast), width, height)
 
@@ -74,22 +74,32 @@ def _resize(
     if width * height > MAX_PIXELS:
         raise BadItem(f"resized to {width} x {height} it would pass {MAX_PIXELS // 10**6} megapixels")
     fast = fast and image.size != (width, height) and _torch_has(resample, image)
+    box = None
+    if reduced := getattr(image, REDUCED, None):  # Its last row and column may be only partly in the picture.
+        halvings, box = 0, (0, 0, reduced[0] / reduced[2], reduced[1] / reduced[2])
     # torch halves as Pillow does only while the sides are even.
     while halvings and not (fast and image.width % 2**halvings == image.height % 2**halvings == 0):
         image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
         halvings -= 1
     if not fast:
-        return image.resize((width, height), resample)
+        return image.resize((width, height), resample, box)
     import torch
     from torch.nn.functional import interpolate
 
+    # Pillow and torch both keep four bytes for a pixel, so with three each would convert the image.
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about the read-only array: we only read it, and a copy is slow
-        pixels = torch.from_numpy(np.asarray(image))[None].permute(0, 3, 1, 2)
+        warnings.simplefilter("ignore")  # about the read-only bytes: we only read them, and a copy is slow
+        pixels = torch.frombuffer(image.tobytes("raw", "RGBX"), dtype=torch.uint8)
+    pixels = pixels.view(1, image.height, image.width, 4).permute(0, 3, 1, 2)
     for _ in range(halvings):
         pixels = interpolate(pixels, scale_factor=0.5, mode="bilinear")
-    pixels = interpolate(pixels, (height, width), mode=resample.name.lower(), antialias=True)
-    return Image.fromarray(pixels[0].permute(1, 2, 0).numpy())
+    # torch rounds a size down, so the scales are a little too large.
+    scales = box and ((height + 1e-3) / box[3], (width + 1e-3) / box[2])
+    pixels = interpolate(
+        pixels, None if box else (height, width), scales, resample.name.lower(), antialias=True
+    )
+    rows = pixels[0].permute(1, 2, 0).contiguous()
+    return Image.frombytes("RGB", (width, height), rows.numpy(), "raw", "RGBX", rows.stride(0))
 
 
 def _torch_has(resample: Image.Resampling, image: Image.Image) -> bool:

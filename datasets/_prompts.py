@@ -3,6 +3,9 @@
 A member's metadata has one entry, "padding": JSON that says, for each tensor stored without its padding
 rows, how to batch it. A number pads with zeros to that many rows, "longest" pads to the batch's longest,
 and "list" leaves the tensors in a list. Every other tensor is stacked.
+
+A tensor named `<name>.tail` is padded on the left instead, with copies of its first row. It is read as
+`<name>`, at its full length.
 """
 
 from __future__ import annotations
@@ -41,4 +44,8 @@ def load(data: bytes) -> Prompt:
         data[8 : 8 + int.from_bytes(data[:8], "little")]
     )  # the library reads it only from disk
     padding = json.loads(header.get("__metadata__", {}).get("padding", "{}"))
+    for name in [name for name in tensors if name.endswith(".tail")]:
+        tail = tensors.pop(name)
+        repeats = tail[:1].expand(padding.pop(name) - len(tail), -1)
+        tensors[name.removesuffix(".tail")] = torch.cat([repeats, tail])
     return Prompt(dict(sorted(tensors.items())), padding)

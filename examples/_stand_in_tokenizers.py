@@ -88,6 +88,7 @@ def byte_level(folder: Path, model_type: str, texts: Sequence[str]) -> int:
         "<|im_end|>",
         "<|image_pad|>",
         "<|video_pad|>",
+        *["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"] * (model_type == "llama"),
     ]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(show_progress=False, special_tokens=special, initial_alphabet=alphabet)

@@ -7,6 +7,7 @@ import contextlib
 import inspect
 import io
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -280,7 +281,7 @@ def language_model(
     }
     vision = {"hidden_size": 8, "intermediate_size": 8}
     if model_type.startswith(("qwen2_5_vl", "qwen3_vl")):
-        text["rope_scaling"] = {"rope_type": "default", "mrope_section": [2, 1, 1]}
+        text["rope_scaling"] = {"rope_type": "default", "mrope_section": [head_width // n for n in (4, 8, 8)]}
         vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": width}
     elif model_type == "mistral3":
         text["model_type"] = "mistral"
@@ -293,29 +294,43 @@ def language_model(
     with torch.random.fork_rng([] if device == "cpu" else None), torch.device(device):
         torch.manual_seed(seed)
         network = builder.from_config(transformers.AutoConfig.for_model(model_type, **entries), dtype=dtype)
+        embeddings = network.get_input_embeddings().weight.data
+        embeddings[0] = embeddings[1].flip(0)  # The padding token starts as zeros, and so would its rows.
     _save(network, model, max_shard_size="2GB")
 
 
 def _tokenizer(folder: Path, model_type: str) -> int:
     """Returns the size of the vocabulary."""
-    from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video import DEFAULT_PROMPT_TEMPLATE
-
+    template = _template(model_type)
     if model_type.startswith("gemma"):
-        return _stand_in_tokenizers.gemma(folder, stand_ins.WORDS)
-    # Both HunyuanVideos drop a fixed number of tokens, which must be about the template's.
-    later = inspect.signature(diffusers.HunyuanVideo15Pipeline._get_mllm_prompt_embeds).parameters
-    templates = {
-        "llama": DEFAULT_PROMPT_TEMPLATE["template"],
-        "qwen2_5_vl_text": later["system_message"].default,
-    }
-    texts = [" ".join(["", *stand_ins.WORDS]), templates.get(model_type, "")]
-    tokens = _stand_in_tokenizers.byte_level(folder, model_type, texts)
+        return _stand_in_tokenizers.gemma(folder, [*stand_ins.WORDS, *re.findall("[A-Za-z]+", template)])
+    tokens = _stand_in_tokenizers.byte_level(folder, model_type, [" ".join(["", *stand_ins.WORDS]), template])
     if model_type == "mistral3":
         _save(transformers.PixtralImageProcessor(), folder)
     elif model_type == "qwen3_vl":
         _save(transformers.Qwen2VLImageProcessor(), folder)
         _save(transformers.Qwen3VLVideoProcessor(), folder)
     return tokens
+
+
+def _template(model_type: str) -> str:
+    """What pipelines put around a caption. With a token for each word, it has about its real length."""
+    from diffusers.pipelines.flux2.system_messages import SYSTEM_MESSAGE
+    from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video import DEFAULT_PROMPT_TEMPLATE
+
+    def default(method: Any, name: str) -> Any:
+        return inspect.signature(method).parameters[name].default
+
+    templates = {
+        "gemma2": " ".join(default(diffusers.SanaPipeline.__call__, "complex_human_instruction")),
+        "llama": DEFAULT_PROMPT_TEMPLATE["template"],
+        "mistral3": SYSTEM_MESSAGE,
+        "qwen2_5_vl": default(diffusers.HunyuanImagePipeline._get_qwen_prompt_embeds, "template"),
+        "qwen2_5_vl_text": default(
+            diffusers.HunyuanVideo15Pipeline._get_mllm_prompt_embeds, "system_message"
+        ),
+    }
+    return f"{templates.get(model_type, '')}\nsystem\nuser\nassistant"
 
 
 def _byt5(model: Path, tokenizer: Path, seed: int) -> None:

@@ -146,6 +146,18 @@ def vae(
     return _mark(Path(folder))
 
 
+def vae_config(folder: str | Path, kind: str) -> Path:
+    """The published settings of a kind of `vae`, beside a file without weights. It suits the meta device."""
+    import diffusers
+    import safetensors.torch
+
+    name, settings = _autoencoder(kind, real=True)
+    with torch.device("meta"):
+        getattr(diffusers, name)(**settings).save_config(folder)
+    safetensors.torch.save_file({"none": torch.zeros(1)}, Path(folder, "diffusion_pytorch_model.safetensors"))
+    return _mark(Path(folder))
+
+
 def llamagen(file: str | Path, vq_model: str = "VQ-16", seed: int = 0) -> Path:
     """A checkpoint with the names and shapes of LlamaGen's VQ-16 or VQ-8 tokenizer."""
     shapes = json.loads(Path(__file__).with_name("llamagen_shapes.json").read_text())[vq_model]

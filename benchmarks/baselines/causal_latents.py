@@ -1,10 +1,11 @@
-"""A plain diffusers loop for Qwen-Image and Wan: bf16, 4 images or one clip a batch, and a file for each."""
+"""A plain diffusers loop for causal models: fp16, 4 images or one clip a batch, and a file for each."""
 
+import json
 from pathlib import Path
 
+import diffusers
 import numpy as np
 import torch
-from diffusers import AutoencoderKLQwenImage, AutoencoderKLWan
 from PIL import Image
 from torch.utils.data import Dataset
 
@@ -32,9 +33,9 @@ class _Inputs(Dataset):
 
 @torch.no_grad()
 def extract(plan: Plan) -> None:
-    is_video, dtype = len(plan.shape) == 3, plan.compute_type(torch.bfloat16)
+    is_video, dtype = len(plan.shape) == 3, plan.compute_type(torch.float16)
     stored = torch.float32 if plan.reference else torch.float16
-    model_class = AutoencoderKLWan if is_video else AutoencoderKLQwenImage
+    model_class = getattr(diffusers, json.loads(Path(plan.model, "config.json").read_text())["_class_name"])
     vae = model_class.from_pretrained(plan.model, torch_dtype=dtype).to(plan.device)
 
     for pixels, names in plan.loader(_Inputs(plan), batch_size=1 if is_video else 4, workers=4, pin=True):

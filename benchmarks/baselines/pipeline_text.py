@@ -7,6 +7,7 @@ from typing import Any
 import diffusers
 import torch
 from safetensors.torch import save_file
+from transformers import PreTrainedTokenizerFast
 
 from .plan import Plan, run
 
@@ -18,7 +19,10 @@ def extract(plan: Plan) -> None:
         plan.model, transformer=None, vae=None, scheduler=None, torch_dtype=plan.compute_type(torch.bfloat16)
     )
     pipeline.to(plan.device)
-    encode = {"FluxPipeline": _flux, "Flux2KleinPipeline": _flux2, "ZImagePipeline": _z_image}[name]
+    encode = {"FluxPipeline": _flux, "ZImagePipeline": _z_image}.get(name, _flux2)
+    if name == "Flux2Pipeline":  # transformers 5 would give other tokens than the published ones
+        folder = Path(plan.model, "tokenizer")
+        pipeline.tokenizer.tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, padding_side="left")
 
     rows = [json.loads(line) for line in Path(plan.data).read_text().splitlines()]
     for batch in plan.loader(rows, batch_size=4, workers=1):

@@ -23,7 +23,7 @@ _MAX_BLOCKS = 256  # `measure` gathers an image's statistics in at most this man
 _MIN_TILES = 8  # in a block, so that the statistics are much smaller than the data
 _MAX_LOGITS = 2**26  # that `attend` holds at once: 256 MiB
 _SOFTMAX_WIDTH = 2048  # logits that a program holds at once
-_HAS_OUT_DTYPE = hasattr(torch.ops.aten.bmm, "dtype")  # since torch 2.8
+_HAS_OUT_DTYPE = hasattr(torch.ops.aten.bmm, "dtype") and not torch.version.hip  # since torch 2.8
 
 
 # GroupNorm, for the image encoder.

@@ -1,78 +1,30 @@
-"""Decide where a fast path may run, compare it with the stock forward pass, and fall back if it is wrong."""
+"""Compare a fast path with the stock forward pass, and fall back if it is wrong."""
 
-import os
-from collections.abc import Callable, Hashable, Iterator
-from importlib import import_module
+import random
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._memory import is_out_of_memory
-from .._messages import log
-from ..errors import cause_of
+from .._messages import late_faults, log
+from ..devices import stop_if_crashed
+from ..errors import RunError, cause_of
 from . import compile_ahead
 
 _16_BIT = (torch.float16, torch.bfloat16)
-_FLOAT_TYPES = (torch.float32, *_16_BIT)
-# These operations do not round. Converting their input would copy an embedding table of gigabytes.
-_EXACT = ("embedding", "is_floating_point", "__get__")
-_TIMES_STOCK_ERROR = 5  # Two correct passes round differently, and one image or caption can be unlucky.
-_MAX_ERROR = 0.5  # However badly the stock pass rounds. An output of zeros has an error of only 1.
+# These operations do not round. Converting their input would copy gigabytes of weights.
+_EXACT = ("embedding", "cuda", "is_floating_point", "__get__")
+# Each pair is for a whole item, and for its worst position.
+_TIMES_TOLERANCE = (1, 5)
+_TIMES_STOCK_ERROR = (5, 10)  # Two correct passes round differently, and one item can be unlucky.
+_MAX_ERROR = (0.5, float("inf"))  # However badly the stock pass rounds. Zeros have an error of only 1.
+_COMPARE_EVERY = 300  # calls
+_UNLUCKY_CALLS = 2  # in a row. About one correct item in a few hundred rounds badly enough to fail.
 _Result = TypeVar("_Result")
-
-
-def log_path(name: str, reason: str | None, how: str) -> None:
-    """Log which path is used: the stock one if there is a `reason`, else the fast one."""
-    log.info("%s: %s.", name, f"plain PyTorch ({reason})" if reason else f"fast path ({how})")
-
-
-def why_no_triton(device: torch.device) -> str | None:
-    """Say why Triton's kernels cannot run on this device, or return None if they can."""
-    interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-    if device.type != "cuda" and not interpreted:
-        return "the Triton kernels need a CUDA device"
-    try:
-        import_module("triton")
-    except ImportError:
-        return "Triton is not installed"
-    return None
-
-
-def why_not_covered(model: nn.Module, is_covered: Callable[[str, Any], bool]) -> str | None:
-    """A fast path reads weights and calls few modules. Say what it would miss in this model, if anything.
-
-    `is_covered` gets each module's name and the module. The model itself comes first, with the name "".
-    """
-    for name, module in model.named_modules():
-        if not is_covered(name, module):
-            kind = type(module)
-            what = f"{name}, a {kind.__name__}" if name else f"{kind.__module__}.{kind.__name__}"
-            return f"the fast path does not cover {what}"
-        # A kernel from the hub also replaces `forward`, but computes the same.
-        is_patched = "forward" in vars(module) and "_kernel_repo" not in vars(module)
-        if module._forward_hooks or module._forward_pre_hooks or is_patched:
-            return f"its {type(module).__name__} has a hook"
-    weights = list(model.parameters())
-    if any(type(weight) is not nn.Parameter or weight.dtype not in _FLOAT_TYPES for weight in weights):
-        return "its weights are not plain fp32, fp16 or bf16"
-    if len({weight.device for weight in weights}) != 1:
-        return "its weights are not on one device"
-    return None
-
-
-def needs_stock(model: nn.Module, x: Tensor, device_type: str) -> bool:
-    """Whether a call must take the stock path: it needs gradients, is empty, or the model was moved."""
-    needs_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *model.parameters()))
-    return needs_gradients or x.device.type != device_type or not x.numel()
-
-
-def number_types(model: nn.Module, x: Tensor) -> tuple[torch.dtype, torch.dtype, torch.dtype]:
-    """The types of a call's input, weights and products. Each combination runs other kernels."""
-    weights, device = next(model.parameters()).dtype, x.device.type
-    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return x.dtype, weights, torch.get_autocast_dtype(device) if autocast else weights
+Items = slice | list[int]
 
 
 class InFloat32(TorchFunctionMode):
@@ -99,7 +51,7 @@ class WrongResult(Exception):
 class SelfCheck:
     """Runs a fast path until it fails or gives a wrong result. Then it warns, and stays on the fallback.
 
-    A result is right if it is within `tolerance` of the stock one, or about as close to float32 as that is.
+    `flag` is the one that turns this path off.
     """
 
     def __init__(
@@ -109,89 +61,149 @@ class SelfCheck:
         triton: bool = False,
         path: str = "the fast path",
         instead: str = "plain PyTorch",
+        flag: str = "--no-fast",
         tolerance: float = 2e-4,
     ) -> None:
-        self.name, self.path, self.instead, self.tolerance = name, path, instead, tolerance
-        self.uncompiled = triton
+        self._path, self._instead, self._flag, self._tolerance = f"{name}: {path}", instead, flag, tolerance
+        self._uncompiled = triton
         self.failed = False
-        self.passed: set[Hashable] = set()
+        self._passed: set[Hashable] = set()
+        self._calls = self._failures = self._item = 0
+        self._random = random.Random(0)
 
     def run(
         self,
         fast: Callable[[], _Result],
-        stock: Callable[[slice], _Result],
+        stock: Callable[[Items], _Result],
         items: int,
         mode: Hashable,
+        device: torch.device,
         *,
         fallback: Callable[[], _Result] | None = None,
-        compared: Callable[[Any], Tensor] = lambda result: result,
+        compared: Callable[[Any], Sequence[Tensor]] = lambda result: [result],
     ) -> _Result:
-        """Return the result for a batch of `items`. `stock` computes it for a slice of the batch.
+        """Return the result for a batch of `items`. `stock` computes it for some of them.
 
-        Each `mode` is compared once. After that nothing here waits for the device. `fallback` replaces a
-        failed fast path; the default is `stock`. `compared` picks the tensor from a result that holds more.
+        `fallback` replaces a failed fast path; the default is `stock`. `compared` gives a result's tensors,
+        each shaped (items, positions..., channels).
         """
 
-        def checked() -> _Result:
-            if self.uncompiled:
-                self.uncompiled = False
-                compile_ahead(fast)
-            result = fast()
-            key = mode, compared(result).dtype  # A pass under `InFloat32` says nothing of the other types.
-            if key in self.passed:
-                return result
-            ends = slice(None, None, max(1, items - 1))  # The last item has the largest offsets.
-            expected = compared(stock(ends))
-            if not expected.isfinite().all():
-                return stock(slice(None))  # The model overflows in this type, so compare the next batch.
-            one_by_one = (compared(stock(slice(item, item + 1))) for item in range(items)[ends])
-            self._compare(compared(result)[ends], expected, one_by_one)
-            self.passed.add(key)
-            return result
+        def compare(result: _Result, chosen: list[int]) -> bool:
+            ours = [tensor[chosen] for tensor in compared(result)]
+            return self.compare(ours, lambda some: compared(stock(some)), chosen)
 
-        return self.with_fallback(checked, fallback or (lambda: stock(slice(None))))
+        fallback = fallback or (lambda: stock(slice(None)))
+        return self.run_comparing(fast, compare, fallback, items, mode, device, compared)
 
-    def with_fallback(self, checked: Callable[[], _Result], fallback: Callable[[], _Result]) -> _Result:
-        """Like `run`, for a fast path that makes its own comparison and raises WrongResult."""
+    def run_comparing(
+        self,
+        fast: Callable[[], _Result],
+        compare: Callable[[_Result, list[int]], bool],
+        fallback: Callable[[], _Result],
+        items: int,
+        mode: Hashable,
+        device: torch.device,
+        compared: Callable[[Any], Sequence[Tensor]],
+    ) -> _Result:
+        """Like `run`, with your own `compare`. It raises WrongResult, or returns False if it cannot tell.
+
+        It gets three items of the first call in each `mode`, and one item every few hundred calls.
+        No other call waits for the device.
+        """
         if self.failed:
             return fallback()
+        mode = mode, torch.empty(0, dtype=torch.half).dtype  # A pass under `InFloat32` is a mode of its own.
+        chosen = self._items_to_compare(items, is_new=mode not in self._passed)
         try:
-            return checked()
+            if self._uncompiled:
+                self._uncompiled = False
+                compile_ahead(fast)
+            result = fast()
+            if not chosen or device.type == "meta":
+                return result
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)  # or the stock pass would get the blame for a crash
+            if compare(result, chosen):
+                self._passed.add(mode)
+                self._failures = 0
+                return result
+            problem = ""
         except WrongResult as error:
             problem = str(error)
+            if mode in self._passed and self._may_be_unlucky(compared(result), compared(fast())):
+                problem = ""
+            elif mode in self._passed:
+                late_faults.append(f"{self._path} {problem}. Run again with --overwrite and {self._flag}.")
         except Exception as error:
             if is_out_of_memory(error):
                 raise
+            stop_if_crashed(device, f"{self._path} crashed the GPU", self._flag)
             problem = f"could not run ({cause_of(error)})"
         result = fallback()  # If this raises too, the input is at fault and the fast path stays.
-        self.failed = True
-        log.warning("%s: %s %s. Using %s from here on.", self.name, self.path, problem, self.instead)
+        if problem:
+            self.failed = True
+            log.warning("%s %s. Using %s from here on.", self._path, problem, self._instead)
         return result
 
-    def _compare(self, result: Tensor, stock_result: Tensor, one_by_one: Iterator[Tensor]) -> None:
-        """Raise unless rounding explains the result. `one_by_one` runs the stock path again on each item."""
+    def _items_to_compare(self, items: int, *, is_new: bool) -> list[int]:
+        """After a failure, the same place in the next batch is compared."""
+        self._calls += 1
+        if not self._failures:
+            self._item = self._random.randrange(items)
+        if is_new:
+            return sorted({0, self._item % items, items - 1})  # The last item has the largest offsets.
+        return [self._item % items] if self._failures or not self._calls % _COMPARE_EVERY else []
+
+    def _may_be_unlucky(self, result: Sequence[Tensor], again: Sequence[Tensor]) -> bool:
+        """Whether rounding can explain a failure of a path that has passed. A race gives another result."""
+        self._failures += 1
+        pairs = zip(result, again, strict=True)
+        repeats = all(torch.equal(one.nan_to_num(), other.nan_to_num()) for one, other in pairs)
+        return repeats and self._failures <= _UNLUCKY_CALLS
+
+    def compare(
+        self, result: Sequence[Tensor], stock: Callable[[list[int]], Sequence[Tensor]], chosen: list[int]
+    ) -> bool:
+        """A result is right if it is close to the stock one, or about as close to float32 as that is."""
+        expected, device = stock(chosen), result[0].device
+        if not all(tensor.isfinite().all() for tensor in expected):
+            return False  # The model overflows in this type.
         # On CUDA even float32 may mean TF32, which has float16's mantissa.
-        if _worst_error(result, stock_result) <= max(self.tolerance, 1e-2 if result.is_cuda else 0):
-            return
-        try:
-            with InFloat32(), torch.autocast(result.device.type, enabled=False):
-                exact = torch.cat(list(one_by_one))
-        except (RuntimeError, MemoryError) as error:
-            if len(result) > 1 or not is_out_of_memory(error):
-                raise
-            raise WrongResult("could not be checked, as one item in float32 does not fit") from error
-        ours, stocks = _worst_error(result, exact), _worst_error(stock_result, exact)
-        if not ours <= min(_TIMES_STOCK_ERROR * stocks, _MAX_ERROR):  # NaN fails too
-            raise WrongResult(f"differs from float32 by {ours:.1e}, and the stock one by {stocks:.1e}")
+        tolerance = max(self._tolerance, 1e-2 if device.type == "cuda" else 0)
+        is_close = errors(result, expected) <= tolerance * torch.tensor(_TIMES_TOLERANCE)
+        if is_close.all():
+            return True
+        ours = stocks = torch.zeros(2)
+        for row, item in enumerate(chosen):
+            try:
+                with InFloat32(), torch.autocast(device.type, enabled=False):
+                    exact = stock([item])
+            except (RuntimeError, MemoryError) as error:
+                if len(chosen) > 1 or not is_out_of_memory(error):
+                    raise
+                raise RunError("to check it, one item in float32 is needed, which does not fit") from error
+            ours = ours.maximum(errors([tensor[row, None] for tensor in result], exact))
+            stocks = stocks.maximum(errors([tensor[row, None] for tensor in expected], exact))
+        allowed = (stocks * torch.tensor(_TIMES_STOCK_ERROR)).minimum(torch.tensor(_MAX_ERROR))
+        if not (is_close | (ours <= allowed)).all():  # NaN fails too
+            raise WrongResult(
+                f"differs from float32 by {ours[0]:.1e} ({ours[1]:.1e} at the worst position), "
+                f"and the stock one by {stocks[0]:.1e} ({stocks[1]:.1e})"
+            )
+        return True
 
 
-def relative_errors(result: Tensor, expected: Tensor) -> Tensor:
-    """The relative error of each row, in norm. Single values may differ freely, as at a threshold."""
-    return (result - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
-
-
-def _worst_error(result: Tensor, expected: Tensor) -> float:
-    """The largest relative error of an item."""
-    if result.shape != expected.shape:
-        return float("inf")
-    return float(relative_errors(result.flatten(1).float(), expected.flatten(1).float()).max())
+def errors(results: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
+    """The largest relative error of an item, and of a position. Each is in the L2 norm."""
+    if [tensor.shape for tensor in results] != [tensor.shape for tensor in expected]:
+        return torch.full((2,), float("inf"))
+    found = []
+    for ours, theirs in zip(results, expected, strict=True):
+        gaps, sizes = (
+            each.norm(dim=-1).reshape(len(each), -1) for each in (ours.float() - theirs, theirs.float())
+        )
+        # A position that is nearly zero is measured against a typical one.
+        typical = sizes.square().mean(1, keepdim=True).sqrt().clamp(min=1e-30)
+        of_items = gaps.square().mean(1, keepdim=True).sqrt() / typical
+        found.append(torch.stack([of_items.max(), (gaps / sizes.maximum(typical)).max()]))
+    return torch.stack(found).amax(0).cpu()

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _libraries
 from ..devices import Compute
 from ..fast_t5 import FastT5
 from ..items import Tensors
-from .text_side import is_language_model
+from .distinct_rows import Output, hidden_states
+from .language_model import is_language_model
 from .tracing import Trace, origin_of, output_of, row_of
 
 LENGTH_STEP = 16  # lengths are rounded up to this, so that more captions can share a batch
@@ -25,13 +25,9 @@ class _Piece(NamedTuple):
     """A block of a stored tensor that comes from one output of an encoder."""
 
     call: int
-    output: str | int  # its name, or a hidden state's number
+    output: Output  # its name, or a hidden state's number
     rows: slice
     columns: slice
-
-    def read(self, outputs: list[Any]) -> Tensor:
-        output = outputs[self.call]
-        return output.hidden_states[self.output] if isinstance(self.output, int) else output[self.output]
 
 
 class Replay:
@@ -44,8 +40,12 @@ class Replay:
         self._pieces = {name: _pieces(tensor, is_trimmed(name)) for name, tensor in features.items()}
         self._names = list(stored)
 
-    def arrays(self, trace: Trace, stored: Tensors) -> dict[str, np.ndarray]:
-        """A caption's tokens, and the rows that each stored tensor takes. Masks are copied as they are."""
+    def arrays(self, trace: Trace, stored: Tensors, skipped: int) -> dict[str, np.ndarray]:
+        """A caption's tokens, and the rows that each stored tensor takes. Masks are copied as they are.
+
+        The first `skipped` tokens and rows are left out. Rotary embeddings see only distances between tokens,
+        so the other rows keep their values.
+        """
         tensors = {}
         for number, call in enumerate(trace.calls):
             tensors[f"ids {number}"] = call.ids
@@ -53,21 +53,25 @@ class Replay:
                 tensors[f"mask {number}"] = call.mask
         for name, tensor in stored.items():
             if tensor.ndim == 2 or name not in self._pieces:
-                tensors[name] = row_of(tensor[:, 0]) if name in self._pieces else tensor
-        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
-        trimmed = list(filter(self._is_trimmed, stored))
-        if trimmed and "mask 0" in arrays:  # no real row depends on the masked tokens after the last
-            last = max(arrays["mask 0"].nonzero()[0].max(initial=0), arrays["prompt_embeds"].max())
-            width = (last // LENGTH_STEP + 1) * LENGTH_STEP
-            for name in ("ids 0", "mask 0", *trimmed):
+                tensors[name] = row_of(tensor[:, 0]) - skipped if name in self._pieces else tensor
+        arrays = {name: tensor.numpy()[skipped:] for name, tensor in tensors.items()}
+        counts = {f"{name} rows": np.array(len(arrays[name])) for name in stored if name in arrays}
+        if trimmed := list(filter(self._is_trimmed, stored)):
+            rows, widths = len(arrays["prompt_embeds"]), dict.fromkeys(trimmed, len(arrays["ids 0"]))
+            if "mask 0" in arrays:  # no real row depends on the masked tokens after the last
+                tokens = 1 + max(arrays["mask 0"].nonzero()[0].max(initial=0), arrays["prompt_embeds"].max())
+                spare = -rows % LENGTH_STEP
+                widths = dict.fromkeys(trimmed, rows + spare) | dict.fromkeys(
+                    ["ids 0", "mask 0"], tokens + spare
+                )
+            for name, width in widths.items():
                 arrays[name] = np.pad(arrays[name][:width], (0, max(0, width - len(arrays[name]))))
-        return arrays | {f"{name} rows": np.array(len(stored[name])) for name in stored if name in arrays}
+        return arrays | counts
 
     def run(self, encoders: dict[str, Any], compute: Compute, batch: Tensors) -> Tensors:
         """From stacked `arrays` to the stored tensors, padded, with each one's true number of rows."""
         outputs = [
-            _encode(encoders[part], compute, batch[f"ids {number}"], batch.get(f"mask {number}"))
-            for number, part in enumerate(self._parts)
+            self._encode(encoders[part], call, compute, batch) for call, part in enumerate(self._parts)
         ]
         features = {
             name: compute.upload(tensor).to(compute.run_dtype) if tensor.is_floating_point() else tensor
@@ -76,9 +80,23 @@ class Replay:
         }
         return features | {name: self._assemble(name, outputs, compute, batch) for name in self._pieces}
 
+    def _encode(self, encoder: Any, call: int, compute: Compute, batch: Tensors) -> dict[Output, Tensor]:
+        ids, mask = batch[f"ids {call}"], batch.get(f"mask {call}")
+        if isinstance(encoder, _FastT5Module):  # It wants its tokens on the CPU.
+            return dict(encoder(ids, mask))
+        if mask is not None and is_language_model(encoder.config):
+            wanted = {piece.output for each in self._pieces.values() for piece in each if piece.call == call}
+            if call or not self._is_trimmed("prompt_embeds"):
+                return hidden_states(encoder, ids, mask, wanted)
+            last = (mask * torch.arange(mask.shape[1])).amax(1).maximum(batch["prompt_embeds"].amax(1))
+            return hidden_states(encoder, ids, mask, wanted, lengths=last + 1)
+        mask = None if mask is None else compute.upload(mask)
+        output = encoder(input_ids=compute.upload(ids), attention_mask=mask, output_hidden_states=True)
+        return dict(output) | dict(enumerate(output.hidden_states))
+
     def _assemble(self, name: str, outputs: list[Any], compute: Compute, batch: Tensors) -> Tensor:
         pieces = self._pieces[name]
-        values = [piece.read(outputs) for piece in pieces]
+        values = [outputs[piece.call][piece.output] for piece in pieces]
         if name not in batch:  # pooled, so it has no rows to pick
             return torch.cat(values, dim=-1).to(compute.run_dtype)
         taken = compute.upload(batch[name])[:, : int(batch[f"{name} rows"].max()), None]
@@ -102,28 +120,6 @@ def _pieces(tensor: Tensor, is_trimmed: bool) -> list[_Piece]:
         rows = slice(None) if is_trimmed else span(block.any(1))
         pieces.append(_Piece(*output_of(origin), rows, span(block.any(0))))
     return pieces
-
-
-def _encode(encoder: Any, compute: Compute, ids: Tensor, mask: Tensor | None) -> Any:
-    if isinstance(encoder, _FastT5Module):  # It wants its tokens on the CPU.
-        return encoder(ids, mask)
-    if mask is not None:
-        mask = compute.upload(mask)
-        mask = causal_mask(encoder, mask) if is_language_model(encoder.config) else mask
-    return encoder(input_ids=compute.upload(ids), attention_mask=mask, output_hidden_states=True)
-
-
-def causal_mask(model: Any, padding_mask: Tensor) -> Tensor:
-    """Build a language model's attention mask. transformers would wait for the device to do that."""
-    config, tokens = model.config.get_text_config(), padding_mask.shape[1]
-    window = getattr(config, "sliding_window", None) or tokens
-    if tokens > window or _libraries.is_older("transformers", "5"):
-        return padding_mask
-    positions = torch.arange(tokens, device=padding_mask.device)
-    allowed = (positions <= positions[:, None]) & padding_mask.bool()[:, None, None]
-    if config._attn_implementation == "sdpa":
-        return allowed
-    return torch.zeros_like(allowed, dtype=model.dtype).masked_fill_(~allowed, torch.finfo(model.dtype).min)
 
 
 def with_fast_t5(encoders: dict[str, Any]) -> dict[str, Any]:

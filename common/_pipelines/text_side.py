@@ -1,19 +1,21 @@
 """Find and load a pipeline's text side: its tokenizers, and the layers of its text encoders that it reads."""
 
 import inspect
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 
 from .. import _libraries, _tokenizers, models
-from .._weights import checkpoints, finding
+from .._messages import log
+from .._weights import finding
 from ..devices import Compute
-from ..errors import RunError, UsageError
+from ..errors import UsageError
 from ..models import ModelFiles
+from .language_model import decoder_in, is_language_model, move_all_but_layers, shortened
 
 _VOCABULARY_FILES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json", "vocab.txt")
 _TOKENIZER_FILES = (
@@ -22,17 +24,7 @@ _TOKENIZER_FILES = (
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
     *_VOCABULARY_FILES,
 )
-# Causal decoders whose last hidden state is their last layer's output, after a norm.
-_LANGUAGE_MODELS = (
-    "gemma",
-    "gemma2",
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen2_5_vl_text",
-    "qwen3",
-    "qwen3_vl_text",
-)
+_WORKING_BYTES = 2 << 30  # that a GPU needs beside the weights
 
 
 class TextSide:
@@ -113,42 +105,70 @@ class TextSide:
 
     def load_encoders(self, compute: Compute, layers: Mapping[str, int]) -> dict[str, Any]:
         """`layers` says how many layers to load of each language model. Other encoders load whole."""
-        classes = self._classes | {part: shortened(self._classes[part], layers[part]) for part in layers}
-        self._require_memory(compute, sum(self._count_weights(part, classes[part]) for part in self.encoders))
-        encoders = {}
+        on_host, encoders = self.parts_on_host(compute, layers), {}
         for part, files in self.encoders.items():
-            if classes[part].__name__.endswith("T5EncoderModel"):
+            if self._classes[part].__name__.endswith("T5EncoderModel"):
                 encoders[part] = models.load_t5(files, compute.device, compute.dtype)
                 continue
-            model = encoders[part] = models.load(classes[part], files, compute.device, compute.dtype)
+            device = "cpu" if part in on_host else compute.device
+            model = encoders[part] = models.load(self._class_of(part, layers), files, device, compute.dtype)
             # Only hidden states are used. A batch's logits and its key-value cache would take gigabytes.
             model.config.get_text_config().use_cache = False
             if hasattr(model, "lm_head"):
                 model.lm_head = nn.Identity()
+            if part in on_host:
+                log.info(
+                    f"{files.name} is too large for {compute.device}, so its layers stay in host memory."
+                )
+                move_all_but_layers(model, compute.device)
         return encoders
 
-    def _count_weights(self, part: str, cls: Any) -> int:
-        """How many values of this part go to the device."""
-        if cls is not self._classes[part]:
-            with torch.device("meta"):
-                return cls(self.configs()[part][1]).num_parameters()
-        paths = (path for path in self.encoders[part].files if path.suffix in (".safetensors", ".bin"))
-        return sum(math.prod(shape) for path in paths for shape in checkpoints.read_shapes(path).values())
+    def parts_on_host(self, compute: Compute, layers: Mapping[str, int]) -> list[str]:
+        """The language models whose layers must stay in host memory. What cannot fit even so is refused.
 
-    def _require_memory(self, compute: Compute, weights: int) -> None:
-        """Check before loading: a process that runs out of host memory is killed with no message."""
-        needed = compute.dtype.itemsize * weights
-        if needed <= compute.memory:
-            return
-        if compute.dtype != compute.run_dtype:  # the float32 retry, which is optional
+        This reads only the configs. A process that runs out of host memory would be killed with no message.
+        """
+        with torch.device("meta"), _libraries.quiet("transformers"):
+            empty = {part: self._empty(part, layers) for part in self._configs}
+        stacks = {
+            part: decoder_in(model)[1].layers
+            for part, model in empty.items()
+            if is_language_model(model.config)
+        }
+        whole, in_layers = (
+            compute.dtype.itemsize
+            * sum(weight.numel() for each in group.values() for weight in each.parameters())
+            for group in (empty, stacks)
+        )
+        host, on_gpu = psutil.virtual_memory().total, compute.device.type == "cuda"
+        is_retry = compute.dtype != compute.run_dtype  # in float32, which is optional
+        needs_host = whole + _WORKING_BYTES > compute.memory
+        if needs_host and on_gpu and not is_retry and whole - compute.memory < in_layers < host:
+            return list(stacks)
+        if whole <= compute.memory:
+            return []
+        if is_retry:
             raise MemoryError
         advice = "Pass --dtype bf16, which halves that, or use" if compute.dtype.itemsize > 2 else "Use"
-        other = "" if compute.device.type == "cpu" else ", such as --device cpu --dtype bf16"
-        raise RunError(
-            f"The text encoders of {self.name} need {needed / 1e9:.3g} GB on every rank, and "
-            f"{compute.device} has {compute.memory / 1e9:.3g} GB. "
+        other = ", such as --device cpu --dtype bf16" if on_gpu and whole < host else ""
+        on_host = f" The host's {host / 1e9:.3g} GB cannot hold their layers either." * (
+            on_gpu and in_layers >= host
+        )
+        raise UsageError(
+            f"The text encoders of {self.name} need {whole / 1e9:.3g} GB on every rank, and "
+            f"{compute.device} has {compute.memory / 1e9:.3g} GB.{on_host} "
             f"{advice} a device with more memory{other}."
         )
+
+    def _class_of(self, part: str, layers: Mapping[str, int]) -> Any:
+        return shortened(self._classes[part], layers[part]) if part in layers else self._classes[part]
+
+    def _empty(self, part: str, layers: Mapping[str, int]) -> Any:
+        cls = self._class_of(part, layers)
+        config = _from_pretrained(cls.config_class, self._configs[part])
+        if cls.__name__.endswith("T5EncoderModel"):
+            config.tie_word_embeddings = True  # as `load_t5` does
+        return cls(config)
 
 
 def is_clip(tokenizer: Any) -> bool:
@@ -170,49 +190,3 @@ def _class_named(library: str, name: str, source: str) -> Any:
             f"If a later version has it, run `pip install -U {library}`."
         )
     return getattr(module, name)
-
-
-def is_language_model(config: Any) -> bool:
-    return config.get_text_config().model_type in _LANGUAGE_MODELS
-
-
-def shortened(model_class: Any, layers: int) -> Any:
-    """A subclass with the first `layers` layers, and no head or vision tower. No other weights are read.
-
-    Its hidden states keep their numbers. The missing ones are None, so that reading one is an error.
-    """
-
-    def __init__(self: Any, config: Any, **options: Any) -> None:
-        model_class.__init__(self, config, **options)
-        path, decoder = next(entry for entry in self.named_modules() if hasattr(entry[1], "embed_tokens"))
-        unread = [f"layers.{number}" for number in range(layers, len(decoder.layers))]
-        if unread:
-            del decoder.layers[layers:]
-            decoder.norm = nn.Identity()  # or it would be applied to what is now the last hidden state
-            unread.append("norm")
-        for parent, name in _modules_outside(self, path):
-            if name != "lm_head" or not config.tie_word_embeddings:  # a tied head has no weights of its own
-                setattr(parent, name, nn.Identity())
-                unread.append(name)
-        # Older releases of transformers read a list from the class, and newer ones a set from the model.
-        patterns = [rf"(^|\.){name}\." for name in unread]
-        patterns += model_class._keys_to_ignore_on_load_unexpected or []
-        type(self)._keys_to_ignore_on_load_unexpected = patterns
-        vars(self).get("_keys_to_ignore_on_load_unexpected", set()).update(patterns)
-
-    def forward(self: Any, *inputs: Any, **options: Any) -> Any:
-        output = model_class.forward(self, *inputs, **options)
-        if layers == (whole := self.config.get_text_config().num_hidden_layers):
-            return output
-        return type(output)(hidden_states=(*output.hidden_states, *[None] * (whole - layers)))
-
-    # transformers looks up many settings by a model's class name and module.
-    members = {"__init__": __init__, "forward": forward, "__module__": model_class.__module__}
-    return type(model_class.__name__, (model_class,), members)
-
-
-def _modules_outside(module: nn.Module, path: str) -> Iterator[tuple[nn.Module, str]]:
-    """The parent and the name of each module that is neither above nor below the one at `path`."""
-    for step in filter(None, path.split(".")):
-        yield from [(module, name) for name, _ in module.named_children() if name != step]
-        module = getattr(module, step)

@@ -17,7 +17,8 @@ import torch
 
 from .._tokenizers import tokenizer_of
 from .call import PromptCall
-from .text_side import TextSide, is_clip, is_language_model
+from .language_model import is_language_model
+from .text_side import TextSide, is_clip
 
 # A label is ((call * _OUTPUTS + output) * MOST_TOKENS + row), with outputs from 1. It fits float32.
 _OUTPUTS, MOST_TOKENS = 256, 8192

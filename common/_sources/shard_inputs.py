@@ -109,8 +109,8 @@ class ShardInputs(Inputs):
                     yield task
                     position += 1
                 item, data, kept = split(shard, packed, self._reads)
-                held = self._waiting_bytes + sum(map(len, kept.values()))
-                task = Task(item, shard.key, None, position, packed.key, data, kept, held, identity)
+                task = Task(item, shard.key, None, position, packed.key, data, kept, identity=identity)
+                task.held_bytes = self._waiting_bytes + task.bytes_in_memory
                 task.row_id = packed.row_id or RowId(hash_text(packed.key), hash_text(packed.key))
                 task.notes = (*packed.notes, *_notes(packed, kept, self._reads))
             if task is None:

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from .._memory import is_out_of_memory
-from .._messages import log
+from .._messages import late_faults, log
 from .._tasks import Task
 from ..devices import Compute
-from ..errors import RunError
+from ..errors import RunError, WrongOutputs
 from ..items import Tensors
 from ..recipe import Encode, Recipe
 from .batch import Batch, BatchSize
@@ -176,6 +176,11 @@ class Encoder:
             if is_out_of_memory(error):
                 return None
             raise
+        if late_faults:
+            raise WrongOutputs(
+                "A fast path was right at first, and is wrong now, so earlier outputs may be wrong too. "
+                + late_faults.pop()
+            )
         if self._copies is None or gpu_started is None:
             features, finite = {name: tensor.cpu() for name, tensor in features.items()}, finite.cpu()
             seconds = time.perf_counter() - started

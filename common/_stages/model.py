@@ -13,6 +13,7 @@ from ..errors import UsageError
 from ..options import Options
 from ..recipe import Recipe
 from .encode import Encoder
+from .prepare import default_workers
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -36,8 +37,9 @@ class Model:
         if self._options.num_workers is not None:
             return self._options.num_workers
         if self.device.type == "cpu":  # the model needs the cores
-            return max(1, self._cores // 8)
-        return self._cores if self._cores <= 4 else min(self._cores - 1, 32)  # one core drives the GPU
+            return default_workers(max(1, self._cores // 8), self._recipe.sample_bytes)
+        idle = self._cores if self._cores <= 4 else min(self._cores - 1, 32)  # one core drives the GPU
+        return default_workers(idle, self._recipe.sample_bytes)
 
     def compute(self, dtype: str) -> Compute:
         """Make the device this process's own."""
@@ -47,7 +49,8 @@ class Model:
             reuse_freed_memory(2**31 - 1)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(min(torch.get_num_threads(), self._cores))
-        return Compute(self.device, _DTYPES[dtype], not self._options.no_fast, _DTYPES[dtype])
+        fast, fused = not self._options.no_fast, not self._options.no_fused
+        return Compute(self.device, _DTYPES[dtype], fast, _DTYPES[dtype], fused)
 
     def encoder(self, dtype: str) -> Encoder:
         if self._encoder is None:

@@ -13,17 +13,23 @@ _MOST_IMAGES, _MOST_CAPTIONS = 32, 128  # in one call
 _BYTES_AHEAD = 2 << 30
 
 
+def default_workers(wanted: int, sample_bytes: int) -> int:
+    """Each worker holds a chunk, so large clips get fewer of them."""
+    return min(wanted, max(2, _BYTES_AHEAD // max(sample_bytes, _CHUNK_BYTES)))
+
+
 def make_slots(workers: int, sample_bytes: int, input_bytes: int) -> list[Slot]:
     """One for each chunk that may be under way, with room for its samples and its inputs."""
     size = max(sample_bytes, _CHUNK_BYTES)
-    return [Slot(size + input_bytes) for _ in range(max(2, min(3 * workers, _BYTES_AHEAD // size)))]
+    count = max(2, workers + 1, min(3 * workers, _BYTES_AHEAD // size))  # The rank reads one meanwhile.
+    return [Slot(size + input_bytes) for _ in range(count)]
 
 
 class Decoders(Workers):
     """The workers that run a recipe's `prepare`. A sample whose features are reused loses its arrays."""
 
     def __init__(self, cache: Cache, count: int, slots: list[Slot]) -> None:
-        super().__init__(self._prepare_chunk, min(count, len(slots)), "decode worker")
+        super().__init__(self._prepare_chunk, count, "decode worker")
         self._prepare, self._reusable, self._slots = cache.recipe.prepare, cache.store.reusable, slots
         self._largest = cache.recipe.sample_bytes  # of the samples so far
 

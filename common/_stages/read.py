@@ -44,7 +44,7 @@ class _Reader(Workers):
         while (task := self._next) and len(chunk) < count and size < READ_BYTES:
             task.data = task.data and Blob(task.data)
             task.kept |= {suffix: Blob(data) for suffix, data in task.kept.items() if isinstance(data, bytes)}
-            size += len(task.data or b"") + task.member_bytes
+            size += len(task.data or b"") + task.bytes_in_memory
             chunk.append(task)
             self._next = next(self._tasks, None)
         return self._slots[slot].pack(chunk), self._next is not None

@@ -13,6 +13,7 @@ from .._plan.cache import MOST_FETCHED, Cache
 from .._ranks import signals
 from .._tally import Failures, Tally
 from .._tasks import Task
+from ..devices import stop_if_crashed
 from ..items import Sample
 from .batch import Ahead, batches
 from .encode import Encoder, Feature, InFlight
@@ -69,6 +70,9 @@ def work_through(to_do: np.ndarray, cache: Cache, model: Model, tally: Tally, fa
                 _keep_device_busy(ahead, encoder, writers, tally)
             with tally.timing("disk_seconds"):
                 writers.drain()
+        except RuntimeError:
+            stop_if_crashed(device, "The GPU crashed", "--no-fused or, if it crashes again, --no-fast")
+            raise
         finally:
             gc.unfreeze()
             tally.working_seconds = tally.longest_seconds = time.perf_counter() - started

@@ -6,7 +6,7 @@ import posixpath
 import tarfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
@@ -40,11 +40,16 @@ class ShardStore(FileStore):
         reads: Literal["image", "text"],
         members: Callable[[Tensors], dict[str, bytes]],
         facts: dict[str, Any],
+        scaling: Callable[[], dict[str, Any]],
     ) -> None:
         super().__init__(root, save)
-        self.reads, self.members, self._facts = reads, members, facts
+        self.reads, self.members, self._given_facts, self._scaling = reads, members, facts, scaling
         self.has_index, self.input_is_incomplete = True, facts.get("complete") is False
         self._earlier_table = lru_cache(maxsize=32)(EarlierTable)  # more than are open at once
+
+    @cached_property
+    def _facts(self) -> dict[str, Any]:
+        return self._given_facts | self._scaling()
 
     def sink(self, task: Task) -> Sink:
         return super().sink(task) if _is_extra(task.item) else _TarSink(self, task.output)

@@ -38,7 +38,7 @@ def test_decoding_times_both_resizes(capsys, monkeypatch):
     decoding.main(rounds=1)
     rows = [line[2:-2].split(" | ") for line in capsys.readouterr().out.splitlines() if "200 × 150" in line]
     assert [row[1] for row in rows] == ["square, 64", "bucket, 64"]
-    for _, _, plain, _, fast, ratio, _ in rows:
+    for _, _, plain, _, _, fast, ratio, *_ in rows:
         assert float(ratio[:-1]) == pytest.approx(float(plain) / float(fast), rel=0.03)
 
 

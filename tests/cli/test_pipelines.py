@@ -115,8 +115,8 @@ def test_a_fast_path_that_is_wrong_is_dropped(tmp_path, monkeypatch, stand_in, e
     pipe = whole(stand_in("Sana"))
     instruction = inspect.signature(pipe.__call__).parameters["complex_human_instruction"].default
     for caption, tensors in zip(CAPTIONS, stored(tmp_path / "out"), strict=True):
-        embeds, *_ = pipe.encode_prompt(caption, False, complex_human_instruction=instruction)
-        torch.testing.assert_close(tensors["prompt_embeds"], embeds[0].detach())
+        embeds, mask, *_ = pipe.encode_prompt(caption, False, complex_human_instruction=instruction)
+        torch.testing.assert_close(tensors["prompt_embeds"], embeds[mask.bool()].detach())
 
 
 def test_the_launching_process_tokenises_only_for_the_check(tmp_path, monkeypatch, stand_in, extract):
@@ -172,7 +172,7 @@ def test_outside_the_table_unread_layers_stay_behind_too(tmp_path, monkeypatch, 
     pipe = whole(stand_in("HunyuanVideo"))  # which has the same encode_prompt
     weights = pipe.text_encoder.num_parameters() + pipe.text_encoder_2.num_parameters()
     monkeypatch.setattr("common.devices.Compute.memory", 4 * weights - 1)
-    assert "text encoders of HunyuanVideoFramepackPipeline need" in extract(model, "--no-fast", status=1)
+    assert "text encoders of HunyuanVideoFramepackPipeline need" in extract(model, "--no-fast", status=2)
     assert "from here on" not in extract(model)
     embeds, *_ = pipe.encode_prompt([CAPTIONS[1]])
     torch.testing.assert_close(stored(tmp_path / "out")[1]["prompt_embeds"], embeds[0].detach())
@@ -261,14 +261,97 @@ def test_a_dry_run_sizes_flux_2_without_loading_it(tmp_path, stand_in, extract):
     config = json.loads((model / "text_encoder/config.json").read_text())
     config["text_config"]["hidden_size"] = 5120  # FLUX.2 dev's, which the weights here do not fit
     put(model / "text_encoder/config.json", json.dumps(config))
-    assert "78.7MB" in extract(
-        model, "--dry-run", dtype="bf16"
-    )  # 5 x 512 x 15,360 x 2 bytes, and the tar's own
+    # 5 captions of about 64 rows of 15,360 values, and the tar's own bytes
+    assert "9.85MB" in extract(model, "--dry-run", dtype="bf16")
+
+
+def language_model_rows(monkeypatch):
+    """Lists how many rows each call of a language model's first layer computes."""
+    from common import models
+
+    rows, load_model = [], models.load
+
+    def counting(*arguments, **options):
+        model = load_model(*arguments, **options)
+        for name, module in model.named_modules():
+            if name.endswith("layers.0.mlp.down_proj"):
+                module.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[:2].numel()))
+        return model
+
+    monkeypatch.setattr(models, "load", counting)
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("kind", "template"),
+    [("Flux2", 36), ("HunyuanVideo", 95), ("HunyuanVideo15", 108), ("HunyuanImage", 34), ("QwenImage", 34), ("Sana", 208)],
+)  # fmt: skip
+def test_templates_and_padding_are_computed_once(tmp_path, monkeypatch, stand_in, extract, kind, template):
+    """`template` is about its length with the published tokenizer."""
+    captions = [
+        f"the {noun} on a {place}" for noun in ("cat", "dog", "bird") for place in ("boat", "car", "tree")
+    ]
+    rows = language_model_rows(monkeypatch)
+    output = extract(
+        stand_in(kind), data_path=put(tmp_path / "prompts.txt", "\n".join(captions)), batch_size=9
+    )
+    assert "from here on" not in output
+    assert template + 9 * 4 <= rows[0] <= 1.15 * template + 9 * 10  # The later calls are the check's.
+    pipe, data = whole(stand_in(kind)), datasets.ShardDataset(tmp_path / "out")
+    arguments = inspect.signature(pipe.__call__).parameters
+    more = {name: arguments[name].default for name in ["complex_human_instruction"] if name in arguments}
+    for caption, item in zip(captions, data, strict=True):
+        embeds = pipe.encode_prompt(caption, **more)[0][0].detach()
+        assert len(item["prompt_embeds"]) == 512 if kind == "Flux2" else 5 <= len(item["prompt_embeds"]) < 16
+        rows_read = embeds[: len(item["prompt_embeds"])]
+        assert ((item["prompt_embeds"] - rows_read).norm(dim=1) / rows_read.norm(dim=1)).max() < 1e-3
+
+
+def test_flux_2_stores_its_left_padding_once_and_both_readers_repeat_it(tmp_path, stand_in, extract):
+    extract(stand_in("Flux2"), null_prompt=tmp_path / "null.pt")
+    tails = [tensors.pop("prompt_embeds.tail") for tensors in stored(tmp_path / "out")]
+    assert max(map(len, tails[:-1])) < 512 / 3 and len(tails[-1]) == 512
+    expected = whole(stand_in("Flux2")).encode_prompt(CAPTIONS)[0].detach()
+    assert expected[0, 0].any()
+    data = datasets.ShardDataset(tmp_path / "out")
+    [indices] = datasets.BucketBatchSampler(data, len(CAPTIONS), shuffle=False)
+    for batch in (
+        data.collate([data[index] for index in indices]),
+        *batches(tmp_path / "out", len(CAPTIONS)),
+    ):
+        torch.testing.assert_close(batch["prompt_embeds"], expected, atol=2e-3, rtol=1e-3)
+    dropped = datasets.ShardDataset(tmp_path / "out", null_prompt=tmp_path / "null.pt", caption_dropout=1)
+    torch.testing.assert_close(
+        dropped[0]["prompt_embeds"], expected[CAPTIONS.index("")], atol=2e-3, rtol=1e-3
+    )
+
+
+def test_left_padding_whose_rows_differ_is_stored_whole(tmp_path, monkeypatch, stand_in, extract):
+    """In old libraries, a row that may attend to nothing attends to everything."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def as_of_old(*tensors, attn_mask, **options):
+        if attn_mask is not None:
+            attn_mask = attn_mask | ~attn_mask.any(-1, keepdim=True)
+        return attend(*tensors, attn_mask=attn_mask, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", as_of_old)
+    assert "from here on" in extract(stand_in("Flux2"), data_path=put(tmp_path / "prompts.txt", "a cat"))
+    expected = whole(stand_in("Flux2")).encode_prompt("a cat")[0][0].detach()
+    torch.testing.assert_close(datasets.ShardDataset(tmp_path / "out")[0]["prompt_embeds"], expected)
+
+
+def test_a_fault_that_only_a_large_batch_has_is_found(monkeypatch, stand_in, extract):
+    from common._pipelines.replay import Replay
+
+    assemble = Replay._assemble
+    monkeypatch.setattr(Replay, "_assemble", lambda *given: (out := assemble(*given)) * (len(out) < 4))
+    assert "differs from the pipeline's own result" in extract(stand_in("Wan"), dtype="bf16")
 
 
 def test_encoders_that_do_not_fit_are_refused_with_advice(monkeypatch, stand_in, extract):
     monkeypatch.setattr("common.devices.Compute.memory", 100_000)
-    output = extract(stand_in("Flux"), status=1)
+    output = extract(stand_in("Flux"), status=2)
     assert "text encoders of FluxPipeline need" in output and "--dtype bf16" in output
 
 

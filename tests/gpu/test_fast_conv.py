@@ -161,12 +161,12 @@ def sd_encoder():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("size", [(512, 512), (250, 333), (1024, 768)])
 @pytest.mark.real_gpu
-def test_full_size_error(monkeypatch, caplog, dtype, size):
-    monkeypatch.setattr(fast_conv, "fused", None)
+def test_full_size_error(caplog, dtype, size):
     encoder, images = sd_encoder(), pictures(2, 3, *size)
     expected = encoder(images)
     stock_error = error(encoder.to(dtype)(images.to(dtype)), expected)
-    assert error(fast_conv.accelerate_encoder(encoder)(images.to(dtype)), expected) < 1.3 * stock_error
+    fast = fast_conv.accelerate_encoder(encoder, fused=False)
+    assert error(fast(images.to(dtype)), expected) < 1.3 * stock_error
     assert not warnings(caplog)
 
 

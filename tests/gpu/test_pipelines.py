@@ -23,7 +23,7 @@ def test_every_pipeline_of_the_table(tmp_path, kind):
         "batch_size": 2,
     }
     if kind.startswith("Flux2"):  # Their dozens of layers would take the simulation long.
-        flags["max_length"] = 320 if kind == "Flux2" else 64
+        flags["max_length"] = 64
     run("extract_text_features", "--pipeline", "--no-fast", device="cpu", output=tmp_path / "cpu", **flags)
     output = run_on_last_gpu("extract_text_features", "--pipeline", output=tmp_path / "gpu", **flags)
     assert "batches." in output and "plain PyTorch" not in output

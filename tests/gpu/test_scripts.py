@@ -77,11 +77,11 @@ def test_every_family_for_images(tmp_path, models, kind, size, side, dtype, fast
     [
         ("wan", 16, True),
         ("wan2.2", 16, True),
-        ("hunyuan", 16, False),
+        ("hunyuan", 16, True),
         ("cogvideox", 16, False),
         ("ltx", 32, False),
         ("ltx2", 32, False),
-        ("hunyuan1.5", 32, False),
+        ("hunyuan1.5", 32, True),
     ],
 )
 def test_every_family_for_clips(tmp_path, models, kind, side, fast):

@@ -140,7 +140,12 @@ def test_shards_made_today_are_the_released_ones(folder, job):
     """Byte for byte, but for the rounding of the features."""
     new = folder / job
     old = new.rename(folder / "released")
-    run(*JOBS[job][1].split(), device="cpu", num_workers=0)
+    run(
+        *JOBS[job][1].split(),
+        *["--full-jpegs"] * ("vae_latents" in JOBS[job][1]),
+        device="cpu",
+        num_workers=0,
+    )
     assert features(new).keys() == features(old).keys()
     index, old_index = (json.loads((cache / "index.json").read_text()) for cache in (new, old))
     assert index | {"digests": None} == old_index | {"digests": None}

@@ -16,7 +16,14 @@ def unpacked(tmp_path, monkeypatch):
 
 
 def features(cache):
-    return [{name: value for name, value in item.items() if "prompt" in name} for item in ShardDataset(cache)]
+    """Without the rows that HunyuanImage masks, which a new cache does not store."""
+    items = [
+        {name: value for name, value in item.items() if "prompt" in name} for item in ShardDataset(cache)
+    ]
+    for item in (item for item in items if "prompt_embeds_mask" in item):
+        real = item["prompt_embeds_mask"].bool()
+        item |= {name: item[name][real] for name in ("prompt_embeds", "prompt_embeds_mask")}
+    return items
 
 
 @pytest.mark.parametrize(("kind", "wrong"), [("Flux", 1), ("Wan", 1), ("ZImage", 0), ("HunyuanImage", 0)])

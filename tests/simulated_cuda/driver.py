@@ -27,6 +27,7 @@ class Machine:
     peak: int = 0
     touched: set = field(default_factory=set)  # the GPUs on which the process would have a context
     forbids_waits: bool = False
+    has_crashed: bool = False  # as after an illegal access: the launch returns, and all later calls fail
 
 
 machine = Machine()
@@ -70,6 +71,8 @@ def touch(device=None):
     if os.getpid() != _owner:
         fault("CUDA is used in a forked child")
         raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+    if machine.has_crashed:
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
     machine.touched.add(index_of(device))
     return index_of(device)
 

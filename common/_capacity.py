@@ -1,0 +1,57 @@
+"""What a device can compute: the memory that a model needs, and convolutions that its cuDNN gets wrong."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from .errors import UsageError
+
+# pytorch/pytorch#163539 shows a wrong result for 3.4 GiB. Nobody has stated the smallest size that fails.
+_WRONG_CUDNN, _WRONG_FROM_BYTES = range(90800, 91500), 1 << 30
+
+
+def peak_bytes(compute: Callable[[], object]) -> int:
+    """The most memory that the new tensors of this call hold at once. They should be on the meta device.
+
+    A real device needs more, for the work space of its kernels.
+    """
+    with torch.no_grad(), _CountingTensors() as counter:
+        compute()
+    return counter.peak
+
+
+class _CountingTensors(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = 0
+        self._sizes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and (storage := result.untyped_storage()) not in self._sizes:
+            self._sizes[storage] = storage.nbytes()
+            self.peak = max(self.peak, sum(self._sizes.values()))
+        return result
+
+
+def refusing_wrong_cudnn(pixels: torch.Tensor) -> AbstractContextManager[object]:
+    """Stop at a convolution that this cuDNN may get wrong. The stock pass would be as wrong as a fast one."""
+    is_suspect = pixels.is_cuda and torch.backends.cudnn.version() in _WRONG_CUDNN
+    return _RefusingLargeConv3d() if is_suspect else nullcontext()
+
+
+class _RefusingLargeConv3d(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        is_the_case = func is torch.conv3d and result.itemsize == 2 and args[1].shape[2:].numel() > 1
+        if is_the_case and max(args[0].nbytes, result.nbytes) >= _WRONG_FROM_BYTES:
+            minor, cuda = torch.backends.cudnn.version() % 10000 // 100, str(torch.version.cuda).split(".")[0]
+            raise UsageError(
+                f"cuDNN 9.{minor} can give wrong results for 3D convolutions as large as these, in 16 bits. "
+                f"Install torch 2.10 or later, or run `pip install 'nvidia-cudnn-cu{cuda}>=9.15'`."
+            )
+        return result

@@ -1,4 +1,4 @@
-"""What a device can compute: the memory that a model needs, and convolutions that its cuDNN gets wrong."""
+"""The limits of a device: its memory, the convolutions that its cuDNN gets wrong, and crashes."""
 
 import weakref
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .errors import UsageError
+from .errors import RunError, UsageError, cause_of
 
 # pytorch/pytorch#163539 shows a wrong result for 3.4 GiB. Nobody has stated the smallest size that fails.
 _WRONG_CUDNN, _WRONG_FROM_BYTES = range(90800, 91500), 1 << 30
@@ -55,3 +55,15 @@ class _RefusingLargeConv3d(TorchFunctionMode):
                 f"Install torch 2.10 or later, or run `pip install 'nvidia-cudnn-cu{cuda}>=9.15'`."
             )
         return result
+
+
+def stop_if_crashed(device: torch.device, what_happened: str, way_out: str) -> None:
+    """After an error such as an illegal memory access, every later CUDA call of the process fails too."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        cause = cause_of(error).partition(" Search for ")[0].partition(" CUDA kernel errors ")[0]
+        raise RunError(
+            f"{what_happened} ({cause}). Run again with {way_out}: finished items are kept."
+        ) from None

@@ -136,8 +136,10 @@ class Autoencoder:
             log.disabled = False
 
         def encode() -> None:
-            frames = torch.empty((1, math.prod(shape[:-1]), shape[-1], 3), dtype=torch.uint8, device="meta")
-            posterior(model, compute.pixels(frames).unflatten(2, shape[:-1]))
+            on_host = torch.empty(1, dtype=torch.uint8, device="meta").expand(
+                1, *shape, 3
+            )  # It takes no room.
+            posterior(model, compute.pixels(on_host.flatten(1, -3)).unflatten(2, shape[:-1]))
 
         return sum(weight.nbytes for weight in model.parameters()) + peak_bytes(encode)
 

@@ -10,7 +10,6 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ._messages import log
-from .errors import RunError, cause_of
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -66,18 +65,6 @@ def upload_together(tensors: list[torch.Tensor], device: torch.device) -> list[t
     flat = flat.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else flat.to(device)
     parts = flat.split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
-
-
-def stop_if_crashed(device: torch.device, what_happened: str, way_out: str) -> None:
-    """After an error such as an illegal memory access, every later CUDA call of the process fails too."""
-    try:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-    except RuntimeError as error:
-        cause = cause_of(error).partition(" Search for ")[0].partition(" CUDA kernel errors ")[0]
-        raise RunError(
-            f"{what_happened} ({cause}). Run again with {way_out}: finished items are kept."
-        ) from None
 
 
 def attention_for_any_shape() -> AbstractContextManager[object]:

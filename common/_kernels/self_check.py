@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .._capacity import stop_if_crashed
 from .._memory import is_out_of_memory
 from .._messages import late_faults, log
-from ..devices import stop_if_crashed
 from ..errors import RunError, cause_of
 from . import compile_ahead
 

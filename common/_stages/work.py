@@ -8,12 +8,12 @@ from functools import partial
 import numpy as np
 import torch
 
+from .._capacity import stop_if_crashed
 from .._messages import counted, log
 from .._plan.cache import MOST_FETCHED, Cache
 from .._ranks import signals
 from .._tally import Failures, Tally
 from .._tasks import Task
-from ..devices import stop_if_crashed
 from ..items import Sample
 from .batch import Ahead, batches
 from .encode import Encoder, Feature, InFlight

@@ -35,7 +35,7 @@ def extract(tmp_path, models, monkeypatch):
             )
         flags["image_root" if job == "attention" else "data_path"] = tmp_path / "data"
         printed = run(script, *arguments, **flags)
-        return printed, any(image.size != size for image, size, _ in calls)
+        return printed, any(image.size != size for image, size, *_ in calls)
 
     return extract
 

@@ -284,8 +284,15 @@ def language_model_rows(monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "template"),
-    [("Flux2", 36), ("HunyuanVideo", 95), ("HunyuanVideo15", 108), ("HunyuanImage", 34), ("QwenImage", 34), ("Sana", 208)],
-)  # fmt: skip
+    [
+        ("Flux2", 36),
+        ("HunyuanVideo", 95),
+        ("HunyuanVideo15", 108),
+        ("HunyuanImage", 34),
+        ("QwenImage", 34),
+        ("Sana", 208),
+    ],
+)
 def test_templates_and_padding_are_computed_once(tmp_path, monkeypatch, stand_in, extract, kind, template):
     """`template` is about its length with the published tokenizer."""
     captions = [

@@ -197,7 +197,14 @@ def with_wrong_padding(encoder):
 
 @pytest.mark.parametrize("change", [with_other_rounding, without_attention, with_wrong_padding])
 @torch.no_grad()
-def test_bf16_hides_no_error_in_the_published_sd_encoder(change):
+def test_bf16_hides_no_error_in_the_published_sd_encoder(monkeypatch, change):
+    convolve = torch.nn.functional.conv2d
+
+    def as_cudnn_does(x, weight, bias, *rest):
+        """It sums in float32. A CPU without bf16 instructions would take minutes."""
+        return convolve(x.float(), weight.float(), bias.float(), *rest).to(x.dtype)
+
+    monkeypatch.setattr(torch.nn.functional, "conv2d", as_cudnn_does)
     stock = AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-ema").encoder.bfloat16()
     change(changed := copy.deepcopy(stock))
     photos = [reference.adm(Image.open(PHOTOS / name), 64) for name in PHOTO_NAMES[:2]]

@@ -55,6 +55,10 @@ def test_each_distinct_row_is_computed_once_and_keeps_its_value(model_type, capt
     states = hidden_states(model, ids, (ids > 0).long(), [0, 2, 4, "last_hidden_state"], lengths)
     assert computed == [rows]
     needed = torch.arange(8) < lengths[:, None]
+    if (
+        model_type == "gemma2"
+    ):  # Its attention gives left padding the mean of all rows. No pipeline reads that.
+        needed &= ids > 0
     for name, number in ((0, 0), (2, 2), (4, 4), ("last_hidden_state", 4)):
         torch.testing.assert_close(states[name][needed], expected[number][needed])
     torch.testing.assert_close(model(ids, ids > 0).last_hidden_state, expected[4])  # It is left as it was.

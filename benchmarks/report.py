@@ -30,6 +30,7 @@ STEPS = {
     "The other jobs, with their baselines": f"benchmarks.speed {_OTHER_JOBS}",
     "The SD VAE against torch.compile": "benchmarks.speed vae --compile",
 }
+_PLAIN_OUTPUT = {"PYTHONUNBUFFERED": "1", "PYTHONWARNINGS": "ignore", "TQDM_DISABLE": "1"}
 _SECONDS_TO_STOP = 5  # in which an interrupted step prints what it has found
 
 
@@ -82,7 +83,7 @@ def _run(command: list[str], deadline: float, folder: Path | None, show: Callabl
         subprocess.Popen(
             command,
             cwd=ROOT,
-            env=os.environ | {"PYTHONUNBUFFERED": "1", "TMPDIR": os.path.abspath(scratch)},
+            env=os.environ | _PLAIN_OUTPUT | {"TMPDIR": os.path.abspath(scratch)},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,

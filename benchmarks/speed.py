@@ -67,6 +67,8 @@ def main(
                     theirs = [bench.baseline(job)] if baseline and job.baseline else []
                     agree = theirs and difference(ours.features, theirs[0].features) <= job.limit
                     exact = bench.reference(job) if job.baseline and (reference or not agree) else None
+                    if exact and not theirs and not difference(ours.features, exact) <= job.limit:
+                        theirs = [bench.baseline(job)]  # to see how badly this model rounds
                     table.add(_row(name, [*theirs, ours], exact, disk, on_gpu))
                     _require_right(job, ours, theirs, exact)
                     if compiled and job.baseline == "vae_latents":

@@ -134,8 +134,9 @@ class Job:
         try:
             work_through(to_do, cache, self.model, self.tally, self.failures)
         except WrongOutputs:  # so that no later run skips them, and no trainer reads them
-            cache.commit([Entry(item.key) for item in data.items.at(to_do)])
-            for item in data.items.at(to_do):
+            written = to_do[cache.journal.load().counted(data.items.key_hashes[to_do])]
+            cache.commit([Entry(item.key) for item in data.items.at(written)])
+            for item in data.items.at(written):
                 cache.store.set_aside(item.key)
             raise
 

@@ -123,7 +123,9 @@ def normalised_maps(
         query, key = query.float(), key.float()
     query, key = query.contiguous(), key.contiguous()
     heads, tokens, dim = query.shape
-    tile = 32 if query.dtype == torch.float32 else 64  # True float32 has no tensor cores: it needs registers.
+    # Tiles of 64 need more registers than there are, in true float32 and on a T4.
+    is_old = query.is_cuda and torch.cuda.get_device_capability(query.device) < (8, 0)
+    tile = 32 if query.dtype == torch.float32 or is_old else 64
     tiles = triton.cdiv(tokens, tile)
     sizes = (tokens, dim, max(16, triton.next_power_of_2(dim)), tile)
     scale, thr, gain = scale * math.log2(math.e), float(thr), float(gain)

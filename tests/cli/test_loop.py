@@ -232,3 +232,24 @@ def test_a_device_that_works_ahead_gets_its_next_batch_before_it_is_awaited(toy,
     toy.fill(5).run(batch_size=2)
     assert happened == ["queued", "queued", 0, "queued", 1, 2]
     toy.assert_right()
+
+
+@pytest.mark.parametrize("layout", ["files", "shards", "hdf5"])
+def test_a_late_fault_cancels_this_runs_outputs_and_keeps_earlier_ones(toy, monkeypatch, layout):
+    from common import _messages
+    from common._stages.encode import Encoder
+
+    toy.fill(12, layout).run(limit=1)
+    starts, start = [], Encoder.start
+
+    def start_until_a_fault(encoder, batch):
+        starts.append(batch)
+        _messages.late_faults.extend(["A planted fault."] * (len(starts) == 8))
+        return start(encoder, batch)
+
+    monkeypatch.setattr(Encoder, "start", start_until_a_fault)
+    assert "A planted fault." in toy.run(batch_size=1, status=1)
+    toy.run("--check", status=1)
+    assert ", 1 skipped" in toy.run()
+    toy.run("--check")
+    toy.assert_right()

@@ -83,7 +83,7 @@ def test_a_large_difference_fails_the_benchmark(
         return _sides.Side(1, 0, None, 0, 1, 0, 0, printed, {"mean": torch.full((4,), value)})
 
     monkeypatch.setattr(_sides.Bench, "ours", lambda *_, **__: side(ours))
-    monkeypatch.setattr(_sides.Bench, "baseline", lambda *_: side(baseline))
+    monkeypatch.setattr(_sides.Bench, "baseline", lambda *_: side(baseline or 1.0))
     monkeypatch.setattr(_sides.Bench, "reference", lambda *_: side(1.0).features)
     try:
         speed.main(["vae"], "tiny", baseline=baseline is not None, folder=tmp_path)

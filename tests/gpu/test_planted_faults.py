@@ -1,6 +1,5 @@
 """Faults that a GPU could have, planted in whole runs. Each is noticed, and leaves no wrong output."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -139,4 +138,4 @@ def test_a_cudnn_that_is_reported_wrong(
     if is_refused:
         assert f"cuDNN 9.{cudnn // 100 % 100} " in latents("out", "--no-fast", kind="wan", status=2, **clips)
         latents("images", dtype=dtype)
-        assert np.isfinite(torch.load(tmp_path / "images/things/rocket.jpg.pt")["mean"]).all()
+        assert torch.load(tmp_path / "images/things/rocket.jpg.pt")["mean"].isfinite().all()

@@ -1,6 +1,7 @@
 """Everything that needs a GPU, the most valuable first, within a time limit: `make gpu-report`."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -31,6 +32,7 @@ STEPS = {
     "The SD VAE against torch.compile": "benchmarks.speed vae --compile",
 }
 _PLAIN_OUTPUT = {"PYTHONUNBUFFERED": "1", "PYTHONWARNINGS": "ignore", "TQDM_DISABLE": "1"}
+_NO_TESTS = 5  # pytest's exit status, as when Triton is too old for all of a file's tests
 _SECONDS_TO_STOP = 5  # in which an interrupted step prints what it has found
 
 
@@ -108,9 +110,9 @@ def _run(command: list[str], deadline: float, folder: Path | None, show: Callabl
             for timer in timers:
                 timer.cancel()
             send(signal.SIGKILL)
-    if step.returncode and time.monotonic() >= deadline and b"FAILED" not in printed:
+    if step.returncode and time.monotonic() >= deadline and not re.search(rb"FAILED|ERROR", printed):
         return "stopped at the time limit"
-    return "FAILED" if step.returncode else "passed"
+    return {0: "passed", _NO_TESTS: "skipped"}.get(step.returncode, "FAILED")
 
 
 if __name__ == "__main__":

@@ -39,22 +39,27 @@ class _CountingTensors(TorchFunctionMode):
 
 
 def refusing_wrong_cudnn(pixels: torch.Tensor) -> AbstractContextManager[object]:
-    """Stop at a convolution that this cuDNN may get wrong. The stock pass would be as wrong as a fast one."""
+    """Keep from this cuDNN what it may get wrong: a large batch is split, and a large item is refused."""
     is_suspect = pixels.is_cuda and torch.backends.cudnn.version() in _WRONG_CUDNN
     return _RefusingLargeConv3d() if is_suspect else nullcontext()
 
 
 class _RefusingLargeConv3d(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        is_the_case = func is torch.conv3d and result.itemsize == 2 and args[1].shape[2:].numel() > 1
-        if is_the_case and max(args[0].nbytes, result.nbytes) >= _WRONG_FROM_BYTES:
+        if func is not torch.conv3d or args[0].itemsize != 2 or args[1].shape[2:].numel() == 1:
+            return func(*args, **kwargs or {})
+        x, weight, *rest = args
+        item_bytes = max(x[0].nbytes, x[0].nbytes * weight.shape[0] // weight.shape[1])  # in, or out
+        if item_bytes > _WRONG_FROM_BYTES:
             minor, cuda = torch.backends.cudnn.version() % 10000 // 100, str(torch.version.cuda).split(".")[0]
             raise UsageError(
                 f"cuDNN 9.{minor} can give wrong results for 3D convolutions as large as these, in 16 bits. "
                 f"Install torch 2.10 or later, or run `pip install 'nvidia-cudnn-cu{cuda}>=9.15'`."
             )
-        return result
+        parts = [
+            func(some, weight, *rest, **kwargs or {}) for some in x.split(_WRONG_FROM_BYTES // item_bytes)
+        ]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def stop_if_crashed(device: torch.device, what_happened: str, way_out: str) -> None:

@@ -147,7 +147,11 @@ class Autoencoder:
         """Refuse an input of ([frames,] height, width) that cannot fit the device even alone."""
         if math.prod(shape) * _MOST_BYTES_A_PIXEL < compute.memory:
             return
-        if (needed := self.peak_bytes(shape, compute)) > compute.memory:
+        try:
+            needed = self.peak_bytes(shape, compute)
+        except RuntimeError:  # An operation may be missing on the meta device. The run itself will tell.
+            return
+        if needed > compute.memory:
             ways = [
                 "a smaller size",
                 *["fewer --frames"] * (len(shape) == 3),

@@ -73,7 +73,7 @@ class _FastEncoder(nn.Module):
         self.__dict__.update(vars(encoder))
         self._stock = type(encoder).forward
         self._triton = triton
-        self._check = SelfCheck(_NAME, triton=triton)
+        self._check = SelfCheck(_NAME, triton=triton, takes_pieces=True)
         self._device_type = encoder.conv_in.weight.device.type
 
     def forward(

@@ -20,7 +20,8 @@ __all__ = ["accelerate_encoder", "is_hunyuan"]
 
 _NAME = "Hunyuan encoder"
 _STEP = 4  # frames
-_COMPARED_FRAMES, _COMPARED_SIDE = 1 + 2 * _STEP, 256
+_CORNER_FRAMES, _CORNER_SIDE = 1 + 2 * _STEP, 256
+_MOST_COMPARED = 2**21  # pixels of a clip, for which the stock pass needs up to 5 GiB
 _CLASS_PREFIXES = {
     "autoencoder_kl_hunyuan_video": "HunyuanVideo",
     "autoencoder_kl_hunyuanvideo15": "HunyuanVideo15",
@@ -51,30 +52,32 @@ class _FastEncoder(nn.Module):
     def __init__(self, encoder: Any) -> None:
         self.__dict__.update(vars(encoder))
         self._stock = type(encoder).forward
-        self._check = SelfCheck(_NAME)
+        self._check = SelfCheck(_NAME, takes_pieces=True)
         self._device_type = encoder.conv_in.conv.weight.device.type
 
     def forward(self, x: Tensor) -> Tensor:
         if needs_stock(self, x, self._device_type) or x.dim() != 5 or x.shape[2] % _STEP != 1:
             return self._stock(self, x)
-        # The stock pass may not fit a whole clip, so the paths are compared on a corner of its first frames.
-        corner = x[:, :, :_COMPARED_FRAMES, :_COMPARED_SIDE, :_COMPARED_SIDE]
+        # The stock pass may not fit a large clip. Then both paths get a corner of its first frames.
+        is_small = x.shape[2:].numel() <= _MOST_COMPARED
+        part = x if is_small else x[:, :, :_CORNER_FRAMES, :_CORNER_SIDE, :_CORNER_SIDE]
 
-        def compare(_result: Tensor, clips: list[int]) -> bool:
-            ours = [_encode(self, corner[clips]).movedim(1, -1)]
-            return self._check.compare(ours, stock_corners, clips)
+        def stock(clips: list[int]) -> list[Tensor]:
+            return [torch.cat([self._stock(self, part[clip, None]) for clip in clips]).movedim(1, -1)]
 
-        def stock_corners(clips: list[int]) -> list[Tensor]:
-            return [torch.cat([self._stock(self, corner[clip, None]) for clip in clips]).movedim(1, -1)]
+        def compare(result: Tensor, clips: list[int]) -> bool:
+            ours = result[clips] if is_small else _encode(self, part[clips])
+            return self._check.compare([ours.movedim(1, -1)], stock, clips)
 
         return self._check.run_comparing(
             fast=lambda: _encode(self, x),
             compare=compare,
             fallback=lambda: self._stock(self, x),
             items=len(x),
-            mode=(number_types(self, x), corner.shape[2]),
+            mode=(number_types(self, x), min(x.shape[2], _CORNER_FRAMES), is_small),
             device=x.device,
             compared=lambda latents: [latents],
+            fallback_fits=is_small,
         )
 
 

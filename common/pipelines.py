@@ -101,7 +101,7 @@ class TextPipeline:
         revision: str | None = None,
         max_length: int | None = None,
         lazy: bool = False,
-        trimmed_padding: bool = True,
+        trimmed_padding: bool = False,
     ) -> None:
         index = pipeline_index(source, revision)
         if "_class_name" not in index:

@@ -22,6 +22,7 @@ _TIMES_TOLERANCE = (1, 5)
 _TIMES_STOCK_ERROR = (5, 10)  # Two correct passes round differently, and one item can be unlucky.
 _MAX_ERROR = (0.5, float("inf"))  # However badly the stock pass rounds. Zeros have an error of only 1.
 _COMPARE_EVERY = 300  # calls
+_MOST_PIECES = 100  # of one clip
 _UNLUCKY_CALLS = 2  # in a row. About one correct item in a few hundred rounds badly enough to fail.
 _Result = TypeVar("_Result")
 Items = slice | list[int]
@@ -51,7 +52,7 @@ class WrongResult(Exception):
 class SelfCheck:
     """Runs a fast path until it fails or gives a wrong result. Then it warns, and stays on the fallback.
 
-    `flag` is the one that turns this path off.
+    `flag` is the one that turns this path off. With `takes_pieces`, calls in a row may be parts of one clip.
     """
 
     def __init__(
@@ -63,9 +64,11 @@ class SelfCheck:
         instead: str = "plain PyTorch",
         flag: str = "--no-fast",
         tolerance: float = 2e-4,
+        takes_pieces: bool = False,
     ) -> None:
         self._path, self._instead, self._flag, self._tolerance = f"{name}: {path}", instead, flag, tolerance
         self._uncompiled = triton
+        self._confirm_every = _MOST_PIECES if takes_pieces else 1
         self.failed = False
         self._passed: set[Hashable] = set()
         self._calls = self._failures = self._item = 0
@@ -104,16 +107,18 @@ class SelfCheck:
         mode: Hashable,
         device: torch.device,
         compared: Callable[[Any], Sequence[Tensor]],
+        *,
+        fallback_fits: bool = True,
     ) -> _Result:
         """Like `run`, with your own `compare`. It raises WrongResult, or returns False if it cannot tell.
 
         It gets three items of the first call in each `mode`, and one item every few hundred calls.
-        No other call waits for the device.
+        No other call waits for the device. Unless `fallback_fits`, only a failed path gives way to it.
         """
         if self.failed:
             return fallback()
         mode = mode, torch.empty(0, dtype=torch.half).dtype  # A pass under `InFloat32` is a mode of its own.
-        chosen = self._items_to_compare(items, is_new=mode not in self._passed)
+        chosen, problem = self._items_to_compare(items, is_new=mode not in self._passed), ""
         try:
             if self._uncompiled:
                 self._uncompiled = False
@@ -127,32 +132,39 @@ class SelfCheck:
                 self._passed.add(mode)
                 self._failures = 0
                 return result
-            problem = ""
         except WrongResult as error:
-            problem = str(error)
             if mode in self._passed and self._may_be_unlucky(compared(result), compared(fast())):
-                problem = ""
-            elif mode in self._passed:
-                late_faults.append(f"{self._path} {problem}. Run again with --overwrite and {self._flag}.")
+                log.warning(
+                    "%s %s, for one item. That may be rounding, so more are compared.", self._path, error
+                )
+            else:
+                if mode in self._passed:
+                    late_faults.append(f"{self._path} {error}. Run again with --overwrite and {self._flag}.")
+                self._give_up(str(error))
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             stop_if_crashed(device, f"{self._path} crashed the GPU", self._flag)
             problem = f"could not run ({cause_of(error)})"
+        if not problem:
+            return fallback() if fallback_fits or self.failed else result
         result = fallback()  # If this raises too, the input is at fault and the fast path stays.
-        if problem:
-            self.failed = True
-            log.warning("%s %s. Using %s from here on.", self._path, problem, self._instead)
+        self._give_up(problem)
         return result
 
+    def _give_up(self, problem: str) -> None:
+        self.failed = True
+        log.warning("%s %s. Using %s from here on.", self._path, problem, self._instead)
+
     def _items_to_compare(self, items: int, *, is_new: bool) -> list[int]:
-        """After a failure, the same place in the next batch is compared."""
+        """After a failure, the same place is compared in a batch that comes soon."""
         self._calls += 1
         if not self._failures:
             self._item = self._random.randrange(items)
         if is_new:
             return sorted({0, self._item % items, items - 1})  # The last item has the largest offsets.
-        return [self._item % items] if self._failures or not self._calls % _COMPARE_EVERY else []
+        every = self._confirm_every if self._failures else _COMPARE_EVERY
+        return [] if self._calls % every else [self._item % items]
 
     def _may_be_unlucky(self, result: Sequence[Tensor], again: Sequence[Tensor]) -> bool:
         """Whether rounding can explain a failure of a path that has passed. A race gives another result."""

@@ -11,6 +11,7 @@ from torch import nn
 
 from .. import _libraries, _tokenizers, models
 from .._messages import log
+from .._ranks.environment import Ranks
 from .._weights import finding
 from ..devices import Compute
 from ..errors import UsageError
@@ -141,9 +142,14 @@ class TextSide:
             for group in (empty, stacks)
         )
         host, on_gpu = psutil.virtual_memory().total, compute.device.type == "cuda"
+        # Ranks share the pages of the weights' files, but each has its own copy of converted weights.
+        is_converted = any(
+            getattr(empty[part].config, "torch_dtype", None) != compute.dtype for part in stacks
+        )
+        on_host = in_layers * (Ranks.from_environment().local_count if is_converted else 1)
         is_retry = compute.dtype != compute.run_dtype  # in float32, which is optional
         needs_host = whole + _WORKING_BYTES > compute.memory
-        if needs_host and on_gpu and not is_retry and whole - compute.memory < in_layers < host:
+        if needs_host and on_gpu and not is_retry and whole - in_layers < compute.memory and on_host < host:
             return list(stacks)
         if whole <= compute.memory:
             return []
@@ -151,12 +157,10 @@ class TextSide:
             raise MemoryError
         advice = "Pass --dtype bf16, which halves that, or use" if compute.dtype.itemsize > 2 else "Use"
         other = ", such as --device cpu --dtype bf16" if on_gpu and whole < host else ""
-        on_host = f" The host's {host / 1e9:.3g} GB cannot hold their layers either." * (
-            on_gpu and in_layers >= host
-        )
+        no_host = f" Their layers would take {on_host / 1e9:.3g} GB of the host's {host / 1e9:.3g} GB."
         raise UsageError(
             f"The text encoders of {self.name} need {whole / 1e9:.3g} GB on every rank, and "
-            f"{compute.device} has {compute.memory / 1e9:.3g} GB.{on_host} "
+            f"{compute.device} has {compute.memory / 1e9:.3g} GB.{no_host * (on_gpu and on_host >= host)} "
             f"{advice} a device with more memory{other}."
         )
 

@@ -176,11 +176,12 @@ class Encoder:
             if is_out_of_memory(error):
                 return None
             raise
-        if late_faults:
-            raise WrongOutputs(
-                "A fast path was right at first, and is wrong now, so earlier outputs may be wrong too. "
-                + late_faults.pop()
-            )
+        finally:
+            if late_faults:  # also if the stock pass then did not fit
+                raise WrongOutputs(
+                    "A fast path was right at first, and is wrong now, so earlier outputs may be wrong too. "
+                    + late_faults.pop()
+                )
         if self._copies is None or gpu_started is None:
             features, finite = {name: tensor.cpu() for name, tensor in features.items()}, finite.cpu()
             seconds = time.perf_counter() - started

@@ -15,7 +15,7 @@ if sys.argv[1] == "hangs":
     child = subprocess.Popen([sys.executable, "-c", "import signal, time; signal.signal(2, signal.SIG_IGN); time.sleep(99)"])
     print("child", child.pid, "in", os.environ["TMPDIR"], *sys.argv[2:])
     time.sleep(99)
-sys.exit(sys.argv[1] == "fails")
+sys.exit({"fails": 1, "skips": 5}.get(sys.argv[1]))
 """  # noqa: E501
 
 
@@ -42,7 +42,7 @@ def run_steps(tmp_path, monkeypatch):
 def test_a_failure_fails_the_report_and_later_steps_still_run(run_steps):
     status, text = run_steps("fails", "passes")
     assert status == 1 and "- fails: FAILED\n- passes: passed" in text
-    status, again = run_steps("passes")
+    status, again = run_steps("skips", "passes")
     assert status == 0 and again.startswith(text)
 
 

@@ -1,5 +1,7 @@
 """Large models on a small GPU."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -40,13 +42,19 @@ def test_layers_in_host_memory_give_the_same_bytes(tmp_path, monkeypatch, flux_2
     assert "host memory" in flux_2("stock", "--no-fast")
 
 
-def test_a_host_that_is_too_small_too_is_named(monkeypatch, flux_2):
+def test_each_rank_needs_host_memory_for_the_weights_that_it_converts(monkeypatch, flux_2):
     import psutil
 
-    host = psutil.virtual_memory()._replace(total=100_000)
+    from common._ranks.environment import Ranks
+
+    host = psutil.virtual_memory()._replace(total=400_000)
     monkeypatch.setattr("common.devices.Compute.memory", 60_000)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: host)
-    assert "cannot hold their layers either" in flux_2("out", status=2)
+    monkeypatch.setattr(
+        "common._pipelines.text_side.Ranks", Mock(from_environment=lambda: Ranks(local_count=4))
+    )
+    assert "GB of the host's 0.0004 GB" in flux_2("out", status=2)
+    assert "host memory" in flux_2("out", dtype="fp32")  # as the stand-in is stored
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ skip_without_kernels()
 
 from diffusers.models.autoencoders.vae import Encoder  # noqa: E402
 
-from common import fast_causal, fast_conv  # noqa: E402
+from common import fast_causal, fast_conv, fast_hunyuan  # noqa: E402
 from common._kernels import self_check  # noqa: E402
 from tests.gpu.test_scripts import shard_arrays  # noqa: E402
 from tests.simulated_cuda import driver  # noqa: E402
@@ -86,6 +86,51 @@ def test_a_fault_that_starts_later_stops_the_run_and_cancels_its_outputs(
     latents("out", "--check", status=1, **flags)
     assert " 0 skipped" in latents("out", "--no-fast", **flags)
     latents("out", "--check", **flags)
+
+
+def test_a_later_fault_stops_the_run_also_where_the_stock_pass_does_not_fit(
+    tmp_path, monkeypatch, latents, clips
+):
+    from diffusers.models.autoencoders.autoencoder_kl_hunyuanvideo15 import HunyuanVideo15Encoder3D as Stock
+
+    calls, encode, forward = [], fast_hunyuan._encode, Stock.forward
+
+    def racing(model, pixels):
+        calls.append(1)
+        return encode(model, pixels) / max(1, len(calls) - 2)
+
+    def small_only(model, pixels):
+        if pixels.shape[2] > 9:
+            raise torch.OutOfMemoryError
+        return forward(model, pixels)
+
+    for number in range(4):
+        put(tmp_path / f"clips/{number}.mp4", _inputs.clip(number, (13, 32, 32)))
+    monkeypatch.setattr(fast_hunyuan, "_encode", racing)
+    monkeypatch.setattr(fast_hunyuan, "_MOST_COMPARED", 0)
+    monkeypatch.setattr(Stock, "forward", small_only)
+    monkeypatch.setattr(self_check, "_COMPARE_EVERY", 3)
+    output = latents("out", kind="hunyuan1.5", **clips | {"frames": 13}, batch_size=1, status=1)
+    assert "earlier outputs may be wrong too" in output and not list(tmp_path.glob("out/*.tar"))
+
+
+def test_a_suspect_cudnn_gets_a_large_batch_of_stills_in_parts(tmp_path, monkeypatch, latents):
+    from torch.overrides import TorchFunctionMode
+
+    class Watching(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            sizes.extend([args[0].nbytes] if func is torch.conv3d and args[1].shape[2] > 1 else [])
+            return func(*args, **kwargs or {})
+
+    sizes = []
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91002)
+    monkeypatch.setattr("common._capacity._WRONG_FROM_BYTES", 20_000)  # An image takes 15,552.
+    with Watching():
+        latents("gpu", "--no-fast", kind="qwen", batch_size=4)
+    assert 10_000 < max(sizes) <= 20_000
+    latents("cpu", kind="qwen", device="cpu")
+    means = (torch.load(tmp_path / side / "things/rocket.jpg.pt")["mean"] for side in ("gpu", "cpu"))
+    assert error(*means) < 2e-2
 
 
 @pytest.mark.simulated

@@ -48,13 +48,23 @@ def test_a_still_takes_far_fewer_operations(vae):
     assert 2.5 * operations(fast, still) < operations(vae, still)
 
 
-def test_the_stock_pass_gets_only_a_corner_of_the_first_frames(monkeypatch, vae):
+def test_the_stock_pass_gets_only_a_corner_of_a_large_clip(monkeypatch, vae):
+    monkeypatch.setattr(fast_hunyuan, "_MOST_COMPARED", 10_000)
     shapes, forward = [], type(vae.encoder).forward
     monkeypatch.setattr(
         type(vae.encoder), "forward", lambda m, x: shapes.append(x.shape[2:]) or forward(m, x)
     )
     posterior(accelerated(vae), torch.randn(1, 3, 13, 16, 272))
     assert shapes == [(9, 16, 256)]
+
+
+def test_a_small_clip_is_compared_to_its_end(monkeypatch, caplog, vae):
+    encode = fast_hunyuan._encode
+    monkeypatch.setattr(
+        fast_hunyuan, "_encode", lambda *given: encode(*given).index_fill(2, torch.tensor(3), 0)
+    )
+    clip = torch.randn(1, 3, 13, 32, 32)
+    assert torch.equal(posterior(accelerated(vae), clip), posterior(vae, clip)) and warnings(caplog)
 
 
 def test_a_pass_that_forgets_earlier_frames_is_given_up(monkeypatch, caplog, vae):

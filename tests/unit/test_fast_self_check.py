@@ -90,7 +90,17 @@ def test_an_item_that_rounds_badly_gets_the_stock_result_and_stops_nothing(caplo
     assert torch.equal(paths.run(), BATCH)
     paths.answer = good
     assert all(paths.run() is good for _ in range(600))
-    assert not caplog.messages and not late_faults
+    [warning] = caplog.messages
+    assert "may be rounding" in warning and not late_faults
+
+
+def test_one_odd_clip_in_many_pieces_stops_nothing(late_faults):
+    paths = Paths(good := BATCH.clone())
+    paths.check = SelfCheck("Encoder", takes_pieces=True)
+    for call in range(1000):
+        paths.answer = BATCH * 1.01 if 290 < call < 380 else good
+        paths.run()
+    assert not paths.check.failed and not late_faults
 
 
 @pytest.mark.parametrize(

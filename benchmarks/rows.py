@@ -1,5 +1,6 @@
 """What computing a language model's repeated rows once saves: `--pipeline` here and in another checkout."""
 
+import statistics
 from pathlib import Path
 from typing import Annotated
 
@@ -12,14 +13,14 @@ from ._outputs import Features
 from ._sides import Bench
 from ._tables import Table, choose, figure, size
 
-# The timed captions for this checkout and for the other, which may be far slower.
+# The timed captions for this checkout and for the other. On a CPU, each side takes about a minute.
 _CAPTIONS = {
-    "Flux2": (500, 40),
-    "HunyuanVideo": (800, 800),
-    "HunyuanVideo15": (800, 800),
-    "HunyuanImage": (1500, 100),
-    "QwenImage": (800, 800),
-    "Sana": (800, 100),
+    "Flux2": (500, 48),
+    "HunyuanVideo": (2400, 800),
+    "HunyuanVideo15": (2400, 800),
+    "HunyuanImage": (2400, 100),
+    "QwenImage": (2400, 1400),
+    "Sana": (1600, 140),
 }
 _WARM_UP = 8
 
@@ -28,6 +29,9 @@ def main(
     against: Annotated[Path, typer.Option(exists=True, file_okay=False, help="The other checkout.")],
     pipelines: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(_CAPTIONS)}.")] = None,
     setting: Annotated[Setting, typer.Option(help="The models are 512 wide for cpu.")] = "cpu",
+    rounds: Annotated[
+        int, typer.Option(min=1, help="Take the median of this many. Checkouts take turns.")
+    ] = 3,
     folder: Folder = None,
 ) -> None:
     """Run the text script of both checkouts, from disk to disk, on stand-ins with templates of real lengths.
@@ -43,15 +47,19 @@ def main(
             job = JOBS["z-image"]._replace(
                 model=kind, cpu=Size("small", (), ours, others), gpu=Size("real", (), ours, others)
             )
-            before, now = bench.in_checkout(job, other), bench.ours(job, model_alone=False)
+            turns = [
+                (bench.in_checkout(job, other), bench.ours(job, model_alone=False)) for _ in range(rounds)
+            ]
+            rates = [statistics.median(side.rate for side in sides) for sides in zip(*turns, strict=True)]
+            ratios, (before, now) = [new.rate / old.rate for old, new in turns], turns[0]
             if "from here on" in before.printed + now.printed:
                 raise SystemExit(f"A fast path was given up:\n{before.printed}{now.printed}")
             table.add(
                 {
                     "pipeline": kind,
-                    "other, captions/s": figure(before.rate),
-                    "this, captions/s": figure(now.rate),
-                    "ratio": f"{now.rate / before.rate:.2f}×",
+                    "other, captions/s": figure(rates[0]),
+                    "this, captions/s": figure(rates[1]),
+                    "ratio": f"{figure(statistics.median(ratios))}× ({figure(min(ratios))} to {figure(max(ratios))})",
                     "worst row's error": f"{_worst_row(now.features, before.features):.1e}",
                     "a caption on disk": f"{size(before.item_bytes)}, {size(now.item_bytes)}",
                 }

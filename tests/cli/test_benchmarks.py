@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks import _inputs, _outputs, decoding, speed, unread_layers
+from benchmarks import _inputs, _outputs, decoding, memory, rows, speed, unread_layers
 from benchmarks._clock import Clock
 from benchmarks._costs import costs
 from benchmarks._jobs import JOBS
@@ -36,19 +36,33 @@ def test_speed_runs_both_sides_finds_them_equal_and_cleans_up(tmp_path, capsys):
 def test_decoding_times_both_resizes(capsys, monkeypatch):
     monkeypatch.setattr(decoding, "_CASES", [((200, 150), 64)])
     decoding.main(rounds=1)
-    rows = [line[2:-2].split(" | ") for line in capsys.readouterr().out.splitlines() if "200 × 150" in line]
-    assert [row[1] for row in rows] == ["square, 64", "bucket, 64"]
-    for _, _, plain, _, _, fast, ratio, *_ in rows:
+    table = [line[2:-2].split(" | ") for line in capsys.readouterr().out.splitlines() if "200 × 150" in line]
+    assert [row[1] for row in table] == ["square, 64", "bucket, 64"]
+    for _, _, plain, _, _, fast, ratio, *_ in table:
         assert float(ratio[:-1]) == pytest.approx(float(plain) / float(fast), rel=0.03)
 
 
 def test_unread_layers_are_a_quarter_of_the_layers_memory(capsys):
     unread_layers.main("tiny", rounds=1)
-    rows = [line[2:-2].split(" | ") for line in capsys.readouterr().out.splitlines() if "| Flux2" in line]
-    assert [row[1] for row in rows] == ["30 of 40", "27 of 36"]
-    for *_, memory in rows:
-        kept, whole = map(float, memory.split(" of "))
+    table = [line[2:-2].split(" | ") for line in capsys.readouterr().out.splitlines() if "| Flux2" in line]
+    assert [row[1] for row in table] == ["30 of 40", "27 of 36"]
+    for *_, sizes in table:
+        kept, whole = map(float, sizes.split(" of "))
         assert kept / whole == pytest.approx(0.75, abs=0.01)
+
+
+def test_memory_is_counted_for_both_passes_and_a_still_is_cheaper(capsys):
+    memory.main(["hunyuan"])
+    clip, still = (
+        line[2:-2].split(" | ") for line in capsys.readouterr().out.splitlines() if "| Hunyuan" in line
+    )
+    assert float(clip[2]) < 20 < float(clip[3]) and float(still[3][:-1]) > 2.5
+
+
+def test_rows_compares_what_the_transformer_reads(tmp_path, capsys):
+    rows.main(ROOT, ["HunyuanImage"], "tiny", rounds=1, folder=tmp_path)
+    [row] = (line[2:-2].split(" | ") for line in capsys.readouterr().out.splitlines() if "| Hunyuan" in line)
+    assert float(row[4]) < 1e-5 and not list(tmp_path.iterdir())
 
 
 def test_a_model_that_costs_nothing_runs_through_the_other_checkout_s_script_and_layout(tmp_path):

@@ -54,12 +54,13 @@ def main(
             ratios, (before, now) = [new.rate / old.rate for old, new in turns], turns[0]
             if "from here on" in before.printed + now.printed:
                 raise SystemExit(f"A fast path was given up:\n{before.printed}{now.printed}")
+            ratio, lowest, highest = (figure(pick(ratios)) for pick in (statistics.median, min, max))
             table.add(
                 {
                     "pipeline": kind,
                     "other, captions/s": figure(rates[0]),
                     "this, captions/s": figure(rates[1]),
-                    "ratio": f"{figure(statistics.median(ratios))}× ({figure(min(ratios))} to {figure(max(ratios))})",
+                    "ratio": f"{ratio}× ({lowest} to {highest})",
                     "worst row's error": f"{_worst_row(now.features, before.features):.1e}",
                     "a caption on disk": f"{size(before.item_bytes)}, {size(now.item_bytes)}",
                 }

@@ -20,10 +20,13 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def flan_t5():
-    from huggingface_hub import snapshot_download
+    """The folder of the published model. It is fetched file by file, which mirrors of the hub serve too."""
+    from huggingface_hub import hf_hub_download
 
-    wanted = ["config.json", "model.safetensors", "tokenizer*.json", "special_tokens_map.json"]
-    return snapshot_download("google/flan-t5-small", allow_patterns=wanted)
+    tokenizer = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+    for name in ["config.json", "model.safetensors", *tokenizer]:
+        path = hf_hub_download("google/flan-t5-small", name)
+    return os.path.dirname(path)
 
 
 @pytest.fixture

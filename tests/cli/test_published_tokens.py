@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from common import models as model_files
@@ -47,8 +47,8 @@ def test_a_pipeline_with_only_spiece_model_gets_sentencepieces_tokens(tmp_path, 
     model = shutil.copytree(
         stand_in("CogVideoX"), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer")
     )
-    names = ["spiece.model", "tokenizer_config.json", "special_tokens_map.json"]
-    snapshot_download("google/flan-t5-small", allow_patterns=names, local_dir=model / "tokenizer")
+    for name in ("spiece.model", "tokenizer_config.json", "special_tokens_map.json"):
+        hf_hub_download("google/flan-t5-small", name, local_dir=model / "tokenizer")
     reference = sentencepiece.SentencePieceProcessor(str(model / "tokenizer/spiece.model"))
     tokens = published_tokens.loaded(model)["tokenizer"](CAPTIONS).input_ids
     assert tokens == reference.encode(CAPTIONS, add_eos=True)

@@ -54,9 +54,9 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def serving(folder: Path, delay: float = 0, handler: type[Handler] = Handler) -> Iterator[Any]:
+def serving(folder: Path, delay: float = 0, handler: type[Handler] = Handler, port: int = 0) -> Iterator[Any]:
     """Gives the server, whose `url` is the folder's. Each request waits `delay` seconds."""
-    server: Any = _Server(("127.0.0.1", 0), partial(handler, directory=str(folder)))
+    server: Any = _Server(("127.0.0.1", port), partial(handler, directory=str(folder)))
     server.delay, server.url = delay, f"http://127.0.0.1:{server.server_port}"
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     with server:

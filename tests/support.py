@@ -263,3 +263,9 @@ def finish(process, status=0, seconds=120):
     output = process.communicate(timeout=seconds)[0]
     assert process.returncode == status, output
     return output
+
+
+def journal(record):
+    """The newest entry for each key in a record's folder, as docs/cache.md describes the format."""
+    lines = (line for path in sorted(record.glob("journal/*.log")) for line in path.read_text().splitlines())
+    return {entry[0]: entry for entry in (json.loads(line[9:]) for line in lines)}

@@ -85,7 +85,7 @@ def main(
         raise common.errors.UsageError("--category needs --annotations.")
     common.folders.require_folder(image_root, flag="--image-root")
     if annotations:
-        source = common.coco.source(annotations, image_root, category or ())
+        source = common.lists.coco.source(annotations, image_root, category or ())
     else:
         source = common.items.Source(common.folders.all_images(image_root), inputs=[image_root], partial=True)
 
@@ -129,7 +129,7 @@ def main(
         source=source,
         prepare=prepare,
         load=partial(load_encoder, vae, models, **choices),
-        layout=common.hdf5.LinkedHdf5(cache_dir, "sd-attention", compress=compression == "lzf"),
+        layout=common.layouts.hdf5.LinkedHdf5(cache_dir, "sd-attention", compress=compression == "lzf"),
         settings={**choices, "seed": seed, **decoder.settings},
         models=models,
         batch_values=8 * 3 * 512 * 512,
@@ -168,7 +168,7 @@ def load_encoder(
     vae.encoder = compute.accelerate(vae.encoder)
     context = encode_prompt(prompt, models, compute)
     t = torch.tensor([timestep], device=compute.device)
-    maps = common.fast_attention.accelerate_maps(attention_map) if compute.fast else attention_map
+    maps = common.kernels.attention_maps.accelerate_maps(attention_map) if compute.fast else attention_map
 
     def encode(batch: Tensors) -> Tensors:
         mean, _ = common.autoencoders.posterior(vae, compute.pixels(batch["pixels"]))

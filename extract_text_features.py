@@ -125,7 +125,7 @@ def t5_recipe(
 
 
 def pixart(
-    open_lists: Callable[..., common.pixart.InternData],
+    open_lists: Callable[..., common.lists.pixart.InternData],
     root: Path,
     sigma: bool,
     compress: bool,
@@ -209,7 +209,7 @@ def pipeline_shards(
     options: Options,
 ) -> Recipe:  # fmt: skip
     """Tars with <key>.prompt.safetensors added to each sample: what the pipeline itself computes."""
-    trimmed = common.shards.has_setting(root, "trimmed_padding", options)
+    trimmed = common.layouts.webdataset.has_setting(root, "trimmed_padding", options)
     pipeline = common.pipelines.TextPipeline(
         model_path, revision=options.revision, max_length=max_length, lazy=True, trimmed_padding=trimmed
     )
@@ -414,7 +414,7 @@ def main(
     if anno_file:  # only the pyramid layout takes one
         recipe = pyramid(anno_file, output, root, model_path, model_name or "pyramid_flux", pad, options)
     elif layout == "webdataset":
-        source = common.shard_sources.shards(
+        source = common.sources.shards(
             str(data_path),
             image_column=image_column,
             caption_column=caption_column,
@@ -427,7 +427,10 @@ def main(
             overwrite=options.overwrite,
         )
         tars = partial(
-            common.shards.TarShards, root, reads="text", facts=common.shard_sources.facts_of(str(data_path))
+            common.layouts.webdataset.TarShards,
+            root,
+            reads="text",
+            facts=source.facts,
         )
         if pipeline:
             recipe = pipeline_shards(source, tars, root, model_path, max_length, options)
@@ -435,7 +438,7 @@ def main(
             recipe = t5_shards(source, tars, model_path, model_name, pad, options)
     else:
         lists = partial(
-            common.pixart.InternData,
+            common.lists.pixart.InternData,
             Path(str(data_path)),
             list_names=image_list_json,
             multi_scale=multi_scale,

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -29,8 +29,11 @@ if TYPE_CHECKING:
 
     from common.autoencoders import Autoencoder
     from common.devices import Compute
-    from common.items import Item, Sample, Tensors
+    from common.items import Item, Sample, Source, Tensors
+    from common.layouts import Files
     from common.recipe import Cached, Encode, Recipe
+    from common.sources import ShardSource
+    from common.video import ClipReader
 
 __all__ = ["app", "main"]  # the rest is the recipe: to read and to copy, not to import
 
@@ -54,16 +57,50 @@ def ddt(root: Path, output: Path, cropper: Cropper, vae: Autoencoder) -> Recipe:
     items = (image._replace(key=f"{image.key}.pt", label=0) for image in common.folders.image_folder(root))
     endings = tuple(f"{extension}.pt" for extension in common.folders.IMAGE_EXTENSIONS)
     listing = partial(common.layouts.files_under, suffix=endings)
-    return common.recipe.Recipe(
+    return latents_recipe(
+        cropper,
+        vae,
         source=common.items.Source(items, inputs=[root]),
-        prepare=partial(cropper.prepare, crop),
-        load=partial(load_encoder, vae, encode),
+        crop=crop,
+        encode=encode,
         layout=common.layouts.Files(
             output, "ddt", save, listing=listing, classes=common.folders.classes(root)
         ),
-        settings={},  # a new choice of yours goes here, so that a run with another value is refused
-        models={"vae": vae.files},
+        settings={"layout": "ddt"},  # A new choice of yours goes here, so that another value is refused.
         feature_bytes=2 * latent_values(cropper, vae),
+    )
+
+
+def latents_recipe(
+    cropper: Cropper,
+    vae: Autoencoder,
+    *,
+    source: Source,
+    crop: Callable[[Image, Item], Image],
+    encode: Callable[[Any, Tensor, Tensor], Tensors],
+    layout: Files,
+    settings: dict[str, Any],
+    feature_bytes: int,
+    gpu_dtype: Literal["fp16", "fp32"] = "fp16",
+    disk_advice: str = "a smaller --image-size",
+) -> Recipe:
+    """A layout's choices, together with what all layouts have in common."""
+    shape = (cropper.clips.frames, *cropper.largest) if cropper.clips else cropper.largest
+    return common.recipe.Recipe(
+        source=source,
+        prepare=partial(cropper.prepare, crop),
+        load=partial(load_encoder, vae, encode),
+        layout=layout,
+        settings={**cropper.settings, **vae.settings, **settings},
+        models={"vae": vae.files},
+        gpu_dtype=gpu_dtype if vae.takes_fp16 else "fp32",
+        feature_bytes=feature_bytes,
+        sample_bytes=3 * math.prod(shape),
+        disk_advice=disk_advice,
+        input_advice=cropper.input_advice,
+        require_room=partial(vae.require_room, shape),
+        order=(lambda item: round(100 * item.ratio)) if len(cropper.buckets) > 1 else None,  # fills batches
+        preview=partial(draw_preview, cropper, vae),
     )
 
 
@@ -75,7 +112,7 @@ def load_encoder(
 
     def encode_batch(batch: Tensors) -> Tensors:
         crops = batch["pixels"]  # (B, H, W, 3), or (B, T, H, W, 3)
-        return encode(model, compute.pixels(crops.flatten(1, -3)).unflatten(2, crops.shape[1:-2]), crops)
+        return encode(model, compute.pixels(crops), crops)
 
     return encode_batch
 
@@ -93,14 +130,15 @@ def repa(root: Path, output: Path, cropper: Cropper, vae: Autoencoder) -> Recipe
         return {"latent": mean_then_std(model, pixels), "crop": crops}
 
     images = enumerate(common.folders.image_folder(root))
-    items = (image._replace(key=common.repa.key(number)) for number, image in images)
-    return common.recipe.Recipe(
+    items = (image._replace(key=common.layouts.repa.key(number)) for number, image in images)
+    return latents_recipe(
+        cropper,
+        vae,
         source=common.items.Source(items, inputs=[root]),
-        prepare=partial(cropper.prepare, crop),
-        load=partial(load_encoder, vae, encode),
-        layout=common.repa.files(output),
-        settings={},
-        models={"vae": vae.files},
+        crop=crop,
+        encode=encode,
+        layout=common.layouts.repa.files(output),
+        settings={"layout": "repa"},
         feature_bytes=4 * latent_values(cropper, vae) + 3 * math.prod(cropper.largest),
     )
 
@@ -120,15 +158,19 @@ def pixart(
         folder = f"img_sdxl_vae_features_{size}resolution{'_ms' if buckets else ''}_new{'_flip' * flip}"
     else:
         folder = f"img_vae_features_{size}resolution/{'flip' if flip else 'noflip'}"
-    data = common.pixart.InternData(
+    data = common.lists.pixart.InternData(
         root, sigma=sigma, list_names=lists, multi_scale=bool(buckets), features=output / folder
     )
-    images = Path(image_root or common.pixart.default_image_root(os.path.abspath(root)))
+    images = Path(image_root or common.lists.pixart.default_image_root(os.path.abspath(root)))
     common.folders.require_folder(images, flag="--image-root")
 
     def items(row: common.lists.Row) -> list[Item]:
         path = row.path("path")
-        ratio = common.buckets.nearest(buckets, common.pixart.shape_ratio(row)) if buckets else 0.0
+        ratio = (
+            common.transforms.nearest_bucket(buckets, common.lists.pixart.shape_ratio(row))
+            if buckets
+            else 0.0
+        )
         key = f"{folder}/{data.name(path, '.npy')}"
         return [common.items.Item(key, os.path.abspath(images / path), ratio=ratio)]
 
@@ -141,23 +183,24 @@ def pixart(
     def save(_item: Item, feature: Tensors) -> bytes:
         return common.formats.npy(feature["latent"])
 
-    return common.recipe.Recipe(
+    return latents_recipe(
+        cropper,
+        vae,
         source=data.source(
             items, image_size=(lambda path: cropper.decoder.size(images / path)) if buckets else None
         ),
-        prepare=partial(cropper.prepare, cropper.to_bucket if buckets else crop),
-        load=partial(load_encoder, vae, encode),
+        crop=cropper.to_bucket if buckets else crop,
+        encode=encode,
         layout=common.layouts.Files(output, folder.replace("/", "-"), save),
-        settings=data.settings,
-        models={"vae": vae.files},
+        settings={"layout": "pixart-sigma" if sigma else "pixart-alpha", **data.settings},
         gpu_dtype="fp16" if sigma else "fp32",
         feature_bytes=4 * latent_values(cropper, vae),
         disk_advice="--layout webdataset, which is float16",
     )
 
 
-def webdataset(data_path: str, output: Path, cropper: Cropper, vae: Autoencoder, **reading: Any) -> Recipe:
-    """Tars with <key>.latent.npy added to each sample. `reading` goes to `shard_sources.shards`."""
+def webdataset(source: ShardSource, output: Path, cropper: Cropper, vae: Autoencoder) -> Recipe:
+    """Tars with <key>.latent.npy added to each sample."""
 
     def crop(image: Image, _item: Item) -> Image:  # With `cropper.reduces`, a large JPEG has already shrunk.
         return common.transforms.adm_crop(image, cropper.size, fast=cropper.fast)
@@ -168,18 +211,18 @@ def webdataset(data_path: str, output: Path, cropper: Cropper, vae: Autoencoder,
     def members(feature: Tensors) -> dict[str, bytes]:
         return {"latent.npy": common.formats.npy(feature["latent"])}
 
-    source = common.shard_sources.shards(data_path, output=output, **reading)
-    facts = common.shard_sources.facts_of(data_path)
-    return common.recipe.Recipe(
+    return latents_recipe(
+        cropper,
+        vae,
         source=source,
-        prepare=partial(cropper.prepare, cropper.to_bucket if cropper.buckets else crop),
-        load=partial(load_encoder, vae, encode),
-        layout=common.shards.TarShards(
-            output, reads="image", members=members, facts=facts, scaling=vae.scaling
+        crop=cropper.to_bucket if cropper.buckets else crop,
+        encode=encode,
+        layout=common.layouts.webdataset.TarShards(
+            output, reads="image", members=members, facts=source.facts, scaling=vae.scaling
         ),
-        settings={"reduced_jpegs": True} if cropper.reduces else {},
-        models={"vae": vae.files},
+        settings={"layout": "webdataset"},
         feature_bytes=2 * latent_values(cropper, vae),
+        disk_advice="a smaller --size, or fewer --frames" if cropper.clips else "a smaller --image-size",
     )
 
 
@@ -188,7 +231,7 @@ def webdataset(data_path: str, output: Path, cropper: Cropper, vae: Autoencoder,
 
 @dataclass(frozen=True)
 class Cropper:
-    """Decodes an image file, applies a layout's crop, and mirrors the result for --flip."""
+    """Decodes an image or a video, applies a layout's crop, and mirrors the result for --flip."""
 
     decoder: common.images.Decoder
     size: int  # the side of a square, or the base size of the buckets
@@ -196,13 +239,22 @@ class Cropper:
     flip: bool
     fast: bool  # resize with torch instead of Pillow
     reduces: bool  # decode a large JPEG at the smallest scale that still covers its crop
+    clips: ClipReader | None  # reads videos, for --frames
+    settings: dict[str, Any]  # these choices, as the cache records them
+    input_advice: str  # the flag that would decode faster
 
     def prepare(self, crop: Callable[[Image, Item], Image], item: Item, data: bytes) -> Sample:
+        if self.clips and not common.video.is_still(data):
+            return self.clips.sample(item, data)
+
         def transform(image: Image) -> Image:
             return common.transforms.mirror(crop(image, item)) if self.flip else crop(image, item)
 
         shape_for = self.shape_for if self.reduces else None
-        return self.decoder.sample(data, transform, listed_ratio=item.ratio, shape_for=shape_for)
+        sample = self.decoder.sample(data, transform, listed_ratio=item.ratio, shape_for=shape_for)
+        if self.clips:  # An image is a clip of one frame.
+            sample.arrays["pixels"] = sample.arrays["pixels"][None]
+        return sample
 
     def to_bucket(self, image: Image, item: Item) -> Image:
         """Resize and crop to the nearest aspect bucket."""
@@ -211,7 +263,7 @@ class Cropper:
         return common.transforms.bucket_crop(image, shape, self.size, fast=self.fast)
 
     def shape_for(self, ratio: float) -> tuple[int, int]:
-        return self.buckets[common.buckets.nearest(self.buckets, ratio)] if self.buckets else self.largest
+        return common.transforms.bucket_shape(self.buckets, ratio) if self.buckets else self.largest
 
     @property
     def largest(self) -> tuple[int, int]:
@@ -220,7 +272,8 @@ class Cropper:
 
 def latent_values(cropper: Cropper, vae: Autoencoder) -> int:
     """How many numbers the largest crop's posterior has."""
-    return 2 * vae.channels * math.prod(cropper.largest) // vae.downscale**2
+    frames = 1 + (cropper.clips.frames - 1) // vae.frame_step if cropper.clips else 1
+    return 2 * vae.channels * frames * math.prod(cropper.largest) // vae.downscale**2
 
 
 def mean_then_std(model: Any, pixels: Tensor) -> Tensor:
@@ -247,6 +300,8 @@ def draw_preview(cropper: Cropper, vae: Autoencoder, cached: Iterator[Cached], c
         mean, _ = stored_posterior(row.stored)
         return row.sample.arrays["pixels"], common.autoencoders.decode(model, mean[None])[0]
 
+    if cropper.clips:
+        return common.preview.strips(cached, lambda row: decode(row)[1])
     return common.preview.reconstructions(cached, cropper.decoder.image, decode)
 
 
@@ -347,50 +402,43 @@ def main(
     is_shards = layout == "webdataset"  # they need not match an original script's pixels or buckets
     side, buckets = crop_shapes(model, image_size, size, frames, multi_scale, any_size=is_shards)
     decoder = common.images.Decoder(images, default_exif="ignore" if layout == "ddt" else "apply")
-    size_name = "{}x{}".format(*common.buckets.parse_size(size)) if size else image_size
+    size_name = "{}x{}".format(*common.transforms.parse_size(size)) if size else image_size
     output = output or default_output(
         data_path, layout, f"{frames}x{size_name}" if frames else size_name, flip
     )
     may_reduce = is_shards and not (full_jpegs or images.raw_pixels)
-    reduces = may_reduce and common.shards.has_setting(output, "reduced_jpegs", options)
-    cropper = Cropper(
-        decoder, side, buckets, flip, images.resizes_fast(options, by_default=is_shards), reduces
-    )
+    reduces = may_reduce and common.layouts.webdataset.has_setting(output, "reduced_jpegs", options)
+    settings = {"image_size": size_name, "flip": flip, "multi_scale": multi_scale, **decoder.settings}
+    settings |= {"reduced_jpegs": True} if reduces else {}
+    clips = None
+    if frames:
+        model.check_frames(frames)
+        shape_for = partial(common.transforms.bucket_shape, buckets)
+        clips = common.video.ClipReader(frames, model.frame_step, fps, shape_for, flip, model.is_trained_on)
+        settings |= {"frames": frames, "fps": fps}
+    fast = images.resizes_fast(options, by_default=is_shards)
+    advice = images.input_advice(options, by_default=is_shards)
+    cropper = Cropper(decoder, side, buckets, flip, fast, reduces, clips, settings, advice)
 
     if layout == "ddt":
         recipe = ddt(Path(data_path), output, cropper, model)
     elif layout == "repa":
         recipe = repa(Path(data_path), output, cropper, model)
     elif layout == "webdataset":
-        reading = {
-            "image_column": image_column,
-            "caption_column": caption_column,
-            "label_column": label_column,
-        }
-        recipe = webdataset(
-            data_path, output, cropper, model, videos=bool(frames), overwrite=options.overwrite, **reading
+        source = common.sources.shards(
+            data_path,
+            image_column=image_column,
+            caption_column=caption_column,
+            label_column=label_column,
+            output=output,
+            videos=bool(frames),
+            overwrite=options.overwrite,
         )
+        recipe = webdataset(source, output, cropper, model)
     else:
-        recipe = pixart(
-            Path(data_path), output, cropper, model, layout == "pixart-sigma", image_list_json, image_root
-        )
+        sigma = layout == "pixart-sigma"
+        recipe = pixart(Path(data_path), output, cropper, model, sigma, image_list_json, image_root)
 
-    settings = {"layout": layout, "image_size": size_name, "flip": flip, "multi_scale": multi_scale}
-    recipe = replace(  # the same for all layouts: the last five replace what a layout's function gave
-        recipe,
-        settings={**settings, **decoder.settings, **model.settings, **recipe.settings},
-        gpu_dtype=recipe.gpu_dtype if model.takes_fp16 else "fp32",
-        disk_advice=recipe.disk_advice or "a smaller --image-size",
-        sample_bytes=3 * math.prod(cropper.largest),
-        require_room=partial(model.require_room, (frames, *cropper.largest) if frames else cropper.largest),
-        input_advice=images.input_advice(options, by_default=is_shards),
-        order=(lambda item: round(100 * item.ratio)) if multi_scale else None,  # so that batches fill
-        preview=partial(draw_preview, cropper, model),
-    )
-    if frames:
-        recipe = common.video.for_clips(
-            recipe, model, frames=frames, fps=fps, shape_for=cropper.shape_for, flip=flip
-        )
     if stats:
         common.latent_stats.write(stats, recipe, options, stored_posterior)
     else:
@@ -418,9 +466,9 @@ def crop_shapes(
     """The `size` and `buckets` of a Cropper. Without `any_size`, only PixArt's bucket tables are allowed."""
     buckets = {}
     if multi_scale:  # a transformer cuts latents into 2×2 patches
-        buckets = common.buckets.table(side, multiple=2 * vae.downscale if any_size else None)
+        buckets = common.transforms.bucket_table(side, multiple=2 * vae.downscale if any_size else None)
     elif size or frames:
-        height, width = common.buckets.parse_size(size) if size else (side, side)
+        height, width = common.transforms.parse_size(size) if size else (side, side)
         side, buckets = min(height, width), {height / width: (height, width)}
     for height, width in buckets.values() or [(side, side)]:
         vae.check_size(height, width)

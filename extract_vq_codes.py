@@ -94,7 +94,7 @@ def main(
     )
 
     def load_tokenizer(compute: Compute) -> Any:
-        return common.llamagen.load_tokenizer(
+        return common.models.llamagen.load_tokenizer(
             checkpoint,
             vq_model=vq_model,
             codebook_size=codebook_size,

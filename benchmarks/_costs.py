@@ -28,8 +28,8 @@ class Cost(NamedTuple):
 
 def checkouts(against: Path | None) -> dict[str, Path]:
     """The checkouts to measure, by their names in a table."""
-    if against and not (against / "common/loop.py").is_file():
-        raise typer.BadParameter(f"{against} is not a checkout of featcache: it has no common/loop.py.")
+    if against and not (against / "common/recipe.py").is_file():
+        raise typer.BadParameter(f"{against} is not a checkout of featcache: it has no common/recipe.py.")
     return ({"other": against.resolve()} if against else {}) | {"this": ROOT}
 
 

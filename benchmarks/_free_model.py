@@ -40,7 +40,7 @@ def main(
     def run_without_model(recipe: Recipe, options: Options) -> None:
         def encode(batch: Tensors) -> Tensors:
             encoded.append(len(next(iter(batch.values()))))
-            if isinstance(recipe.layout, common.shards.TarShards):
+            if type(recipe.layout).__name__ == "TarShards":
                 open_tars.append(sum(name.endswith(".tmp") for name in os.listdir(recipe.layout.root)))
             if rate:
                 ends = time.perf_counter() + encoded[-1] / rate

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from common._disk.identity import hash_text
-from common._tasks import Task
-from common.items import Item, RowId
-from common.shards import TarShards
+from common.hashes import hash_text
+from common.items import Item, RowId, Task
+from common.layouts.webdataset import TarShards
 
 SCALE = 0.18215
 

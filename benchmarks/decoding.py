@@ -15,10 +15,9 @@ import typer
 from PIL import Image
 
 from common import images, transforms
-from common._tasks import Task
-from common._workers import Workers
-from common.items import Item, Sample
+from common.items import Item, Sample, Task
 from common.options import ImageOptions
+from common.workers import Workers
 
 from . import _inputs
 from ._machine import describe

@@ -157,7 +157,7 @@ def _remote(
 
 def _seconds_to_read(data: Path, count: int) -> float:
     started = time.perf_counter()
-    source = common.shard_sources.shards(str(data))
+    source = common.sources.shards(str(data))
     assert source.unpacker
     found = sum(bool(sample.image) for shard in source.items for sample in source.unpacker.unpack(shard))
     if found != count:

@@ -10,8 +10,8 @@ import torch
 import transformers
 import typer
 
-from common._pipelines.language_model import shortened
 from common.pipelines import TextPipeline
+from common.pipelines.language_model import shortened
 from examples import stand_in_pipelines
 
 from ._machine import describe

@@ -1,7 +1,7 @@
-"""The machinery that the extractors share.
+"""The machinery that the extractors share. docs/architecture.md says what each part does.
 
-Modules load on first use, as in `common.transforms.adm_crop`, so `--help` does not wait for torch
-and a script imports only the libraries that its job needs.
+Modules load on first use, as in `common.transforms.adm_crop`. So `--help` does not wait for torch, and a
+script imports only the libraries that its job needs.
 """
 
 import sys
@@ -19,41 +19,40 @@ if TYPE_CHECKING:
     from . import (  # noqa: F401
         atomic,
         autoencoders,
-        buckets,
+        cache,
         cli,
-        coco,
         devices,
         errors,
-        fast_attention,
         fast_causal,
         fast_conv,
         fast_hunyuan,
         fast_t5,
         folders,
         formats,
-        hdf5,
         images,
         items,
+        kernels,
         latent_stats,
         layouts,
         lists,
-        llamagen,
         loop,
         models,
         options,
         pipelines,
-        pixart,
         preview,
         recipe,
-        repa,
-        shard_sources,
-        shards,
+        sources,
         transforms,
         video,
-    )
+    )  # fmt: skip
+
+
+def submodule(package: str, name: str) -> ModuleType:
+    """Import a module of a package. A package that sets this as its `__getattr__` loads them on first use."""
+    if find_spec(f"{package}.{name}") is None:
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    return import_module(f"{package}.{name}")
 
 
 def __getattr__(name: str) -> ModuleType:
-    if find_spec(f"{__name__}.{name}") is None:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module(f"{__name__}.{name}")
+    return submodule(__name__, name)

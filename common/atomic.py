@@ -1,8 +1,144 @@
-"""Files that appear whole or not at all."""
+"""Writing a file under a hidden name and renaming it, so that it appears whole or not at all."""
 
+import errno
 import os
+import re
+import secrets
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from itertools import count
 
-from ._disk.files import write_together
+TOKEN = secrets.token_hex(6)  # marks the temporary files of this rank and its workers, and its claim
+_PREFIX = ".featcache-"
+_serial = count()
+
+
+class PendingFile(AbstractContextManager["PendingFile"]):
+    """A hidden file beside `path` that takes its name on `seal`. Leaving a `with` block discards it."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.fspath(path)
+        folder = os.path.dirname(self.path)
+        self._temporary = os.path.join(folder, f"{_PREFIX}{TOKEN}-{os.getpid()}-{next(_serial)}.tmp")
+        try:
+            self.file = open(self._temporary, "xb")  # noqa: SIM115
+        except FileNotFoundError:
+            os.makedirs(folder, exist_ok=True)
+            self.file = open(self._temporary, "xb")  # noqa: SIM115
+
+    def __exit__(self, *_: object) -> None:
+        self.discard()
+
+    def flush(self) -> os.stat_result:
+        """Put the content on the disk, and close the file."""
+        with self.file:
+            self.file.flush()
+            os.fsync(self.file.fileno())
+            return os.fstat(self.file.fileno())
+
+    def rename(self, *, replace: bool = True) -> None:
+        if replace or not self._linked():
+            os.replace(self._temporary, self.path)
+
+    def seal(self) -> os.stat_result:
+        stat = self.flush()
+        self.rename()
+        return stat
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self.file.close()
+        with suppress(OSError):
+            os.unlink(self._temporary)
+
+    def _linked(self) -> bool:
+        """Take the name only if it is free. False where the file system has no hard links."""
+        try:
+            os.link(self._temporary, self.path)
+        except OSError:
+            if os.path.exists(self.path):
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), self.path) from None
+            return False
+        return True
+
+
+def write_together(
+    paths: Sequence[str], contents: Sequence[bytes | memoryview], *, replace: bool = True
+) -> list[os.stat_result]:
+    """Write files that belong together: none takes its name until all are on the disk."""
+    written, stats = [], []
+    with ExitStack() as unfinished:
+        for path, content in zip(paths, contents, strict=True):
+            with naming(path):
+                written.append(pending := unfinished.enter_context(PendingFile(path)))
+                pending.file.write(content)
+                stats.append(pending.flush())
+        for pending in written:
+            with naming(pending.path):
+                pending.rename(replace=replace)
+    return stats
+
+
+@contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Let an error name the output, and not its temporary file."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = path
+        raise
+
+
+def flush(paths: Iterable[str]) -> None:
+    """Put files on the disk that a copy may have left in the page cache alone."""
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            os.fsync(file.fileno())
+
+
+def read_shared(path: str | os.PathLike[str]) -> bytes:
+    """Read a file that another node may be replacing, which NFS reports as a stale handle."""
+    retries = 3
+    while True:
+        try:
+            with open(path, "rb") as file:
+                return file.read()
+        except OSError as error:
+            if error.errno != errno.ESTALE or not retries:
+                raise
+            retries -= 1
+
+
+def is_url(path: str | os.PathLike[str]) -> bool:
+    """Also for a list of them in braces, and for a Path, which keeps only one of the two slashes."""
+    return bool(re.match(r"\{?[a-zA-Z][a-zA-Z0-9+]+:/", os.fspath(path)))
+
+
+def has_entries(folder: str) -> bool:
+    """False for a folder that is empty or not there, as when its disk is not mounted."""
+    try:
+        with os.scandir(folder) as entries:
+            return any(entries)
+    except OSError:
+        return False
+
+
+def set_aside(path: str) -> str:
+    """Rename an output to *.stale, so that it is neither read nor lost."""
+    names = (f"{path}.{number}.stale" if number else f"{path}.stale" for number in count())
+    name = next(name for name in names if not os.path.lexists(name))
+    os.replace(path, name)
+    return name
+
+
+def sweep(folders: Iterable[str], tokens: Collection[str]) -> None:
+    """Remove the temporary files of the dead processes that had these tokens."""
+    prefixes = tuple(f"{_PREFIX}{token}-" for token in tokens)
+    for folder in folders:
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+            for path in [entry.path for entry in entries if entry.name.startswith(prefixes)]:
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
 
 
 def write(path: str | os.PathLike[str], data: bytes | memoryview, *, replace: bool = True) -> os.stat_result:

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _libraries, models
-from ._messages import log
-from ._weights import checkpoints, single_file
+from . import libraries, models
 from .errors import UsageError
+from .messages import log
+from .models import checkpoints, single_file
 
 if TYPE_CHECKING:
     import torch
@@ -105,14 +105,14 @@ class Autoencoder:
 
         name, family = self._config["_class_name"], self._family
         needed = next((new for key, new in family.newer.items() if self._config.get(key)), family.since)
-        _libraries.require("diffusers", needed, f"{self.files.name} ({name})")
+        libraries.require("diffusers", needed, f"{self.files.name} ({name})")
         if str(dtype) == "torch.float16" and not family.takes_fp16:
             log.warning(
                 f"{self.files.name} is not made for fp16, so its latents may be wrong. "
                 "Use --dtype fp32 or bf16, with --overwrite if the cache was begun in fp16."
             )
         if str(device) == "meta":
-            with torch.device("meta"), _libraries.loading(self.files.name, "diffusers", self._config):
+            with torch.device("meta"), libraries.loading(self.files.name, "diffusers", self._config):
                 model = getattr(diffusers, name).from_config(self._config).to(dtype).eval()
         elif self.files.path.is_dir():
             model = models.load(getattr(diffusers, name), self.files, device, dtype)
@@ -126,7 +126,7 @@ class Autoencoder:
         """The memory for the weights and one input of ([frames,] height, width), counted from the config."""
         import torch
 
-        from ._capacity import peak_bytes
+        from .devices import peak_bytes
 
         compute = replace(compute, device=torch.device("meta"))
         log.disabled = True  # The real model will say it all again.
@@ -139,7 +139,7 @@ class Autoencoder:
             on_host = torch.empty(1, dtype=torch.uint8, device="meta").expand(
                 1, *shape, 3
             )  # It takes no room.
-            posterior(model, compute.pixels(on_host.flatten(1, -3)).unflatten(2, shape[:-1]))
+            posterior(model, compute.pixels(on_host))
 
         return sum(weight.nbytes for weight in model.parameters()) + peak_bytes(encode)
 
@@ -210,7 +210,7 @@ def posterior(model: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
 
     `pixels` has the model's device and type. Nothing here waits for the device.
     """
-    from ._capacity import refusing_wrong_cudnn
+    from .devices import refusing_wrong_cudnn
 
     family = _family_of(model)
     is_image = family.takes_clips and pixels.ndim == 4

@@ -13,10 +13,9 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from . import _libraries, _messages
-from ._ranks import signals
-from ._ranks.environment import Ranks
-from ._record.scripts import code_hash
+from . import libraries, messages
+from .cache.scripts import code_hash
+from .distributed import Ranks, signals
 from .errors import RunError, UsageError, cause_of
 from .folders import refuse_url
 
@@ -46,7 +45,7 @@ def app(main: Callable[..., None], *, aliases: Mapping[str, str] | None = None) 
             main(**values)
 
     parameters = own + [flag for group in flags.values() for flag in group]
-    if _libraries.is_older("typer", "0.19"):
+    if libraries.is_older("typer", "0.19"):
         parameters = [_with_choices(parameter) for parameter in parameters]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -104,15 +103,15 @@ def _guarded() -> Iterator[None]:
     leads = True
     try:
         leads = Ranks.from_environment().leads
-        with _messages.to_terminal(quiet=not leads), signals.handled():
+        with messages.to_terminal(quiet=not leads), signals.handled():
             yield
     except UsageError as error:
         if not leads:
             time.sleep(3)  # the first exit makes a launcher kill the rest: let rank 0 say it, once
-        typer.echo(_messages.printable(f"Error: {error}"), err=True)
+        typer.echo(messages.printable(f"Error: {error}"), err=True)
         raise typer.Exit(2) from None
     except (RunError, OSError) as error:
-        typer.echo(_messages.printable(f"Error: {cause_of(error)}"), err=True)
+        typer.echo(messages.printable(f"Error: {cause_of(error)}"), err=True)
         raise typer.Exit(1) from None
     except signals.Stopped as stop:
         raise typer.Exit(stop.status) from None

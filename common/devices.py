@@ -1,15 +1,18 @@
 """The device and number type that a recipe's model runs with, and settings for its kernels."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import psutil
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
-from ._messages import log
+from .errors import RunError, UsageError, cause_of
+from .messages import log
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -36,7 +39,7 @@ class Compute:
         if not self.fast:
             log.info("Encoder: the stock forward pass, as --no-fast asks.")
             return encoder
-        from . import fast_causal, fast_conv, fast_hunyuan  # Late, as they import diffusers and Triton.
+        from . import fast_causal, fast_conv, fast_hunyuan
 
         if fast_causal.is_causal(encoder):
             return fast_causal.accelerate_encoder(encoder)
@@ -55,8 +58,11 @@ class Compute:
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")
 
     def pixels(self, images: torch.Tensor) -> torch.Tensor:
-        """Convert uint8 (B, H, W, 3) to (B, 3, H, W) in [-1, 1], on `device` and in `dtype`."""
-        return (self.upload(images).permute(0, 3, 1, 2).float() / 127.5 - 1).to(self.dtype).contiguous()
+        """Convert uint8 (B, H, W, 3) to (B, 3, H, W) in [-1, 1], on `device` and in `dtype`.
+
+        Clips, which are (B, T, H, W, 3), become (B, 3, T, H, W).
+        """
+        return (self.upload(images).movedim(-1, 1).float() / 127.5 - 1).to(self.dtype).contiguous()
 
 
 def upload_together(tensors: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
@@ -81,3 +87,67 @@ def matmul_precision(precision: Literal["highest", "high"]) -> Iterator[None]:
         yield
     finally:
         torch.set_float32_matmul_precision(before)
+
+
+# pytorch/pytorch#163539 shows a wrong result for 3.4 GiB. Nobody has stated the smallest size that fails.
+_WRONG_CUDNN, _WRONG_FROM_BYTES = range(90800, 91500), 1 << 30
+
+
+def peak_bytes(compute: Callable[[], object]) -> int:
+    """The most memory that the new tensors of this call hold at once. They should be on the meta device.
+
+    A real device needs more, for the work space of its kernels.
+    """
+    with torch.no_grad(), _CountingTensors() as counter:
+        compute()
+    return counter.peak
+
+
+class _CountingTensors(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = 0
+        self._sizes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and (storage := result.untyped_storage()) not in self._sizes:
+            self._sizes[storage] = storage.nbytes()
+            self.peak = max(self.peak, sum(self._sizes.values()))
+        return result
+
+
+def refusing_wrong_cudnn(pixels: torch.Tensor) -> AbstractContextManager[object]:
+    """Keep from this cuDNN what it may get wrong: a large batch is split, and a large item is refused."""
+    is_suspect = pixels.is_cuda and torch.backends.cudnn.version() in _WRONG_CUDNN
+    return _RefusingLargeConv3d() if is_suspect else nullcontext()
+
+
+class _RefusingLargeConv3d(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.conv3d or args[0].itemsize != 2 or args[1].shape[2:].numel() == 1:
+            return func(*args, **kwargs or {})
+        x, weight, *rest = args
+        item_bytes = max(x[0].nbytes, x[0].nbytes * weight.shape[0] // weight.shape[1])  # in, or out
+        if item_bytes > _WRONG_FROM_BYTES:
+            minor, cuda = torch.backends.cudnn.version() % 10000 // 100, str(torch.version.cuda).split(".")[0]
+            raise UsageError(
+                f"cuDNN 9.{minor} can give wrong results for 3D convolutions as large as these, in 16 bits. "
+                f"Install torch 2.10 or later, or run `pip install 'nvidia-cudnn-cu{cuda}>=9.15'`."
+            )
+        parts = [
+            func(some, weight, *rest, **kwargs or {}) for some in x.split(_WRONG_FROM_BYTES // item_bytes)
+        ]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def stop_if_crashed(device: torch.device, what_happened: str, way_out: str) -> None:
+    """After an error such as an illegal memory access, every later CUDA call of the process fails too."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        cause = cause_of(error).partition(" Search for ")[0].partition(" CUDA kernel errors ")[0]
+        raise RunError(
+            f"{what_happened} ({cause}). Run again with {way_out}: finished items are kept."
+        ) from None

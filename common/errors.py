@@ -25,3 +25,9 @@ def cause_of(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return f"{type(error).__name__}: {text[:300]}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Triton, cuBLAS, cuDNN and the CPU's allocator each report it as a plain RuntimeError."""
+    signs = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "can't allocate memory")
+    return type(error).__name__.endswith("MemoryError") or any(sign in str(error) for sign in signs)

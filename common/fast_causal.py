@@ -14,11 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._kernels.coverage import log_path, needs_stock, number_types, why_no_triton, why_not_covered
-from ._kernels.self_check import Items, SelfCheck
+from .kernels.coverage import log_path, needs_stock, number_types, why_no_triton, why_not_covered
+from .kernels.self_check import Items, SelfCheck
 
 with suppress(ImportError):  # Triton is optional.
-    from ._kernels import layers as kernels
+    from .kernels import layers as kernels
 
 __all__ = ["accelerate_encoder", "is_causal"]
 

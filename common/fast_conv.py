@@ -23,16 +23,16 @@ from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.unets.unet_2d_blocks import AttnDownEncoderBlock2D, DownEncoderBlock2D, UNetMidBlock2D
 from torch import Tensor, nn
 
-from . import _libraries
-from ._kernels.coverage import log_path, needs_stock, number_types, why_no_triton, why_not_covered
-from ._kernels.self_check import Items, SelfCheck
+from . import libraries
+from .kernels.coverage import log_path, needs_stock, number_types, why_no_triton, why_not_covered
+from .kernels.self_check import Items, SelfCheck
 
 fused_conv: Any = None
 with suppress(ImportError):  # Triton is optional.
-    from ._kernels import layers as kernels
+    from .kernels import layers as kernels
 
-    if not _libraries.is_older("triton", "3.6"):  # Before it, the kernels' matrix products do not overlap.
-        from ._kernels import fused_conv
+    if not libraries.is_older("triton", "3.6"):  # Before it, the kernels' matrix products do not overlap.
+        from .kernels import fused_conv
 
 __all__ = ["accelerate_encoder"]
 

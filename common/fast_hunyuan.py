@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._kernels.coverage import log_path, needs_stock, number_types, why_not_covered
-from ._kernels.self_check import SelfCheck
+from .kernels.coverage import log_path, needs_stock, number_types, why_not_covered
+from .kernels.self_check import SelfCheck
 
 __all__ = ["accelerate_encoder", "is_hunyuan"]
 

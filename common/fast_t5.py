@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._kernels.coverage import log_path, why_not_covered
-from ._kernels.self_check import SelfCheck
 from .devices import attention_for_any_shape, upload_together
+from .kernels.coverage import log_path, why_not_covered
+from .kernels.self_check import SelfCheck
 
 __all__ = ["FastT5"]
 

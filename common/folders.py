@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from ._disk.files import is_url
-from ._messages import counted, log, remarks, some
+from .atomic import is_url
 from .errors import UsageError
 from .items import Item
+from .messages import counted, log, remarks, some
 
 IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp", ".avif")
 

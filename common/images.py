@@ -14,13 +14,13 @@ from typing import Literal
 import numpy as np
 from PIL import Image, ImageCms, UnidentifiedImageError
 
-from . import _decoding, _libraries
-from ._disk.identity import open_input
+from . import decoding, libraries
 from .errors import BadItem
+from .hashes import open_input
 from .items import Item, Sample
 from .options import ImageOptions
 
-MAX_PIXELS = _decoding.MAX_PIXELS
+MAX_PIXELS = decoding.MAX_PIXELS
 MAX_ASPECT_RATIO = 100
 CROP = "_featcache_crop"  # a cropped image's attribute: the pixels that were cut at top, left and right
 REDUCED = "_featcache_reduced"  # a JPEG's attribute: its full width and height, and the factor that it lost
@@ -51,7 +51,7 @@ class Decoder:
     min_side: int = 1
 
     def __post_init__(self) -> None:
-        _libraries.require("PIL")  # or an old Pillow's errors would look like bad images
+        libraries.require("PIL")  # or an old Pillow's errors would look like bad images
 
     @property
     def settings(self) -> dict[str, object]:
@@ -90,11 +90,11 @@ class Decoder:
         with open_input(os.fspath(path)) as file, _as_bad_item():
             file.seek(max(0, os.fstat(file.fileno()).st_size - _PNG_TAIL_BYTES))
             has_late_exif = b"exif" in file.read().lower()
-            image = _decoding.open_image(file)
+            image = decoding.open_image(file)
             _check_size(*image.size, self.min_side)
             if image.format == "TIFF" or (image.format == "PNG" and has_late_exif):
                 image.load()
-            turned = self.settings["exif"] == "apply" and _decoding.orientation_of(image) > 4
+            turned = self.settings["exif"] == "apply" and decoding.orientation_of(image) > 4
         return (image.height, image.width) if turned else image.size
 
     def image(self, data: bytes) -> Image.Image:
@@ -105,7 +105,7 @@ class Decoder:
         if not data:
             raise BadItem("the file is empty")
         with _as_bad_item():
-            stored = _decoding.open_image(io.BytesIO(data))
+            stored = decoding.open_image(io.BytesIO(data))
             _check_size(*stored.size, self.min_side)
             is_16_bit = _has_16_bits(stored)
             if stored.format != "MPO" and getattr(stored, "is_animated", False):  # an MPO is a photo
@@ -114,24 +114,24 @@ class Decoder:
             stored.load()
             if self.options.raw_pixels:
                 return stored
-            image = _decoding.to_8_bits(stored)
+            image = decoding.to_8_bits(stored)
         if is_16_bit:
             sample.notes.append("16-bit samples scaled to 8 bits")
             sample.unlike_original = image is not stored
-        image, alpha = _decoding.split_alpha(image)
+        image, alpha = decoding.split_alpha(image)
         if profile := stored.info.get("icc_profile"):
             image = self._with_profile(image, profile, sample)
         if alpha is not None:
             sample.notes.append("Transparency laid over white")
             sample.unlike_original = True
-        image = self._oriented(_decoding.over_white(image, alpha), _decoding.orientation_of(stored), sample)
+        image = self._oriented(decoding.over_white(image, alpha), decoding.orientation_of(stored), sample)
         if reduced:
             setattr(image, REDUCED, reduced)
         return image
 
     def _reduce(self, jpeg: Image.Image, shape_for: ShapeFor) -> tuple[int, int, int] | None:
         """Choose the scale at which libjpeg decodes. Gives the value of REDUCED, or None for full size."""
-        orientation = _decoding.orientation_of(jpeg) if self.settings["exif"] == "apply" else 1
+        orientation = decoding.orientation_of(jpeg) if self.settings["exif"] == "apply" else 1
         width, height = jpeg.size[::-1] if orientation > 4 else jpeg.size
         rows, columns = shape_for(height / width)
         factor = next((each for each in (8, 4, 2) if height >= each * rows and width >= each * columns), 1)
@@ -159,7 +159,7 @@ class Decoder:
         if orientation != 1 and self.settings["exif"] == "apply":
             sample.notes.append("EXIF orientation applied")
             sample.unlike_original = True
-            return _decoding.upright(image, orientation)
+            return decoding.upright(image, orientation)
         if orientation != 1 and self.options.exif is None:
             sample.notes.append(_EXIF_IGNORED)
         return image

@@ -6,7 +6,10 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
+
+from .errors import RunError, UsageError, cause_of
+from .hashes import Identity, combine, hash_bytes, hash_file, hash_member, read_file, stamp_file, stamp_member
 
 if TYPE_CHECKING:
     import numpy as np
@@ -54,43 +57,6 @@ class RowId(NamedTuple):
     key_column: int = 1
 
 
-class Packed(NamedTuple):
-    """One input inside a shard."""
-
-    key: str
-    members: Mapping[str, bytes]  # by suffix: "jpg", "txt" for the caption, "cls" for the label, "json"
-    image: str = ""  # the suffix of the image or video among them, if there is one
-    path: str = ""  # that member's own file, for a video, which is not read whole
-    problem: str = ""  # why it cannot be used
-    row_id: RowId | None = None  # None if the key alone tells the sample, as in a folder
-    notes: tuple[str, ...] = ()  # for the summary to count
-
-
-class Unpacker(Protocol):
-    """Reads items that hold many inputs. It runs in worker processes."""
-
-    def unpack(self, shard: Item) -> Iterator[Packed]:
-        """The inputs, always in one order. BadItem or OSError fails the whole shard."""
-
-    def stamp(self, shard: Item) -> int:
-        """A hash of paths, sizes and times, which changes whenever the content may have."""
-
-    def digest(self, shard: Item) -> int:
-        """A hash of the content, wherever it lies."""
-
-
-@dataclass(frozen=True)
-class Source:
-    """Where items come from."""
-
-    items: Iterable[Item]  # the same, in the same order, on every rank
-    inputs: Sequence[Path] = ()  # lists, tars and image folders, which no output may replace or enter
-    copy_without: Callable[[Collection[int], Path], None] | None = None  # writes a list less some rows
-    unpacker: Unpacker | None = None  # for items that are shards
-    location: str = ""  # the absolute pattern that names the data set; default: `inputs`
-    partial: bool = False  # other lists or patterns may add their items to the same cache
-
-
 @dataclass
 class Sample:
     """An item made ready for the model. Samples whose arrays have equal shapes are batched together."""
@@ -99,3 +65,140 @@ class Sample:
     notes: list[str] = field(default_factory=list)  # the summary counts each, and names some items
     unlike_original: bool = False  # the original script would have seen other pixels
     metadata: dict[str, Any] = field(default_factory=dict)  # numbers for a trainer, kept in a shard's table
+
+
+_UNREAD, _NO_ROW = Identity(), RowId(0, 0)
+
+
+class InputLost(RunError):
+    """An input file was read once, and cannot be read again. Its whole item fails."""
+
+
+@dataclass(frozen=True)
+class FilePart:
+    """Bytes of an input file. A writer reads them from there, so they need not pass through the rank."""
+
+    path: str
+    offset: int
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __bytes__(self) -> bytes:
+        try:
+            with open(self.path, "rb") as file:
+                file.seek(self.offset)
+                return file.read(self.size)  # if the file has changed, its stamp fails the whole item
+        except OSError as error:
+            raise InputLost(cause_of(error)) from None
+
+
+Kept = bytes | bytearray | FilePart
+
+
+@dataclass(eq=False)
+class Task:
+    """One sample on its way from an item's input to that item's output."""
+
+    item: Item  # what `prepare` gets
+    output: str  # the key of the output
+    last_of: Item | None = None  # on an output's last task: the item that the output is made from
+    position: int = 0  # among the output's tasks
+    name: str = ""  # the sample's key inside the output, if that holds many
+    data: bytes | bytearray | None = None  # None: the item's file has not been read yet
+    kept: dict[str, Kept] = field(default_factory=dict)  # members to store unchanged, beside the feature
+    held_bytes: int = 0  # memory in use until the sample is written
+    identity: Identity = _UNREAD  # of the input, when it was read
+    row_id: RowId = _NO_ROW  # of a sample in a shard
+    notes: tuple[str, ...] = ()  # the source's, for the summary
+    content_hash: int = 0  # of the sample: equal samples are encoded once
+    unlike_original: bool = False
+    metadata: dict[str, Any] | None = None  # the sample's
+    reused: Mapping[str, Kept] | None = None  # its features, if the shard that is redone already has them
+
+    @property
+    def is_whole_item(self) -> bool:
+        """False for a sample of a shard, whose `item` has no key. True for a shard that cannot be read."""
+        return bool(self.item.key)
+
+    @property
+    def member_bytes(self) -> int:
+        """The size of what is stored for the sample without being computed."""
+        return sum(map(len, self.kept.values())) + sum(map(len, (self.reused or {}).values()))
+
+    @property
+    def bytes_in_memory(self) -> int:
+        """The size of the kept members, apart from those that stay in their file."""
+        return sum(len(data) for data in self.kept.values() if not isinstance(data, FilePart))
+
+    def prepared(self, prepare: Callable[[Item, bytes], Sample]) -> Sample | str:
+        """The sample, or the cause of its failure."""
+        import numpy as np  # Late, so that --help does not wait for it.
+
+        if self.item.problem:
+            return self.item.problem
+        try:
+            if self.data is None:
+                self.data, self.identity = read_input(self.item)
+            sample = prepare(self.item, bytes(self.data))
+        except (AttributeError, NameError, TypeError, ImportError, UsageError):
+            raise  # a mistake in the script or its setup, which every item would repeat
+        except Exception as error:  # decoders raise all kinds for a bad file
+            return cause_of(error).removeprefix(f"{self.item.path}: ")
+        sample.arrays = {name: np.asarray(array, order="C") for name, array in sample.arrays.items()}
+        contents = (array.reshape(-1).view(np.uint8).data for array in sample.arrays.values())
+        shapes = (array.shape for array in sample.arrays.values())
+        self.content_hash = combine(*map(hash_bytes, contents), *shapes)
+        self.unlike_original, self.metadata = sample.unlike_original, sample.metadata or None
+        return sample
+
+
+def input_digest(item: Item, file_hashes: Iterable[int] | None = None) -> int:
+    if file_hashes is None:
+        file_hashes = map(hash_member if item.members else hash_file, item.files)
+    return combine(item.text, item.label, item.ratio, *item.members, *file_hashes)
+
+
+def input_stamp(item: Item) -> int:
+    stamps = map(stamp_member if item.members else stamp_file, item.files)
+    return combine(item.text, item.label, item.ratio, *stamps)
+
+
+def read_input(item: Item) -> tuple[bytes, Identity]:
+    """The bytes of an item's file, if it has one, and the identity of exactly those bytes."""
+    stamp = input_stamp(item)  # first, so that a change during the read shows next time
+    data = read_file(item.path) if item.path else b""
+    return data, Identity(input_digest(item, [hash_bytes(data)] if item.path else []), stamp)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where items come from, and how they are read. Here an item is one sample: a file, a caption, or both.
+
+    The subclasses in sources/ read shards. The methods run in worker processes.
+    """
+
+    items: Iterable[Item]  # the same, in the same order, on every rank
+    inputs: Sequence[Path] = ()  # lists, tars and image folders, which no output may replace or enter
+    copy_without: Callable[[Collection[int], Path], None] | None = None  # writes a list less some rows
+    location: str = ""  # the absolute pattern or the URL that names the data set; default: `inputs`
+    partial: bool = False  # other lists or patterns may add their items to the same cache
+
+    holds_shards: ClassVar[bool] = False
+
+    def tasks(self, item: Item) -> Iterator[Task]:
+        """At least one, always in one order. An unreadable input gives a task whose item has a `problem`."""
+        yield Task(item, item.key, last_of=item)  # The decode workers read the files, side by side.
+
+    def stamp(self, item: Item) -> int:
+        """A hash of paths, sizes and times, which changes whenever the content may have changed."""
+        return input_stamp(item)
+
+    def digest(self, item: Item) -> int:
+        """A hash of the content, wherever it lies. Raises OSError or BadItem if the input is out of reach."""
+        return input_digest(item)
+
+    def identity(self, item: Item, when_read: Identity) -> Identity:
+        """What to record of an input whose samples are all encoded. `when_read` is that of its last task."""
+        return when_read

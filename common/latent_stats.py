@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 
 from . import atomic, loop
-from ._messages import counted, remarks, say
-from ._ranks.environment import Ranks
+from .distributed import Ranks
 from .errors import UsageError
 from .items import Tensors
+from .messages import counted, remarks, say
 from .options import Options
 from .recipe import Recipe
 

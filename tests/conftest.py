@@ -39,7 +39,7 @@ def toy(tmp_path):
 @pytest.fixture
 def shards(tmp_path, models, monkeypatch):
     """Three samples make a shard, and paths start from the test's folder."""
-    monkeypatch.setattr("common.shard_sources.SAMPLES_PER_SHARD", 3)
+    monkeypatch.setattr("common.sources.SAMPLES_PER_SHARD", 3)
     monkeypatch.chdir(tmp_path)
     return shard_runs.Shards(tmp_path, models)
 

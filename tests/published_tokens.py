@@ -1,8 +1,8 @@
 """Each tokenizer of a pipeline, as featcache loads it, and captions on which the libraries disagree."""
 
-from common._pipelines.text_side import TextSide
-from common._tokenizers import tokenizer_of
 from common.models import pipeline_index
+from common.models.tokenizers import tokenizer_of
+from common.pipelines.text_side import TextSide
 
 CAPTIONS = [
     "a red fox runs",

@@ -172,7 +172,7 @@ def candidates():
 
 
 def main(names):
-    from common.pipelines import _PADDING  # tests/cli/test_pipelines.py takes those end to end
+    from common.pipelines import _PADDING
 
     warnings.simplefilter("ignore")
     transformers.utils.logging.disable_progress_bar()

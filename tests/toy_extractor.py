@@ -82,12 +82,12 @@ def main(
         return common.formats.npy(feature["map"])
 
     if layout == "shards":
-        source = common.shard_sources.shards(data_path)
-        files = common.shards.TarShards(
+        source = common.sources.shards(data_path)
+        files = common.layouts.webdataset.TarShards(
             output,
             reads="image",
             members=lambda f: {"toy.npy": npy(f)},
-            facts=common.shard_sources.facts_of(data_path),
+            facts=source.facts,
         )
     else:
         listed = common.folders.image_folder(Path(data_path))
@@ -96,7 +96,7 @@ def main(
             output, "toy", lambda _, feature: npy(feature), lambda key: [f"{key}.npy"]
         )
         if layout == "hdf5":
-            files = common.hdf5.LinkedHdf5(output, "toy", compress=True)
+            files = common.layouts.hdf5.LinkedHdf5(output, "toy", compress=True)
     recipe = common.recipe.Recipe(
         source=source,
         prepare=prepare,

@@ -9,8 +9,8 @@ from torch.nn.functional import normalize
 from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import ten_crop
 
-from common.llamagen import load_tokenizer
 from common.models import locate_file
+from common.models.llamagen import load_tokenizer
 
 from .images import adm_crop, normalised
 from .plan import Plan, run

@@ -277,7 +277,7 @@ def test_members_that_are_only_copied_do_not_matter(toy, edited):
 
 def test_shares_that_overwrite_at_the_same_time_keep_each_others_work(toy, edited, monkeypatch):
     """The second share has read the old record before the first has begun."""
-    from common._job import Job
+    from common.loop.job import Job
 
     toy.fill(8).run()
     compare, waiting = Job._edit_is_harmless, ["0/2"]

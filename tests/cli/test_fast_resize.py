@@ -4,7 +4,7 @@ import pytest
 import torch
 from PIL import Image
 
-from common import _summary as summary
+from common.loop import report as summary
 from tests.support import PHOTOS, put, run, snapshot
 
 pytestmark = pytest.mark.skipif(

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageOps, JpegImagePlugin
 
 from benchmarks import _inputs
-from common._stages import encode, prepare
+from common.loop import encode, prepare
 from datasets import ShardDataset
 from tests import reference
 from tests.support import PHOTOS, image_bytes, put, run
@@ -119,8 +119,8 @@ def test_a_cache_keeps_its_way_until_it_is_overwritten_whole(shards, decoded):
 
 
 def test_large_photos_that_stay_on_the_disk_do_not_break_batches_up(shards, batches, monkeypatch):
-    monkeypatch.setattr("common.shard_sources.SAMPLES_PER_SHARD", 1000)
-    monkeypatch.setattr("common._stages.batch._PATIENCE", 64)  # 16 photos of 1 MB
+    monkeypatch.setattr("common.sources.SAMPLES_PER_SHARD", 1000)
+    monkeypatch.setattr("common.loop.batch._PATIENCE", 64)  # 16 photos of 1 MB
     for number in range(48):
         put(shards.folder / f"photos/{number:02d}.jpg", _inputs.plain_image(number, file_bytes=1 << 20))
         put(
@@ -136,7 +136,7 @@ def test_the_workers_that_the_log_names_do_run_for_large_clips(shards, monkeypat
     started, enter = [], prepare.Decoders.__enter__
     monkeypatch.setattr(prepare.Decoders, "__enter__", lambda self: started.append(self) or enter(self))
     monkeypatch.setattr(prepare, "_BYTES_AHEAD", 3 * prepare._CHUNK_BYTES)  # as with clips of 700 MB
-    monkeypatch.setattr("common._ranks.environment.Ranks.cores", 256)
+    monkeypatch.setattr("common.distributed.Ranks.cores", 256)
     shards.photos(range(2))
     flags = {
         "layout": "webdataset",

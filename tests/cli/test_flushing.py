@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from common._record.journal import Journal
+from common.cache.journal import Journal
 
 
 @pytest.fixture

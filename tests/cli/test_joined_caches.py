@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 import datasets
-from common import shard_sources
+from common import sources
 from datasets import ShardDataset, ShardReader
 from examples import stand_in_pipelines
 from tests import reference
@@ -257,7 +257,7 @@ def test_without_images_none_is_read_and_a_new_one_changes_nothing(shards, form)
     assert "0 done, 1 skipped" in shards.captions(data)
     if sys.platform == "linux":
         before = bytes_read()
-        source = shard_sources.shards(data, prompts=True, videos=True, images=False)
+        source = sources.shards(data, prompts=True, videos=True, images=False)
         for shard in source.items:
             list(source.unpacker.unpack(shard)), source.unpacker.digest(shard), source.unpacker.stamp(shard)
         assert bytes_read() - before < 1 << 20

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from common import _summary as summary
-from common._stages.prepare import make_slots
-from common._stores.files import Sink
-from common._tally import Tally
-from common._workers import Slot
+from common.layouts import Sink
+from common.loop import report as summary
+from common.loop.counters import Tally
+from common.loop.prepare import make_slots
+from common.workers import Slot
 from tests.support import finish, image_bytes, noise, put, run
 
 WHITE = image_bytes(np.full((8, 8, 3), 255, np.uint8))
@@ -115,7 +115,7 @@ def test_a_writers_error_stops_the_run_and_keeps_what_is_finished(toy, monkeypat
 
 
 def test_a_stalled_disk_holds_decoding_back_and_the_summary_says_so(toy, monkeypatch):
-    monkeypatch.setattr("common._stages.write._MOST_TASKS", 4)
+    monkeypatch.setattr("common.loop.write._MOST_TASKS", 4)
     monkeypatch.setattr(summary, "_SHORT_RUN_SECONDS", 1)
     seal, ahead = Sink.seal, toy.folder / "ahead"
 
@@ -160,7 +160,7 @@ def test_arrays_too_large_for_a_slot_still_arrive(toy, monkeypatch):
     toy.fill(9).run(size=64)
     expected = toy.stored()
     make = Slot.__init__
-    monkeypatch.setattr("common._workers._ALIGNMENT_ROOM", 0)
+    monkeypatch.setattr("common.workers._ALIGNMENT_ROOM", 0)
     room = 30_000  # for two samples, and no feature
     monkeypatch.setattr(Slot, "__init__", lambda slot, size: make(slot, room))
     assert "9 done" in toy.run("--overwrite", size=64)
@@ -191,7 +191,7 @@ def test_slots_are_not_reused_under_a_slow_reader(toy, layout):
 
 
 def test_a_gpu_that_torch_cannot_use_is_named(toy, monkeypatch):
-    monkeypatch.setattr("common._stages.model.glob", SimpleNamespace(glob=lambda _: ["/dev/nvidia0"]))
+    monkeypatch.setattr("common.loop.model.glob", SimpleNamespace(glob=lambda _: ["/dev/nvidia0"]))
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -202,13 +202,13 @@ def test_a_gpu_that_torch_cannot_use_is_named(toy, monkeypatch):
 
 def test_a_gpu_run_says_that_it_goes_on_in_a_cpus_type(toy, monkeypatch):
     assert "begun in fp32" not in toy.fill(3).run(limit=1)
-    monkeypatch.setattr("common._stages.model.Model.default_dtype", lambda _: "fp16")
+    monkeypatch.setattr("common.loop.model.Model.default_dtype", lambda _: "fp16")
     assert "begun in fp32" in toy.run(limit=2) and "begun in fp32" not in toy.run(dtype="fp32")
     assert "in fp16" in toy.run("--overwrite")
 
 
 def test_progress_is_plain_lines_without_a_terminal(toy, monkeypatch):
-    monkeypatch.setattr("common._summary._FIRST_LINE_SECONDS", 0.5)
+    monkeypatch.setattr("common.loop.report._FIRST_LINE_SECONDS", 0.5)
     output = toy.fill(6).run(delay=0.4, batch_size=1)
     assert "/6 items, " in output and " left, 0 failed" in output and "\r" not in output
     toy.output, toy.data = toy.folder / "shards", toy.folder / "tars"
@@ -217,7 +217,7 @@ def test_progress_is_plain_lines_without_a_terminal(toy, monkeypatch):
 
 def test_a_device_that_works_ahead_gets_its_next_batch_before_it_is_awaited(toy, monkeypatch):
     """CUDA's order of events, with a mock for the event that ends a copy."""
-    from common._stages.encode import Encoder
+    from common.loop.encode import Encoder
 
     happened, queue = [], Encoder._try
 
@@ -228,7 +228,7 @@ def test_a_device_that_works_ahead_gets_its_next_batch_before_it_is_awaited(toy,
         return queue(self, batch, dtype)._replace(copied=copied)
 
     monkeypatch.setattr(Encoder, "_try", queue_with_event)
-    monkeypatch.setattr("common._stages.batch.Ahead.is_ready", lambda self: True)
+    monkeypatch.setattr("common.loop.batch.Ahead.is_ready", lambda self: True)
     toy.fill(5).run(batch_size=2)
     assert happened == ["queued", "queued", 0, "queued", 1, 2]
     toy.assert_right()
@@ -236,15 +236,15 @@ def test_a_device_that_works_ahead_gets_its_next_batch_before_it_is_awaited(toy,
 
 @pytest.mark.parametrize("layout", ["files", "shards", "hdf5"])
 def test_a_late_fault_cancels_this_runs_outputs_and_keeps_earlier_ones(toy, monkeypatch, layout):
-    from common import _messages
-    from common._stages.encode import Encoder
+    from common import messages
+    from common.loop.encode import Encoder
 
     toy.fill(12, layout).run(limit=1)
     starts, start = [], Encoder.start
 
     def start_until_a_fault(encoder, batch):
         starts.append(batch)
-        _messages.late_faults.extend(["A planted fault."] * (len(starts) == 8))
+        messages.late_faults.extend(["A planted fault."] * (len(starts) == 8))
         return start(encoder, batch)
 
     monkeypatch.setattr(Encoder, "start", start_until_a_fault)

@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from common import shard_sources
-from common._stores.shards import _TarSink
-from common._workers import Slot
+from common import sources
 from common.errors import BadItem
+from common.layouts.webdataset import _TarSink
+from common.workers import Slot
 from tests.support import image_bytes, noise, put, put_lines, put_tar, run, shard_files, tar_members
 
 WORKERS = {"num_workers": 6, "feature_bytes": 4 << 20, "batch_size": 5}  # three writers; chunks of eight
@@ -42,7 +42,7 @@ def test_large_features_give_every_writer_a_shard_at_once(toy, monkeypatch, feat
         return add(sink, task, feature)
 
     monkeypatch.setattr(_TarSink, "add", noting)
-    monkeypatch.setattr("common._stages.prepare._MOST_CAPTIONS", 8)
+    monkeypatch.setattr("common.loop.prepare._MOST_CAPTIONS", 8)
     fill(toy, [60] * 4).run(**WORKERS | {"feature_bytes": feature_bytes}, delay=0.02)
     before_any_tar_ends = [line.split() for line in toy.traced("write")[:59]]
     assert [len(set(column)) for column in zip(*before_any_tar_ends, strict=True)] == [writers, writers]
@@ -62,7 +62,7 @@ def test_the_tars_are_those_of_one_process_that_takes_one_sample_at_a_time(toy):
 
 @pytest.mark.parametrize("good", [0, 1, 20])
 def test_a_shard_that_fails_part_way_is_not_written_and_the_others_are(toy, monkeypatch, good):
-    kind = type(shard_sources.shards(str(fill(toy, [25, 25, 25]).data)).unpacker)
+    kind = type(sources.shards(str(fill(toy, [25, 25, 25]).data)).unpacker)
     unpack = kind.unpack
 
     def failing(unpacker, shard):
@@ -119,7 +119,7 @@ def test_large_members_are_copied_and_from_a_plain_file_they_avoid_the_rank(
 
 
 def test_a_users_unpacker_is_never_called_from_two_threads_at_once(toy, monkeypatch):
-    kind = type(shard_sources.shards(str(fill(toy, [9] * 6).data)).unpacker)
+    kind = type(sources.shards(str(fill(toy, [9] * 6).data)).unpacker)
     unpack, digest, inside, clashes = kind.unpack, kind.digest, [], []
 
     def take_time():

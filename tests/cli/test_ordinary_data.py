@@ -60,11 +60,11 @@ def test_phone_photos_are_read_and_other_formats_are_a_warning(shards):
 def test_the_heic_library_is_imported_only_for_a_heic_and_named_if_it_is_missing(tmp_path):
     program = f"""
 import io, sys
-from common import _decoding
-_decoding.open_image("examples/photos/things/rocket.jpg")
+from common import decoding
+decoding.open_image("examples/photos/things/rocket.jpg")
 assert "pillow_heif" not in sys.modules
 sys.modules["pillow_heif"] = None
-_decoding.open_image("{put(tmp_path / "a.heic", heic(noise(0, 16, 16)))}")
+decoding.open_image("{put(tmp_path / "a.heic", heic(noise(0, 16, 16)))}")
 """
     assert "pip install pillow-heif" in execute(sys.executable, "-c", program, cwd=ROOT, status=1)
 
@@ -250,8 +250,8 @@ def test_a_table_of_other_images_leaves_a_zip_as_it_is(shards):
 def test_a_shard_whose_labels_an_older_featcache_misread_is_redone(shards, monkeypatch):
     put(photos(shards, 4) / "a.csv", "file_name,label\n0.png,-1\n1.png,1\n2.png,1\n3.png,1\n")
     with monkeypatch.context() as older:
-        older.setattr("common._sources.samples.class_number", lambda value: abs(int(value)))
-        older.setattr("common._record.header._versions", dict)
+        older.setattr("common.sources.samples.class_number", lambda value: abs(int(value)))
+        older.setattr("common.cache.record._versions", dict)
         older.setattr("common.loop.code_hash", lambda _: "0")
         shards.latents("data/a.csv")
     for table in shards.folder.glob("latents/*.npy"):
@@ -330,13 +330,13 @@ def test_an_error_that_is_not_the_disks_has_its_own_cause(toy, monkeypatch):
     def fail(*_):
         raise OSError(24, "Too many open files")
 
-    monkeypatch.setattr("common._stages.work.work_through", fail)
+    monkeypatch.setattr("common.loop.work.work_through", fail)
     assert "Error: Too many open files. Fix that" in toy.fill(1).run(status=1)
 
 
 def test_videos_that_wait_for_their_turn_are_not_in_memory(shards, monkeypatch):
-    from common._stores import shards as store
-    from common._tasks import FilePart
+    from common.items import FilePart
+    from common.layouts import webdataset as store
 
     events, read_part, add = [], FilePart.__bytes__, store._Tar.add
     monkeypatch.setattr(FilePart, "__bytes__", lambda part: events.append("read") or read_part(part))

@@ -26,7 +26,7 @@ def test_the_advised_placement_works_even_without_the_optional_folders(tmp_path,
     flags = words(data_path=PHOTOS, output="cache", vae=models.vae, image_size=32, device="cpu")
     place = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
     assert "3 done" in execute(sys.executable, "extract/extract_vae_latents.py", *flags, "--limit=3", **place)
-    for optional in ("_sources", "_pipelines", "_kernels"):
+    for optional in ("sources", "pipelines", "kernels"):
         shutil.rmtree(tmp_path / "extract/common" / optional)
     output = execute(sys.executable, "-m", "extract.extract_vae_latents", *flags, "--no-fast", **place)
     assert "1 done" in output and "3 skipped" in output

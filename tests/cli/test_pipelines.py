@@ -110,7 +110,7 @@ def test_the_fast_path_changes_no_tensor_and_padding_is_not_stored(tmp_path, mon
 
 
 def test_a_fast_path_that_is_wrong_is_dropped(tmp_path, monkeypatch, stand_in, extract):
-    monkeypatch.setattr("common._pipelines.replay.row_of", lambda labels: torch.arange(len(labels)))
+    monkeypatch.setattr("common.pipelines.replay.row_of", lambda labels: torch.arange(len(labels)))
     assert "differs from the pipeline's own result" in extract(stand_in("Sana"))  # it skips an instruction
     pipe = whole(stand_in("Sana"))
     instruction = inspect.signature(pipe.__call__).parameters["complex_human_instruction"].default
@@ -120,7 +120,7 @@ def test_a_fast_path_that_is_wrong_is_dropped(tmp_path, monkeypatch, stand_in, e
 
 
 def test_the_launching_process_tokenises_only_for_the_check(tmp_path, monkeypatch, stand_in, extract):
-    from common._pipelines.call import PromptCall
+    from common.pipelines.call import PromptCall
 
     calls, call = [], PromptCall.__call__
     monkeypatch.setattr(
@@ -203,7 +203,7 @@ def test_a_t5_loop_that_is_wrong_in_bf16_alone_is_dropped(monkeypatch, stand_in,
 @pytest.mark.parametrize("kind", ["Flux", "QwenImage", "Lumina2"])
 @pytest.mark.parametrize("error", [0, 0.03])
 def test_bf16_hides_no_small_error_in_a_fast_path(tmp_path, monkeypatch, stand_in, extract, kind, error):
-    from common._pipelines.replay import Replay
+    from common.pipelines.replay import Replay
 
     assemble = Replay._assemble
     monkeypatch.setattr(Replay, "_assemble", lambda *arguments: assemble(*arguments) * (1 + error))
@@ -349,7 +349,7 @@ def test_left_padding_whose_rows_differ_is_stored_whole(tmp_path, monkeypatch, s
 
 
 def test_a_fault_that_only_a_large_batch_has_is_found(monkeypatch, stand_in, extract):
-    from common._pipelines.replay import Replay
+    from common.pipelines.replay import Replay
 
     assemble = Replay._assemble
     monkeypatch.setattr(Replay, "_assemble", lambda *given: (out := assemble(*given)) * (len(out) < 4))

@@ -15,8 +15,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from common._messages import without_secrets
-from common._sources import remote, tables, trees
+from common.messages import without_secrets
+from common.sources import remote, tables, trees
 from tests import servers
 from tests.shard_runs import caption, picture
 from tests.support import (

@@ -11,9 +11,8 @@ import torch
 from PIL import Image, ImageOps
 
 import common
-from common._stages import batch
-from common._tasks import Task
-from common.items import Item, Sample
+from common.items import Item, Sample, Task
+from common.loop import batch
 from datasets import ShardDataset
 from examples import stand_in_pipelines
 from tests import clips
@@ -144,7 +143,7 @@ def test_overwrite_reuses_nothing_even_if_it_is_killed(photos):
 
 
 def test_another_models_features_are_not_reused(photos, monkeypatch):
-    monkeypatch.setattr("common._stores.shards.ShardStore.prevent_reuse", lambda *_: None)
+    monkeypatch.setattr("common.layouts.webdataset.ShardStore.prevent_reuse", lambda *_: None)
     put(photos.weights, "3")
     assert "6 encoded, 0 reused" in photos.run("--overwrite")
 

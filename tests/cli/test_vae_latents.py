@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from torch.utils.data import DataLoader
 
 import datasets
-from common import buckets
+from common import transforms
 from tests import reference
 from tests.support import (
     PHOTO_NAMES,
@@ -171,14 +171,14 @@ def test_a_moved_model_is_the_same_model_and_another_is_not(tmp_path, models):
 
 @pytest.mark.parametrize(("size", "multiple"), [(768, 16), (1328, 16), (632, 16), (960, 64)])
 def test_buckets_at_other_sizes_keep_the_area_and_suit_the_patches(size, multiple):
-    table = buckets.table(size, multiple=multiple)
+    table = transforms.bucket_table(size, multiple=multiple)
     for ratio, (height, width) in table.items():
         assert ratio == height / width and height % multiple == width % multiple == 0
         assert abs(height * width / size**2 - 1) < 1.3 * multiple / size and (width, height) in table.values()
     for ratio in np.geomspace(0.25, 4, 200):  # no image loses much to the crop
-        assert abs(np.log(buckets.nearest(table, ratio) / ratio)) < 0.13
-    assert buckets.table(1328, multiple=16)[1] == (1328, 1328)
-    assert buckets.table(512, multiple=multiple) == buckets.table(512)
+        assert abs(np.log(transforms.nearest_bucket(table, ratio) / ratio)) < 0.13
+    assert transforms.bucket_table(1328, multiple=16)[1] == (1328, 1328)
+    assert transforms.bucket_table(512, multiple=multiple) == transforms.bucket_table(512)
 
 
 def test_pixarts_table_gives_way_where_the_autoencoder_cannot_take_it(tmp_path, models):

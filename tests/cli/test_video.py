@@ -15,7 +15,7 @@ from PIL import Image
 
 import common
 import datasets
-from common._workers import Slot
+from common.workers import Slot
 from examples import stand_in_pipelines
 from tests import clips
 from tests.support import ROOT, TORCHRUN, execute, image_bytes, noise, put, put_tar, run, tar_members, words
@@ -73,7 +73,7 @@ def test_slots_grow_to_hold_a_clip_and_its_latent(tmp_path, monkeypatch, clip, w
     """What does not fit would cross by a pipe, and stall the launching thread."""
     for least in ("prepare._CHUNK_BYTES", "write.CHUNK_BYTES", "work.READ_BYTES"):
         monkeypatch.setattr(f"common._stages.{least}", 1)
-    monkeypatch.setattr("common._workers._ALIGNMENT_ROOM", 64)
+    monkeypatch.setattr("common.workers._ALIGNMENT_ROOM", 64)
     unpack = Slot.unpack
 
     def noting(slot, parcel):

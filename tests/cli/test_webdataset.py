@@ -107,7 +107,7 @@ def test_a_pipeline_with_clip_adds_the_pooled_vector(tmp_path, tars, models):
 
 
 def test_a_captioned_folder_in_buckets(tmp_path, models, monkeypatch):
-    monkeypatch.setattr("common.shard_sources.SAMPLES_PER_SHARD", 3)
+    monkeypatch.setattr("common.sources.SAMPLES_PER_SHARD", 3)
     data = shutil.copytree(PHOTOS, tmp_path / "data")
     (data / "things/coffee.png").rename(data / "things/coffee.v2.png")
     put(data / "things/coffee.v2.txt", "\ufeffa cup\r\n".encode("utf-16"))
@@ -208,7 +208,7 @@ def test_a_second_image_in_a_sample_is_kept(toy):
 
 
 def test_parquet_goes_through_both_scripts_to_the_reader(tmp_path, models, monkeypatch):
-    monkeypatch.setattr("common.shard_sources.SAMPLES_PER_SHARD", 2)
+    monkeypatch.setattr("common.sources.SAMPLES_PER_SHARD", 2)
     pixels = [noise(n, 40, 48) for n in range(3)]
     frame = pd.DataFrame({"photo": map(image_bytes, pixels), "mask": b"x", "Alt": CAPTIONS.values()})
     table = put(tmp_path / "set/data/train.parquet", b"")

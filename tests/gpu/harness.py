@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from common._stages.encode import Encoder
+from common.loop.encode import Encoder
 from tests.support import run
 
 DEVICE = f"cuda:{max(torch.cuda.device_count() - 1, 0)}"  # the last, as the first would be right by default
@@ -76,7 +76,7 @@ def run_on_last_gpu(script, *arguments, **flags):
         return without_waiting(call) if shapes[-1] in shapes[:-1] else call()
 
     rank = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": DEVICE.removeprefix("cuda:")}
-    full_summary = patch("common._summary._SHORT_RUN_SECONDS", 0)
+    full_summary = patch("common.loop.report._SHORT_RUN_SECONDS", 0)
     with patch.dict(os.environ, rank), patch.object(Encoder, "start", start_without_waiting), full_summary:
         output = run(script, *arguments, **flags)
     assert any(shapes.count(each) > 1 for each in shapes), "no batch was free of self-checks"

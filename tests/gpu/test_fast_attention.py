@@ -10,8 +10,8 @@ from tests.gpu.harness import DEVICE, Sabotaged, error, skip_without_kernels, wi
 
 skip_without_kernels()
 
-from common._kernels import attention as kernels  # noqa: E402
-from common.fast_attention import accelerate_maps  # noqa: E402
+from common.kernels import attention as kernels  # noqa: E402
+from common.kernels.attention_maps import accelerate_maps  # noqa: E402
 
 
 def plain_maps(query, key, scale, thr):

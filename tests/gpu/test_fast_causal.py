@@ -23,7 +23,7 @@ skip_without_kernels()
 from diffusers import AutoencoderKLQwenImage, AutoencoderKLWan  # noqa: E402
 
 from common import fast_causal  # noqa: E402
-from common._kernels import layers as kernels  # noqa: E402
+from common.kernels import layers as kernels  # noqa: E402
 
 SMALL = {"base_dim": 6, "z_dim": 2, "num_res_blocks": 1, "dim_mult": [1, 2], "temperal_downsample": [True]}
 DEEP = SMALL | {"dim_mult": [1, 2, 2, 2], "temperal_downsample": [False, True, True]}

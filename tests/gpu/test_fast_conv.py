@@ -27,7 +27,7 @@ from diffusers import AutoencoderKL, AutoencoderKLFlux2, VQModel  # noqa: E402
 from diffusers.models.autoencoders.vae import Encoder  # noqa: E402
 
 from common import fast_conv  # noqa: E402
-from common._kernels import layers as kernels  # noqa: E402
+from common.kernels import layers as kernels  # noqa: E402
 
 UP = "UpDecoderBlock2D"
 

@@ -26,8 +26,8 @@ pytest.importorskip("triton", "3.6")
 from diffusers.models.autoencoders.vae import Encoder  # noqa: E402
 
 from common import fast_conv  # noqa: E402
-from common._kernels import fused_conv as fused  # noqa: E402
-from common._kernels import layers as kernels  # noqa: E402
+from common.kernels import fused_conv as fused  # noqa: E402
+from common.kernels import layers as kernels  # noqa: E402
 
 pytestmark = pytest.mark.skipif(not fused.runs_on(torch.device(DEVICE)), reason="needs sm_90")
 

@@ -45,13 +45,13 @@ def test_layers_in_host_memory_give_the_same_bytes(tmp_path, monkeypatch, flux_2
 def test_each_rank_needs_host_memory_for_the_weights_that_it_converts(monkeypatch, flux_2):
     import psutil
 
-    from common._ranks.environment import Ranks
+    from common.distributed import Ranks
 
     host = psutil.virtual_memory()._replace(total=400_000)
     monkeypatch.setattr("common.devices.Compute.memory", 60_000)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: host)
     monkeypatch.setattr(
-        "common._pipelines.text_side.Ranks", Mock(from_environment=lambda: Ranks(local_count=4))
+        "common.pipelines.text_side.Ranks", Mock(from_environment=lambda: Ranks(local_count=4))
     )
     assert "GB of the host's 0.0004 GB" in flux_2("out", status=2)
     assert "host memory" in flux_2("out", dtype="fp32")  # as the stand-in is stored
@@ -61,7 +61,7 @@ def test_each_rank_needs_host_memory_for_the_weights_that_it_converts(monkeypatc
 def test_only_a_few_layers_are_on_the_gpu_at_once_also_after_an_error():
     import transformers
 
-    from common._pipelines.language_model import move_all_but_layers
+    from common.pipelines.language_model import move_all_but_layers
 
     shape = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 10, "vocab_size": 8}
     model = transformers.MistralModel(transformers.MistralConfig(**shape, use_cache=False)).eval()

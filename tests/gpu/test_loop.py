@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from common._stages import encode
+from common.loop import encode
 from tests.gpu.harness import DEVICE, run_on_last_gpu
 from tests.simulated_cuda import driver
 from tests.support import image_bytes, noise, put, tar_members
@@ -88,7 +88,7 @@ def test_a_worker_that_uses_the_gpu_is_noticed(toy, monkeypatch):
 
 
 def test_a_thread_that_pins_through_the_first_gpu_is_noticed(toy, monkeypatch):
-    from common._stages import work
+    from common.loop import work
 
     ahead = work.Ahead
     monkeypatch.setattr(work, "Ahead", lambda batches, choose_gpu: ahead(batches, lambda: None))

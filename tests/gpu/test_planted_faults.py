@@ -11,8 +11,12 @@ skip_without_kernels()
 
 from diffusers.models.autoencoders.vae import Encoder  # noqa: E402
 
-from common import fast_causal, fast_conv, fast_hunyuan  # noqa: E402
-from common._kernels import self_check  # noqa: E402
+from common import (  # noqa: E402
+    fast_causal,
+    fast_conv,
+    fast_hunyuan,
+)
+from common.kernels import self_check  # noqa: E402
 from tests.gpu.test_scripts import shard_arrays  # noqa: E402
 from tests.simulated_cuda import driver  # noqa: E402
 
@@ -74,7 +78,7 @@ def test_a_fault_that_starts_later_stops_the_run_and_cancels_its_outputs(
 
     monkeypatch.setattr(fast_conv, "_encode", failing_later)
     monkeypatch.setattr(self_check, "_COMPARE_EVERY", 8)
-    monkeypatch.setattr("common.shard_sources.SAMPLES_PER_SHARD", 2)
+    monkeypatch.setattr("common.sources.SAMPLES_PER_SHARD", 2)
     for number in range(16):
         put(tmp_path / f"photos/{number:02d}.jpg", _inputs.photo(number))
     flags = {"data_path": tmp_path / "photos", "batch_size": 1, "layout": layout}
@@ -124,7 +128,7 @@ def test_a_suspect_cudnn_gets_a_large_batch_of_stills_in_parts(tmp_path, monkeyp
 
     sizes = []
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91002)
-    monkeypatch.setattr("common._capacity._WRONG_FROM_BYTES", 20_000)  # An image takes 15,552.
+    monkeypatch.setattr("common.devices._WRONG_FROM_BYTES", 20_000)  # An image takes 15,552.
     with Watching():
         latents("gpu", "--no-fast", kind="qwen", batch_size=4)
     assert 10_000 < max(sizes) <= 20_000
@@ -176,7 +180,7 @@ def test_a_cudnn_that_is_reported_wrong(
 ):
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: cudnn)
     if large:
-        monkeypatch.setattr("common._capacity._WRONG_FROM_BYTES", 10_000)
+        monkeypatch.setattr("common.devices._WRONG_FROM_BYTES", 10_000)
     output = latents("out", kind="hunyuan", dtype=dtype, status=2 * is_refused, **clips)
     assert ("can give wrong results" in output and ">=9.15" in output) == is_refused
     assert bool(list(tmp_path.glob("out/*.tar"))) != is_refused and "from here on" not in output

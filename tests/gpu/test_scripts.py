@@ -9,7 +9,8 @@ import torch
 
 from benchmarks import _inputs
 from benchmarks._server import serving
-from common import _libraries, llamagen
+from common import libraries
+from common.models import llamagen
 from tests.gpu import harness
 from tests.support import PHOTO_NAMES, PHOTOS, ROOT, put, put_lines, put_tar, read_maps, run, tar_members
 
@@ -126,7 +127,7 @@ def test_codes_of_a_shallow_tokenizer(tmp_path, monkeypatch):
     }
     output = on_both("extract_vq_codes", tmp_path, "code_path", data_path=PHOTOS, **flags)
     is_hopper = torch.cuda.get_device_capability(harness.DEVICE) == (9, 0)
-    assert ("fused convolutions" in output) == (is_hopper and not _libraries.is_older("triton", "3.6"))
+    assert ("fused convolutions" in output) == (is_hopper and not libraries.is_older("triton", "3.6"))
     assert len(np.unique(codes(tmp_path / "cpu"))) > 8
     assert (codes(tmp_path / "gpu") == codes(tmp_path / "cpu")).mean() > 0.95
 

@@ -114,7 +114,7 @@ def test_a_second_job_on_the_same_items_is_refused_and_one_on_others_is_not(toy)
 
 
 def test_a_claim_from_another_machine_holds_only_while_it_beats(toy, monkeypatch):
-    monkeypatch.setattr("common._record.claims._SILENCE_SECONDS", 1.5)
+    monkeypatch.setattr("common.cache.claims._SILENCE_SECONDS", 1.5)
     claim = put(toy.record / "claims/0-1-abc.claim", json.dumps(["node7", "elsewhere", 1, 0.0]) + "\n")
     silenced = threading.Event()
 

@@ -11,9 +11,8 @@ import psutil
 import pytest
 from torch.distributed import TCPStore
 
-from common._ranks import team
-from common._ranks.environment import Ranks
-from common._ranks.team import Team
+from common.distributed import Ranks, team
+from common.distributed.team import Team
 from common.errors import RunError, UsageError
 from tests.support import TORCHRUN, finish, free_port, wait_until
 

@@ -20,7 +20,7 @@ import torch
 from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from common._kernels import coverage
+from common.kernels import coverage
 
 from . import driver, tensors
 from .driver import machine

@@ -13,8 +13,8 @@ from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
 from safetensors.torch import load_file, save_file
 
 from common import autoencoders
-from common._weights.fingerprint import fingerprint
 from common.errors import UsageError
+from common.models.fingerprint import fingerprint
 from examples import stand_ins
 
 KINDS = {

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common import shard_sources
-from common._sources.shard_inputs import split
+from common import sources
 from common.errors import UsageError
+from common.sources.shard_inputs import split
 from tests.support import put, put_tar
 
 PIECES = ["a cat", "猫", "é", " ", ",", ";", "\t", "|", '"', "'", "\n", "\\", "1", "text", "x.png", "🙂"]
@@ -84,7 +84,7 @@ def write(folder, form, samples):
 
 def read(path):
     """Each sample's image, caption and label, or the cause of its failure."""
-    source = shard_sources.shards(str(path), prompts=True)
+    source = sources.shards(str(path), prompts=True)
     for shard in source.items:
         for packed in source.unpacker.unpack(shard):
             item, _, kept = split(shard, packed, "text")

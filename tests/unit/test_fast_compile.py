@@ -19,8 +19,8 @@ from diffusers.models.autoencoders.vae import Encoder
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
-from common import fast_attention, fast_causal, fast_conv
-from common._kernels import attention, compile_ahead, fused_conv, layers
+from common import fast_causal, fast_conv
+from common.kernels import attention, attention_maps, compile_ahead, fused_conv, layers
 
 KIB = 1024
 
@@ -79,7 +79,7 @@ def test_every_kernel_compiles_and_a_new_image_size_needs_no_more(
     with torch.device("meta"):
         encoder = Encoder(block_out_channels=(channels,), layers_per_block=1).to(dtype)
     query = blank(2, 4096 if head == 64 else 2401, head, dtype=dtype)
-    fast_attention._product_of_maps(query, query, 0.125, 0.1)
+    attention_maps._product_of_maps(query, query, 0.125, 0.1)
     fast_conv._encode(encoder, blank(2, 3, 64, 64, dtype=dtype))
     at_first = len(compiled)
     fast_conv._encode(encoder, blank(1, 3, 2, 24, dtype=dtype))

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from common import autoencoders, fast_hunyuan
-from common._capacity import peak_bytes
-from common.devices import Compute
+from common.devices import Compute, peak_bytes
 from examples import stand_ins
 from tests.gpu.harness import error, exact_float32, unsettled, warnings  # noqa: F401
 from tests.unit.test_fast_causal_stills import accelerated, operations, posterior

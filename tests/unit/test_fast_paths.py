@@ -13,7 +13,7 @@ from diffusers import AutoencoderDC
 from diffusers.models.autoencoders.vae import Encoder
 
 from common import fast_conv
-from common.fast_attention import accelerate_maps
+from common.kernels.attention_maps import accelerate_maps
 
 DOWN = "DownEncoderBlock2D"
 
@@ -106,7 +106,7 @@ def taken(monkeypatch, with_triton):
         return lambda encoder, images: passes.append(name) or forward(encoder, images)
 
     pytest.importorskip("triton")
-    monkeypatch.setattr("common._kernels.self_check.compile_ahead", lambda fast: None)
+    monkeypatch.setattr("common.kernels.self_check.compile_ahead", lambda fast: None)
     monkeypatch.setattr(fast_conv, "_encode_fused", named("fused"))
     monkeypatch.setattr(fast_conv, "_encode", named("unfused"))
     monkeypatch.setattr(Encoder, "forward", named("stock"))
@@ -137,7 +137,7 @@ def test_only_float16_with_even_sides_and_the_usual_widths_is_fused(taken, dtype
 @pytest.mark.parametrize(("version", "how"), [("3.5.1", "channels-last"), ("3.6.0", "fused")])
 def test_the_fused_path_needs_triton_3_6(monkeypatch, caplog, version, how):
     monkeypatch.setattr(pytest.importorskip("triton"), "__version__", version)
-    monkeypatch.setattr("common._kernels.coverage.why_no_triton", lambda device: None)
+    monkeypatch.setattr("common.kernels.coverage.why_no_triton", lambda device: None)
     accelerate = runpy.run_path(fast_conv.__file__, run_name="common.imported_again")["accelerate_encoder"]
     with caplog.at_level(logging.INFO, "featcache"):
         accelerate(Encoder(3, 4, (DOWN,), (128,), 1).half())
@@ -149,7 +149,7 @@ def test_the_fused_path_needs_triton_3_6(monkeypatch, caplog, version, how):
     [((9, 0), None, True), ((8, 9), None, False), ((10, 0), None, False), ((9, 0), "6.2", False)],
 )
 def test_only_sm_90_is_fused(monkeypatch, capability, hip, fuses):
-    fused = pytest.importorskip("common._kernels.fused_conv")
+    fused = pytest.importorskip("common.kernels.fused_conv")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch, "version", SimpleNamespace(hip=hip))
     assert fused.runs_on(torch.device("cuda")) == fuses

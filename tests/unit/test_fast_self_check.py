@@ -6,8 +6,8 @@ import torch
 from diffusers import AutoencoderKL
 from PIL import Image
 
-from common import _messages
-from common._kernels.self_check import SelfCheck
+from common import messages
+from common.kernels.self_check import SelfCheck
 from tests import reference
 from tests.support import PHOTO_NAMES, PHOTOS
 
@@ -37,8 +37,8 @@ class Paths:
 
 @pytest.fixture(autouse=True)
 def late_faults():
-    yield _messages.late_faults
-    _messages.late_faults.clear()
+    yield messages.late_faults
+    messages.late_faults.clear()
 
 
 def test_both_ends_are_compared_once_for_each_mode(caplog):

@@ -8,9 +8,9 @@ import xxhash
 from safetensors.numpy import save_file
 
 from common import models
-from common._weights.fingerprint import fingerprint, signature
 from common.errors import UsageError
 from common.models import ModelFiles
+from common.models.fingerprint import fingerprint, signature
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import io
 import h5py
 import numpy as np
 
-from common._stores.hdf5 import part_file
+from common.layouts.hdf5 import part_file
 
 
 def test_plain_h5py_reads_chunks_that_shrank_chunks_that_did_not_and_a_short_last_one():

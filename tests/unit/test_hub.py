@@ -16,9 +16,9 @@ from huggingface_hub import constants, file_download, utils
 from safetensors.numpy import save
 
 from common import autoencoders, models
-from common._weights import finding
-from common._weights.fingerprint import fingerprint
 from common.errors import UsageError
+from common.models import finding
+from common.models.fingerprint import fingerprint
 
 ROOT = Path(__file__).parents[2]
 REPO = "lab/pipe"

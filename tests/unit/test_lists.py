@@ -3,9 +3,10 @@ import json
 import pytest
 
 import datasets
-from common import _json_rows, coco, lists, pixart
+from common import lists
 from common.errors import UsageError
 from common.items import Item
+from common.lists import coco, json_rows, pixart
 from tests.support import ROOT, put
 
 ROWS = [
@@ -59,9 +60,9 @@ def test_ordinary_forms_give_the_clean_files_result_to_extractor_and_loader(tmp_
     assert [(row["path"], row["prompt"]) for row in trained] == expected
 
 
-@pytest.mark.parametrize("name", ["_json_rows.py", "_feature_names.py", "_decoding.py"])
+@pytest.mark.parametrize("name", ["lists/json_rows.py", "lists/feature_names.py", "decoding.py"])
 def test_the_copies_are_equal(name):
-    assert (ROOT / "common" / name).read_text() == (ROOT / "datasets" / name).read_text()
+    assert (ROOT / "common" / name).read_text() == (ROOT / f"datasets/_{name.rpartition('/')[2]}").read_text()
 
 
 @pytest.mark.parametrize("window", [16, 1 << 16])
@@ -71,7 +72,7 @@ def test_the_copies_are_equal(name):
     ids=range(9),
 )
 def test_a_broken_line_is_one_row_so_that_later_rows_keep_their_numbers(tmp_path, monkeypatch, line, window):
-    monkeypatch.setattr(_json_rows, "_WINDOW", window)
+    monkeypatch.setattr(json_rows, "_WINDOW", window)
     first, bad, *rest = lists.rows(put(tmp_path / "list", f'"first"\n{line}\n{LINES}'))
     assert first.text(None) == "first" and bad.origin.endswith("line 2") and bad.problem
     assert [(row.index, row.value) for row in rest] == list(enumerate(ROWS, 2))
@@ -116,7 +117,7 @@ def test_a_list_that_cannot_be_read_is_refused(tmp_path, content, message):
 
 
 def test_rows_across_the_edges_of_the_window(tmp_path, monkeypatch):
-    monkeypatch.setattr(_json_rows, "_WINDOW", 20)
+    monkeypatch.setattr(json_rows, "_WINDOW", 20)
     rows = [{"path": f"{n}.png", "prompt": "x" * (n % 90), "ratio": 1} for n in range(500)]
     items = read(tmp_path, json.dumps(rows, indent=1))
     assert [(item.key, item.text) for item in items] == [(row["path"], row["prompt"]) for row in rows]

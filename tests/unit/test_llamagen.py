@@ -5,8 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from common import llamagen, models
+from common import models
 from common.errors import UsageError
+from common.models import llamagen
 from examples import stand_ins
 
 CODEBOOK = "quantize.embedding.weight"

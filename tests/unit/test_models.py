@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, CLIPTextModel, CLIPTextModelWithProjection, T5EncoderModel
 
 from common import models
-from common._weights.fingerprint import fingerprint
 from common.errors import UsageError
+from common.models.fingerprint import fingerprint
 from examples import stand_ins
 
 CPU = {"device": torch.device("cpu"), "dtype": torch.float32}

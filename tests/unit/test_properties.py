@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common import buckets, pixart
-from common._plan.item_list import ItemList
-from common._ranks.environment import Ranks
-from common._record.journal import Entry, Journal
-from common._stages import batch as batching
-from common._tasks import Task
-from common.items import Item, Sample
+from common import transforms
+from common.cache.item_list import ItemList
+from common.cache.journal import Entry, Journal
+from common.distributed import Ranks
+from common.items import Item, Sample, Task
+from common.lists import pixart
+from common.loop import batch as batching
 from datasets import pixart_names
 from tests.support import ROOT
 
@@ -120,7 +120,7 @@ def test_a_run_finishes_from_a_journal_torn_anywhere(toy):
 @pytest.mark.parametrize("size", [256, 512, 1024, 2048, 2880])
 def test_the_buckets_are_pixarts(size):
     table = json.loads((ROOT / "tests/data/pixart_buckets.json").read_text())[str(size)]
-    assert list(buckets.table(size).items()) == [
+    assert list(transforms.bucket_table(size).items()) == [
         (float(ratio), tuple(shape)) for ratio, shape in table.items()
     ]
 
@@ -138,6 +138,6 @@ def test_srun_meets_on_its_first_node(monkeypatch, nodes, host):
     }
     for name, value in step.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
-    monkeypatch.setattr("common._ranks.environment._usable_cores", lambda: 12)
+    monkeypatch.setattr("common.distributed._usable_cores", lambda: 12)
     ranks = Ranks.from_environment()
     assert (ranks.rank, ranks.count, ranks.local_rank, ranks.host, ranks.cores) == (3, 4, 1, host, 6)

@@ -17,11 +17,11 @@ import pyarrow.parquet as pq
 import pytest
 import webdataset
 
-from common import shard_sources
-from common._disk.identity import input_digest, input_stamp
-from common._messages import remarks
-from common._sources.shard_inputs import ShardInputs, split
+from common import sources
 from common.errors import BadItem, UsageError
+from common.items import input_digest, input_stamp
+from common.messages import remarks
+from common.sources.shard_inputs import split
 from tests.support import execute, image_bytes, noise, put, put_lines, put_tar
 
 IMAGES = [image_bytes(noise(seed)) for seed in range(7)]
@@ -30,12 +30,12 @@ CAPTIONS = ["a cat", 'a dog, "Rex"; red', "café 猫"]
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
-    monkeypatch.setattr(shard_sources, "SAMPLES_PER_SHARD", 2)
+    monkeypatch.setattr(sources, "SAMPLES_PER_SHARD", 2)
     remarks.clear()
 
 
 def source_of(path, **flags):
-    return shard_sources.shards(str(path), **{"output": f"{path}.out"} | flags)
+    return sources.shards(str(path), **{"output": f"{path}.out"} | flags)
 
 
 def read(path, reads="image", **flags):
@@ -154,7 +154,7 @@ def test_a_cut_file_fails_as_a_shard(tmp_path, name):
     path = tmp_path / name
     put_parquet(path, {"image": IMAGES}) if "parquet" in name else put_archive(path, [("0.png", IMAGES[0])])
     put(path, path.read_bytes()[:-10])
-    source = shard_sources.shards(str(path))
+    source = sources.shards(str(path))
     with pytest.raises(BadItem, match="damaged"):
         list(source.unpacker.unpack(*source.items))
 
@@ -208,7 +208,7 @@ def test_huge_members_and_headers_are_refused_unread(tmp_path):
 
 
 def test_a_row_group_over_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("common._sources.parquet.MAX_ROW_GROUP_BYTES", 1000)
+    monkeypatch.setattr("common.sources.parquet.MAX_ROW_GROUP_BYTES", 1000)
     with pytest.raises(BadItem, match=r"row group 0 unpacks to .* smaller row_group_size"):
         read(put_parquet(tmp_path / "a.parquet", {"image": IMAGES}))
 
@@ -298,11 +298,9 @@ def test_a_cache_without_labels_keeps_its_identities_and_gets_none(tmp_path):
     data = put_all(tmp_path / "data", {"cat/0.png": IMAGES[0], "cat/0.txt": "a", "cat/stray.gif": b"GIF"})
     flags = {"output": tmp_path / "out", "prompts": True, "videos": True}
     put_tar(tmp_path / "out/00000.tar", {"cat/0.txt": b"a", "cat/0.latent.npy": b""})
-    (item,) = shard_sources.shards(str(data), **flags).items
+    (item,) = sources.shards(str(data), **flags).items
     assert item.members == ("cat/0.png", "cat/0.txt")
     assert identities(data, **flags) == {"00000.tar": (input_stamp(item), input_digest(item))}
-    hand_built = ShardInputs(None, "image", 0)
-    assert (hand_built.stamp(item), hand_built.digest(item)) == (input_stamp(item), input_digest(item))
     assert (
         read(data, output=tmp_path / "out")
         == read(data, output=None)
@@ -322,11 +320,11 @@ def test_a_video_in_a_folder_is_given_by_its_path(tmp_path):
 
 @pytest.mark.parametrize("has_table", [False, True])
 def test_a_shard_holds_32_videos(tmp_path, monkeypatch, has_table):
-    monkeypatch.setattr(shard_sources, "SAMPLES_PER_SHARD", 1000)
+    monkeypatch.setattr(sources, "SAMPLES_PER_SHARD", 1000)
     put_all(tmp_path, {f"{n}.mp4": b"clip" for n in range(70)})
     if has_table:
         put_lines(tmp_path / "metadata.jsonl", ({"file_name": f"{n}.mp4"} for n in range(70)))
-    source = shard_sources.shards(str(tmp_path), videos=True)
+    source = sources.shards(str(tmp_path), videos=True)
     assert [len(list(source.unpacker.unpack(shard))) for shard in source.items] == [32, 32, 6]
 
 
@@ -542,18 +540,18 @@ def test_a_table_that_cannot_be_read_names_the_cause(tmp_path, content, message)
 
 
 def test_a_table_edited_during_the_run_is_not_read_at_old_positions(tmp_path):
-    source = shard_sources.shards(str(put(tmp_path / "a.txt", "a\nb\nc\n")), prompts=True)
+    source = sources.shards(str(put(tmp_path / "a.txt", "a\nb\nc\n")), prompts=True)
     put(tmp_path / "a.txt", "aaaaaaa\nb\nc\n")
     with pytest.raises(BadItem, match="changed during the run"):
         list(source.unpacker.unpack(source.items[1]))
 
 
 def test_a_table_is_never_held_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(shard_sources, "SAMPLES_PER_SHARD", 1000)
+    monkeypatch.setattr(sources, "SAMPLES_PER_SHARD", 1000)
     path = put_lines(tmp_path / "a.jsonl", ({"text": f"{n:01000d}"} for n in range(5000)))
 
     def count():
-        source = shard_sources.shards(str(path), prompts=True)
+        source = sources.shards(str(path), prompts=True)
         return sum(1 for shard in source.items for _ in source.unpacker.unpack(shard))
 
     found, peak = peak_bytes(count)
@@ -577,20 +575,20 @@ def test_facts_come_from_every_folder_and_must_agree(tmp_path):
     put_cache(tmp_path / "b", {"1.tar": 1}, scaling_factor=0.5, complete=False)
     record = tmp_path / "b/.featcache/webdataset/record.json"
     put(record, json.dumps({"models": {"vae": {"fingerprint": "one"}}}))
-    assert shard_sources.facts_of(f"{tmp_path}/*/*.tar") == facts | {"complete": False}
+    assert sources.shards(f"{tmp_path}/*/*.tar").facts == facts | {"complete": False}
     put(record, json.dumps({"models": {"vae": {"fingerprint": "two"}}}))
     with pytest.raises(UsageError, match=rf"{tmp_path}/a and in {tmp_path}/b differ in their model \(vae\)"):
-        shard_sources.facts_of(f"{tmp_path}/*/*.tar")
+        sources.shards(f"{tmp_path}/*/*.tar").facts
     put_cache(tmp_path / "c", {"2.tar": 1}, scaling_factor=0.25)
     with pytest.raises(UsageError, match="differ in their autoencoder's scaling"):
-        shard_sources.facts_of(f"{tmp_path}/{{a,c}}/*.tar")
+        sources.shards(f"{tmp_path}/{{a,c}}/*.tar").facts
     (tmp_path / "b/index.json").unlink()
     with pytest.raises(UsageError, match="Finish the job that made it"):
-        shard_sources.facts_of(str(tmp_path / "b"))
+        sources.shards(str(tmp_path / "b")).facts
 
 
 def test_only_the_tars_that_an_index_lists_are_read(tmp_path):
     put_cache(tmp_path, {"0.tar": 1, "empty.tar": 0, "lost.tar": 1, "unlisted.tar": None})
     (tmp_path / "lost.tar").unlink()
-    assert [item.key for item in shard_sources.shards(str(tmp_path)).items] == ["0.tar", "lost.tar"]
+    assert [item.key for item in sources.shards(str(tmp_path)).items] == ["0.tar", "lost.tar"]
     assert len(remarks) == 1 and "2 tars" in summary() and "unlisted.tar" in summary()

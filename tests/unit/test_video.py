@@ -15,7 +15,7 @@ from tests.support import put
 pytest.importorskip("av")
 import av
 
-from common import _video_frames as video
+from common import video
 
 SCALE = "-vf scale=out_color_matrix={}:out_range={}"
 THUMBNAIL = f"-f lavfi -i testsrc2=size=16x16:duration=1 -map 1 -map 0 {H264}"

@@ -228,7 +228,7 @@ def test_a_shard_of_format_1_that_no_pattern_claims_fails_the_check(shards):
 
 
 def test_a_list_that_is_moved_and_shortened_loses_its_last_shard(tmp_path, models, monkeypatch):
-    monkeypatch.setattr("common.shard_sources.SAMPLES_PER_SHARD", 2)
+    monkeypatch.setattr("common.sources.SAMPLES_PER_SHARD", 2)
     text = {"layout": "webdataset", "model_path": models.t5, "output": tmp_path / "text", "device": "cpu"}
     run("extract_text_features", data_path=put(tmp_path / "old/p.txt", "a\nb\nc\n"), **text)
     shutil.rmtree(tmp_path / "old")

@@ -19,7 +19,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import datasets
-from common._record.journal import Journal
+from common.cache.journal import Journal
 from tests.support import image_bytes, noise, put
 from tests.whole_cache import worlds
 from tests.whole_cache.histories import CHANGES, RUNS, SEARCH, change

@@ -16,7 +16,7 @@ from tests.whole_cache.worlds import World
 
 WITH_SMALL_SHARDS = """
 import runpy, sys, common
-common.shard_sources.SAMPLES_PER_SHARD = 3
+common.sources.SAMPLES_PER_SHARD = 3
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
@@ -98,14 +98,14 @@ def test_a_second_latent_does_not_replace_the_first(shards, workers):
 
 def own_text_feature(data, output):
     recipe = common.recipe.Recipe(
-        source=common.shard_sources.shards(data, prompts=True),
+        source=common.sources.shards(data, prompts=True),
         prepare=lambda item, _: common.items.Sample({"letters": np.array([len(item.text), 1.0])}),
         load=lambda _: lambda batch: {"clip": batch["letters"]},
-        layout=common.shards.TarShards(
+        layout=common.layouts.webdataset.TarShards(
             output,
             reads="text",
             members=lambda feature: {"clip.npy": common.formats.npy(feature["clip"])},
-            facts=common.shard_sources.facts_of(data),
+            facts=common.sources.shards(data).facts,
         ),
         settings={},
         models={},

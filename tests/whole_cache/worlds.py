@@ -70,7 +70,7 @@ class World:
         script, shapes, own = command
         with (
             patch("common.loop.run", self._with_cheap_model(shapes)),
-            patch("common.shard_sources.SAMPLES_PER_SHARD", 2),
+            patch("common.sources.SAMPLES_PER_SHARD", 2),
         ):
             arguments = words(*flags, *own.get("", ()), device="cpu", num_workers=0)
             arguments += words(**{name: value for name, value in own.items() if name})

@@ -1,1 +1,0 @@
-"""Files that appear whole, and telling whether a file has changed."""

@@ -1,1 +1,0 @@
-"""Deciding what there is to do: the data set, compared with the cache and its record."""

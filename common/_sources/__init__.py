@@ -1,1 +1,0 @@
-"""Readers for the inputs that shards are made from: tars, folders, zips and tables."""

@@ -1,1 +1,0 @@
-"""Finding, reading and fingerprinting files of weights."""

@@ -1,0 +1,119 @@
+"""What a rank has done so far, and what has failed. Rank 0 adds these up for the bar and the summary."""
+
+import json
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from .. import atomic
+from ..items import Item
+from ..messages import NAMES_SHOWN, log
+
+_FAILURES_PRINTED = 20
+NO_CAPTION, NO_LABEL = "Warning: samples without a caption", "Warning: samples without a label"
+
+
+@dataclass
+class Tally:
+    planned: int = 0  # ranks that know their work
+    to_do: int = 0
+    done: int = 0
+    samples: int = 0  # in the items done; more than one for a shard
+    encoded: int = 0  # samples handed to the writers
+    reused: int = 0  # of `samples`: their features came from the shards that they replace
+    skipped: int = 0
+    skipped_samples: int = 0
+    failed: int = 0  # items, or samples of a shard
+    failed_items: int = 0  # of those to do
+    bytes: int = 0
+    encoding: int = 0  # ranks whose model is loaded
+    working_seconds: float = 0.0
+    longest_seconds: float = 0.0  # the same, but of the slowest rank once added up
+    device_seconds: float = 0.0  # by the device's own clock
+    input_seconds: float = 0.0  # waiting for a batch
+    disk_seconds: float = 0.0  # waiting for the writers
+    device_bytes: int = 0  # at the peak
+    notes: dict[str, tuple[int, list[str]]] = field(default_factory=dict)  # how often, and the first names
+
+    def count(self, key: str, samples: int, written_bytes: int) -> None:
+        """Count a finished item. One that took no writing was adopted."""
+        if written_bytes:
+            self.done += 1
+            self.samples += samples
+            self.bytes += written_bytes
+        else:
+            self.skipped += 1
+            self.to_do -= 1
+            self.note("Adopted from a cache with no record", [key])
+
+    def note(self, text: str, names: list[str], count: int = 1) -> None:
+        before, known = self.notes.get(text, (0, []))
+        self.notes[text] = before + count, (known + names)[:NAMES_SHOWN]
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            setattr(self, name, getattr(self, name) + time.perf_counter() - start)
+
+    def snapshot(self) -> dict[str, Any]:
+        return {**vars(self), "notes": dict(self.notes)}
+
+    @classmethod
+    def total(cls, snapshots: Iterable[dict[str, Any]]) -> "Tally":
+        total = cls()
+        for snapshot in snapshots:
+            for name in (each.name for each in fields(cls) if each.name != "notes"):
+                merge = max if name in ("device_bytes", "longest_seconds") else sum
+                setattr(total, name, merge([getattr(total, name), snapshot[name]]))
+            for text, (count, names) in snapshot["notes"].items():
+                total.note(text, names, count)
+        return total
+
+
+class Failures:
+    """Reports and counts what fails in one rank. It lists that in a file, and rank 0 joins the files."""
+
+    def __init__(self, record_folder: Path, share: tuple[int, int], rank: int, tally: Tally) -> None:
+        stem = "failures" if share[1] == 1 else f"failures.{share[0]}-of-{share[1]}"
+        self.path = record_folder / f"{stem}.jsonl"
+        self._own = record_folder / f"{stem}.rank-{rank}.jsonl"
+        self._whole_job = share[1] == 1
+        self._tally = tally
+        self._lock = threading.Lock()
+
+    def clear(self) -> None:
+        """They are all tried again, so an earlier run's list says nothing of this one."""
+        earlier = self.path.parent.glob("failures*.jsonl") if self._whole_job else [self.path, *self._parts()]
+        for path in earlier:
+            path.unlink(missing_ok=True)
+
+    def add(self, item: Item, cause: str) -> None:
+        line = json.dumps({"key": item.key, "input": item.name, "row": item.row, "cause": cause})
+        with self._lock:
+            self._tally.failed += 1
+            if self._tally.failed <= _FAILURES_PRINTED:
+                log.error(f"Failed: {item.name}: {cause}")
+            with self._own.open("a") as file:
+                file.write(line + "\n")
+
+    def join(self) -> None:
+        if parts := self._parts():
+            atomic.write(self.path, b"".join(path.read_bytes() for path in parts))
+            for path in parts:
+                path.unlink()
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        with suppress(FileNotFoundError), self.path.open() as file:
+            for line in file:
+                with suppress(ValueError):  # cut short by a kill
+                    yield json.loads(line)
+
+    def _parts(self) -> list[Path]:
+        return sorted(self.path.parent.glob(f"{self.path.stem}.rank-*.jsonl"))

@@ -1,0 +1,83 @@
+"""The first stage: reader processes turn items into tasks, and put these in shared slots."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from itertools import chain, cycle
+
+import numpy as np
+
+from ..cache.dataset import DataSet
+from ..items import Task
+from ..workers import Blob, Parcel, Slot, Workers
+
+READ_BYTES = 16 << 20  # of input in one chunk
+
+
+class _Reader(Workers):
+    """One process. It reads one shard, or any number of plain items, a chunk at a time."""
+
+    def __init__(self, data: DataSet, slots: list[Slot], fork: bool) -> None:
+        super().__init__(self._serve, int(fork), "reader")
+        self._data, self._slots = data, slots
+
+    def begin(self, indices: np.ndarray) -> _Reader:
+        """Returns at once, as opening a large tar takes seconds."""
+        self._opened = self.threads.submit(self.call, indices)
+        return self
+
+    def read(self, slot: int, count: int) -> tuple[Parcel, bool]:
+        """Up to `count` tasks, in that slot, and whether more follow."""
+        self._opened.result()
+        return self.threads.submit(self.call, (slot, count)).result()
+
+    def _serve(self, request: np.ndarray | tuple[int, int]) -> tuple[Parcel, bool] | None:
+        """Runs in the process."""
+        if isinstance(request, np.ndarray):
+            self._tasks = chain.from_iterable(map(self._data.inputs.tasks, self._data.items.at(request)))
+            self._next = next(self._tasks, None)
+            return None
+        slot, count = request
+        chunk: list[Task] = []
+        size = 0
+        while (task := self._next) and len(chunk) < count and size < READ_BYTES:
+            task.data = task.data and Blob(task.data)
+            task.kept |= {suffix: Blob(data) for suffix, data in task.kept.items() if isinstance(data, bytes)}
+            size += len(task.data or b"") + task.bytes_in_memory
+            chunk.append(task)
+            self._next = next(self._tasks, None)
+        return self._slots[slot].pack(chunk), self._next is not None
+
+
+class Readers(ExitStack):
+    """`at_once` readers take turns, so that as many writers have work. As many more open the next shards."""
+
+    def __init__(self, data: DataSet, to_do: np.ndarray, slots: list[Slot], at_once: int, fork: bool) -> None:
+        super().__init__()
+        self._portions = list(to_do[:, None]) if data.inputs.holds_shards else [to_do]
+        self._at_once, self._slot_count = at_once, len(slots)
+        self._readers = [
+            self.enter_context(_Reader(data, slots, fork)) for _ in self._portions[: 2 * at_once]
+        ]
+
+    def begin(self) -> None:
+        """Open or fetch the first inputs, while the model loads. Call it once all workers are forked."""
+        for reader, portion in zip(self._readers, self._portions, strict=False):
+            reader.begin(portion)
+
+    def chunks(self, chunk_size: Callable[[], int]) -> Iterator[tuple[int, Parcel]]:
+        """Each chunk of tasks, with the number of its slot. The slots are used in turn."""
+        readers, turn = list(self._readers), 0
+        portions, slots = iter(self._portions[len(readers) :]), cycle(range(self._slot_count))
+        while readers:
+            turn %= min(self._at_once, len(readers))
+            slot = next(slots)
+            parcel, more = readers[turn].read(slot, chunk_size())
+            if more:
+                turn += 1
+            elif (portion := next(portions, None)) is not None:
+                readers.append(readers.pop(turn).begin(portion))
+            else:
+                del readers[turn]
+            yield slot, parcel

@@ -1,0 +1,143 @@
+"""The fifth stage: features go to writer processes, and finished items are recorded every few seconds."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+from .. import atomic
+from ..cache import Cache
+from ..cache.journal import Entry
+from ..distributed import signals
+from ..items import Item
+from .counters import Failures, Tally
+from .encode import Result
+from .writer_process import Outcome, Writer
+
+CHUNK_BYTES, _CHUNK_TASKS = 32 << 20, 64  # in one call to a writer
+_MOST_BYTES = 1 << 30  # waiting for a writer
+_MOST_TASKS = 4096
+_COMMIT_SECONDS = 2.0
+_SEAL_SECONDS = 4.0  # after a signal
+
+
+class Writers:
+    """A rank's writers. With no `processes` to fork, a thread writes."""
+
+    def __init__(self, cache: Cache, processes: int, tally: Tally, failures: Failures) -> None:
+        self._cache, self._tally, self._failures = cache, tally, failures
+        # A call ends with the feature that passes the limit. The recipe's estimate may be far too high.
+        slot_bytes = CHUNK_BYTES + min(2 * cache.recipe.feature_bytes, 2 << 30)
+        # For each writer, the keys of the outputs that it has begun and not finished.
+        self._begun: dict[Writer, set[str]] = {
+            Writer(cache, slot_bytes, fork=processes > 0): set() for _ in range(max(processes, 1))
+        }
+        self._finished: list[Entry] = []
+        self._bytes = self._tasks = 0  # waiting for a writer
+        self._error: Exception | None = None
+        self._changed, self._closing = threading.Condition(), threading.Event()
+        self._recorder = threading.Thread(target=self._record, daemon=True)
+        self._running = ExitStack()
+
+    def __enter__(self) -> Writers:
+        for writer in self._begun:
+            self._running.enter_context(writer)
+        self._recorder.start()
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        """Whatever ends the run, what has been encoded is written and recorded."""
+        with signals.shielded():
+            self.drain()
+            self._running.close()
+            self._closing.set()
+            self._recorder.join()
+            paths = (
+                self._cache.store.paths(key) for keys in self._begun.values() for key in list(keys) if key
+            )
+            atomic.sweep({os.path.dirname(path) for group in paths for path in group}, [atomic.TOKEN])
+        if self._error and kind is None:
+            raise self._error
+
+    def drain(self) -> None:
+        with self._changed:
+            while self._tasks and not self._error and signals.seconds_since_signal() < _SEAL_SECONDS:
+                self._changed.wait(0.1)
+
+    def write(self, results: Iterable[Result]) -> None:
+        """Waits while too much is queued. All of an output's samples go to one writer."""
+        chunks: dict[str, list[Result]] = defaultdict(list)
+        sizes: dict[str, int] = defaultdict(int)
+        for task, feature in results:
+            group = "" if task.last_of and not task.position else task.output  # "": an output of one sample
+            chunks[group].append((task, feature))
+            if isinstance(feature, str):
+                self._report(task.item, feature)
+            else:
+                sizes[group] += feature.size + task.member_bytes
+            if len(chunks[group]) >= _CHUNK_TASKS or sizes[group] >= CHUNK_BYTES:
+                self._submit(group, chunks.pop(group), sizes.pop(group))
+        for group, chunk in chunks.items():
+            self._submit(group, chunk, sizes[group])
+
+    def _submit(self, group: str, chunk: list[Result], size: int) -> None:
+        """To the writer that has begun this output, or else to the one with the fewest."""
+        with self._changed:
+            while not self._error and (self._bytes > _MOST_BYTES or self._tasks >= _MOST_TASKS):
+                self._changed.wait(0.2)
+            if self._error:
+                raise self._error
+            writer, keys = min(self._begun.items(), key=lambda pair: (group not in pair[1], len(pair[1])))
+            with signals.shielded():
+                keys.update(task.output for task, _ in chunk)
+                writer.threads.submit(self._send, writer, chunk, size)
+                self._tasks += len(chunk)
+                self._bytes += size
+
+    def _send(self, writer: Writer, chunk: list[Result], size: int) -> None:
+        try:
+            outcomes = writer.call(writer.slot.pack(chunk))
+            with self._changed:
+                for outcome in outcomes:
+                    self._take(outcome, self._begun[writer])
+        except Exception as error:
+            self._error = self._error or error
+        with self._changed:
+            self._tasks -= len(chunk)
+            self._bytes -= size
+            self._changed.notify_all()
+
+    def _take(self, outcome: Outcome, begun: set[str]) -> None:
+        if outcome.error:
+            self._error = self._error or outcome.error
+            return
+        begun.discard(outcome.key)
+        for item, cause in outcome.failures:
+            self._report(item, cause)
+        if outcome.entry is None:
+            self._tally.failed_items += 1
+            self._cache.store.set_aside(outcome.key)
+            return
+        self._finished.append(outcome.entry)
+        if outcome.key not in self._cache.data.uncounted:
+            self._tally.count(outcome.key, outcome.entry.samples, outcome.size)
+            self._tally.reused += outcome.reused
+
+    def _report(self, item: Item, cause: str) -> None:
+        """A failed item's old output is of another input or model, so no trainer may read it."""
+        moved = self._cache.store.set_aside(item.key)
+        self._failures.add(item, cause + "".join(f"; its old output is now {path}" for path in moved))
+
+    def _record(self) -> None:
+        closing = False
+        try:
+            while not closing:
+                closing = self._closing.wait(_COMMIT_SECONDS)
+                with self._changed:
+                    entries, self._finished = self._finished, []
+                self._cache.commit(entries)
+        except Exception as error:
+            self._error = self._error or error

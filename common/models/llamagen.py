@@ -1,0 +1,89 @@
+"""Load LlamaGen's image tokenizer, which is a diffusers VQModel with other names for its tensors."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ..errors import UsageError
+from . import ModelFiles, checkpoints
+
+if TYPE_CHECKING:
+    import torch
+
+_WIDTHS = {"VQ-16": (128, 128, 256, 256, 512), "VQ-8": (128, 256, 256, 512)}
+_CODEBOOK = "quantize.embedding.weight"
+_NAMES = [
+    (r"^encoder\.conv_blocks\.", "encoder.down_blocks."),
+    (r"^decoder\.conv_blocks\.", "decoder.up_blocks."),
+    (r"\.res\.", ".resnets."),
+    (r"\.attn\.", ".attentions."),
+    (r"\.mid\.0\.", ".mid_block.resnets.0."),
+    (r"\.mid\.1\.", ".mid_block.attentions.0."),
+    (r"\.mid\.2\.", ".mid_block.resnets.1."),
+]
+
+
+def load_tokenizer(
+    files: ModelFiles,
+    *,
+    vq_model: str = "VQ-16",
+    codebook_size: int = 16384,
+    codebook_embed_dim: int = 8,
+    device: torch.device | str,
+    dtype: torch.dtype,
+) -> Any:
+    """A VQModel for inference. Its codebook is float32 whatever `dtype` is, and not yet normalised.
+
+    Do not call its `quantize`: LlamaGen L2-normalises the vectors and the codebook before it searches.
+    To decode, give normalised entries to `decode(..., force_not_quantize=True)`.
+    """
+    import torch
+
+    if vq_model not in _WIDTHS:
+        raise UsageError(f"There is no tokenizer {vq_model!r}. Give --vq-model {' or '.join(_WIDTHS)}.")
+    stored = checkpoints.read_tensors(files.path)
+    stored.pop("quantize.codebook_used", None)  # a statistic from training
+    _check_flags(files, stored, (vq_model, codebook_size, codebook_embed_dim))
+
+    with torch.device("meta"):
+        model = _build(_WIDTHS[vq_model], codebook_size, codebook_embed_dim)
+    renamed = {checkpoints.rename(name, _NAMES): tensor for name, tensor in stored.items()}
+    tensors = checkpoints.with_linear_attention(renamed)
+    if problem := checkpoints.mismatch(model, tensors):
+        raise _not_a_tokenizer(files, problem)
+    checkpoints.assign_weights(model, tensors, device, dtype)
+    model.quantize.embedding.weight.data = stored[_CODEBOOK].to(device, torch.float32, copy=True)
+    return model
+
+
+def _build(widths: tuple[int, ...], codebook_size: int, codebook_embed_dim: int) -> Any:
+    from diffusers import VQModel
+
+    plain = len(widths) - 1  # only the coarsest level has attention
+    return VQModel(
+        down_block_types=["DownEncoderBlock2D"] * plain + ["AttnDownEncoderBlock2D"],
+        up_block_types=["AttnUpDecoderBlock2D"] + ["UpDecoderBlock2D"] * plain,
+        block_out_channels=widths,
+        layers_per_block=2,
+        latent_channels=256,
+        num_vq_embeddings=codebook_size,
+        vq_embed_dim=codebook_embed_dim,
+    )
+
+
+def _check_flags(files: ModelFiles, stored: dict[str, torch.Tensor], given: tuple[str, int, int]) -> None:
+    """If the checkpoint is a tokenizer of another shape, name the flags that fit it."""
+    levels = len({name.split(".")[2] for name in stored if name.startswith("encoder.conv_blocks.")})
+    vq_model = next((name for name, widths in _WIDTHS.items() if len(widths) == levels), None)
+    if vq_model is None or _CODEBOOK not in stored or stored[_CODEBOOK].ndim != 2:
+        raise _not_a_tokenizer(files, "it has no VQ-16 or VQ-8 encoder and codebook under the key 'model'")
+    found = (vq_model, *stored[_CODEBOOK].shape)
+    flags = zip(("--vq-model", "--codebook-size", "--codebook-embed-dim"), found, given, strict=True)
+    if fixes := [f"{flag} {right}" for flag, right, value in flags if right != value]:
+        raise UsageError(f"{files.name} is a tokenizer of another shape. Give {' '.join(fixes)}.")
+
+
+def _not_a_tokenizer(files: ModelFiles, problem: str) -> UsageError:
+    return UsageError(
+        f"{files.name} is not a LlamaGen tokenizer: {problem}. Give --vq-ckpt a file such as vq_ds16_c2i.pt."
+    )

@@ -1,0 +1,172 @@
+"""Load an autoencoder from one file: find its tensors, rename them for diffusers, and infer its config."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .. import libraries
+from ..errors import UsageError, cause_of
+from . import checkpoints, finding
+from .finding import ModelFiles
+
+if TYPE_CHECKING:
+    import torch
+
+_SUFFIXES = (*checkpoints.SAFETENSORS, ".ckpt", ".pt", ".pth", ".bin")
+_PREFIXES = ("first_stage_model.", "vae.", "")  # the first two in a checkpoint of a whole pipeline
+# The model's own tensors, not a loss or an EMA copy. The last two are Qwen-Image's quant convs.
+_PARTS = ("encoder.", "decoder.", "bn.", "latents_", "quant_conv.", "post_quant_conv.", "conv1.", "conv2.")
+_GROUPS = 32  # of GroupNorm. The weights do not show it, and Latent Diffusion always uses 32.
+_KL_NAMES = [
+    # Latent Diffusion and ComfyUI
+    (r"^encoder\.down\.", "encoder.down_blocks."),
+    (r"\.block\.", ".resnets."),
+    (r"\.attn\.", ".attentions."),
+    (r"\.mid\.block_1\.", ".mid_block.resnets.0."),
+    (r"\.mid\.block_2\.", ".mid_block.resnets.1."),
+    (r"\.mid\.attn_1\.", ".mid_block.attentions.0."),
+    # FLUX.2
+    (r"^..coder\.((post_)?quant_conv\.)", r"\1"),
+    # early diffusers
+    (r"\.(q)uery\.|\.(k)ey\.|\.(v)alue\.", r".to_\1\2\3."),
+    (r"\.proj_attn\.", ".to_out.0."),
+]
+GIVE_CONFIG = "Give --vae-config: the model's diffusers config.json, or its folder or hub id."
+
+
+def is_single_file(source: str | Path) -> bool:
+    """Whether the source is a single file, here or on the hub."""
+    path = os.path.expanduser(source)
+    return os.path.isfile(path) or (path.endswith(_SUFFIXES) and not os.path.isdir(path))
+
+
+def locate(source: str | Path, config: str | Path | None, revision: str | None) -> ModelFiles:
+    """Find the file and its config: the given config, else a config.json beside the file, else none."""
+    weights = finding.locate_file(source, revision)
+    if config is None:
+        found = _config_beside(source, weights.path, revision)
+    elif os.path.isfile(found := Path(os.path.expanduser(config))):
+        if found.suffix != ".json":
+            raise UsageError(f"{config} is not a .json file. {GIVE_CONFIG}")
+    elif found.suffix == ".json":
+        raise UsageError(f"{config} does not exist. {GIVE_CONFIG}")
+    else:
+        [found] = finding.locate(config, ("vae", ""), kind="config").files
+    return ModelFiles(weights.name, weights.path, (found, weights.path)) if found else weights
+
+
+def _config_beside(source: str | Path, weights: Path, revision: str | None) -> Path | None:
+    if not os.path.isfile(os.path.expanduser(source)):
+        owner, repo, name = str(source).split("/", 2)
+        location = finding.open_repository(f"{owner}/{repo}", revision).under(posixpath.dirname(name))
+        if not location.fetch(location.existing(["config.json"])):
+            return None
+    path = weights.with_name("config.json")
+    # In a folder of mixed models, the config may belong to another model.
+    is_autoencoder = path.is_file() and b"Autoencoder" in path.read_bytes()
+    return path if is_autoencoder else None
+
+
+def architecture(files: ModelFiles) -> dict[str, Any]:
+    """The file's config, checked against its tensors. Without one, infer it from the tensors' shapes."""
+    shapes = checkpoints.read_shapes(files.path)
+    own = _autoencoder_names(files, shapes)
+    inferred = _config_from_shapes({new: shapes[own[old]] for old, new in _kl_names(own).items()})
+    if len(files.files) == 1:
+        if inferred is None or any(width % _GROUPS for width in inferred["block_out_channels"]):
+            raise UsageError(f"The shapes in {files.name} do not tell its architecture. {GIVE_CONFIG}")
+        return inferred
+    config = files.config
+    if inferred and "_class_name" not in config:  # the scale alone, or the file that --stats wrote
+        return inferred | {"latents_mean": config.get("mean"), "latents_std": config.get("std")} | config
+    for key in ("latent_channels", "block_out_channels"):
+        if inferred and config.get(key, inferred[key]) != inferred[key]:
+            raise _mismatch_error(files, f"{key} is {inferred[key]}, not {config[key]}")
+    return config
+
+
+def load(
+    cls: Any, config: dict[str, Any], files: ModelFiles, device: torch.device | str, dtype: torch.dtype
+) -> Any:
+    """Build the model from the config and load the file's weights. They must fit exactly."""
+    import torch
+    from diffusers.loaders import single_file_utils
+
+    libraries.require("diffusers")
+    stored = checkpoints.read_tensors(files.path)
+    tensors = {short: stored[name] for short, name in _autoencoder_names(files, stored).items()}
+    try:
+        with libraries.quiet("diffusers"), torch.device("meta"):
+            model = cls.from_config(config)
+        if any(name.startswith("encoder.stages.") for name in tensors):
+            tensors = single_file_utils.convert_autoencoder_dc_checkpoint_to_diffusers(tensors)
+        elif any(name.startswith("encoder.downsamples.") for name in tensors):  # Qwen-Image took Wan's names
+            tensors = single_file_utils.convert_wan_vae_to_diffusers(tensors)
+        elif cls.__name__ in ("AutoencoderKL", "AutoencoderKLFlux2"):
+            renamed = {new: tensors[old] for old, new in _kl_names(tensors).items()}
+            tensors = checkpoints.with_linear_attention(renamed)
+    except (TypeError, ValueError, IndexError, KeyError) as error:
+        raise _mismatch_error(files, cause_of(error)) from error
+    if "bn.running_mean" in tensors:
+        tensors.setdefault("bn.num_batches_tracked", torch.tensor(0))  # a counter, which some copies drop
+    if problem := checkpoints.mismatch(model, tensors):
+        raise _mismatch_error(files, problem)
+    return checkpoints.assign_weights(model, tensors, device, dtype)
+
+
+def _mismatch_error(files: ModelFiles, problem: str) -> UsageError:
+    config = files.files[0] if len(files.files) > 1 else "the architecture that its shapes suggest"
+    return UsageError(f"{files.name} does not fit {config}: {problem}. {GIVE_CONFIG}")
+
+
+def _autoencoder_names(files: ModelFiles, names: Iterable[str]) -> dict[str, str]:
+    """Map each of the autoencoder's tensors from its name without the prefix to its name in the file."""
+    for prefix in _PREFIXES:
+        own = {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
+        if any(name.startswith("encoder.") for name in own):
+            return {short: name for short, name in own.items() if short.startswith(_PARTS)}
+    raise UsageError(f"{files.name} holds no autoencoder. Give a VAE, or a checkpoint that has one.")
+
+
+def _kl_names(names: Iterable[str]) -> dict[str, str]:
+    """Map each name to AutoencoderKL's. Latent Diffusion numbers the decoder's blocks backwards."""
+    levels = _count(names, r"decoder\.up\.(\d+)\.")
+    flips = [(rf"^decoder\.up\.{i}\.", f"decoder.up_blocks.{levels - 1 - i}.") for i in range(levels)]
+    return {name: checkpoints.rename(name, flips + _KL_NAMES) for name in names}
+
+
+def _config_from_shapes(shapes: checkpoints.Shapes) -> dict[str, Any] | None:
+    """AutoencoderKL's config, or FLUX.2's, with no scale. None for another architecture."""
+    levels = _count(shapes, r"encoder\.down_blocks\.(\d+)\.resnets\.")
+
+    def block_types(blocks: str, plain: str) -> list[str]:
+        """MAR's KL-16 and VA-VAE have attention at their lowest resolution."""
+        return ["Attn" * (f"{blocks}.{i}.attentions.0.to_q.weight" in shapes) + plain for i in range(levels)]
+
+    try:
+        widths = [shapes[f"encoder.down_blocks.{i}.resnets.0.conv1.weight"][0] for i in range(max(levels, 1))]
+        return {
+            "_class_name": "AutoencoderKLFlux2" if "bn.running_mean" in shapes else "AutoencoderKL",
+            "in_channels": shapes["encoder.conv_in.weight"][1],
+            "latent_channels": shapes["decoder.conv_in.weight"][1],
+            "block_out_channels": widths,
+            "down_block_types": block_types("encoder.down_blocks", "DownEncoderBlock2D"),
+            "up_block_types": block_types("decoder.up_blocks", "UpDecoderBlock2D"),
+            "layers_per_block": _count(shapes, r"encoder\.down_blocks\.0\.resnets\.(\d+)\."),
+            "norm_num_groups": _GROUPS,
+            "mid_block_add_attention": "encoder.mid_block.attentions.0.to_q.weight" in shapes,
+            "use_quant_conv": "quant_conv.weight" in shapes,
+            "use_post_quant_conv": "post_quant_conv.weight" in shapes,
+            "scaling_factor": None,  # the class's default is SD's, which may be wrong here
+        }
+    except (KeyError, IndexError):
+        return None
+
+
+def _count(names: Iterable[str], pattern: str) -> int:
+    return len({match[1] for name in names if (match := re.match(pattern, name))})

@@ -1,0 +1,208 @@
+"""Parquet files, as Hugging Face's datasets and pandas write them, streamed a page at a time."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import repeat
+from typing import Any
+
+import xxhash
+
+from ..errors import BadItem, UsageError, cause_of
+from ..messages import size as size_text
+from . import inputs
+from .names import path_under
+from .samples import TableRow, Wanted, choose_columns
+
+try:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+except ImportError:
+    raise UsageError("Reading parquet needs pyarrow: pip install pyarrow") from None
+
+MAX_ROW_GROUP_BYTES = 2 << 30
+
+_MOST_CUTS = 64  # in one row group, because each piece is decoded from the start of the group
+
+
+def embeds_files(path: str) -> bool:
+    """Whether a column holds the bytes of images or videos."""
+    try:
+        with inputs.open_file(path) as file:
+            return any(_is_file(field.type) for field in pq.read_schema(file))
+    except (pa.ArrowException, OSError, UnicodeError):
+        return False
+
+
+class ParquetTable:
+    """A span is (first row, rows, first row group, rows to skip in it)."""
+
+    def __init__(self, path: str, wanted: Wanted) -> None:
+        self.path, self._reads_images = path, wanted.images
+        self._metadata: Any = None
+        with self._opened() as file:
+            self._metadata = file.metadata
+            self._column_paths = [file.schema.column(index).path for index in range(len(file.schema))]
+            fields = (field for field in file.schema_arrow if not field.name.startswith("__index_level_"))
+            self._types = {field.name: field.type for field in fields}
+        embedded = [name for name, kind in self._types.items() if _is_file(kind)]
+        binary = [name for name, kind in self._types.items() if _holds_bytes(kind)]
+        self.columns = choose_columns(path, list(self._types), wanted, self._examples, embedded, binary)
+        self.embeds = self.columns.image in embedded
+
+    def spans(self, size: int) -> Iterator[tuple[int, ...]]:
+        """Whole row groups, with at least `size` rows in all. Only a large group without images is cut."""
+        first = count = 0
+        start = 0, 0
+        for group in range(self._metadata.num_row_groups):
+            rows = self._metadata.row_group(group).num_rows
+            step = max(size, rows if self.embeds else -(-rows // _MOST_CUTS))
+            for skip in range(0, rows, step):
+                start = start if count else (group, skip)
+                count += min(step, rows - skip)
+                if count >= size:
+                    yield first, count, *start
+                    first, count = first + count, 0
+        if count:
+            yield first, count, *start
+
+    def rows(self, span: tuple[int, ...]) -> Iterator[TableRow]:
+        _, count, _, skip = span
+        names = [name for name in self._types if name not in self.columns.unread]
+        if self.embeds and not self._reads_images and not self.may_name_files(span):
+            names.remove(self.columns.image)
+        self._fetch_ahead(span, names)
+        for batch in self._batches(self._groups(span), names, 16 if self.embeds else 1024):
+            part = batch.slice(min(skip, len(batch)), count)
+            skip, count = max(0, skip - len(batch)), count - len(part)
+            yield from _as_rows(part)
+            if not count:
+                return
+        raise BadItem("the parquet file is damaged (it holds fewer rows than its footer says)")
+
+    def may_name_files(self, span: tuple[int, ...]) -> bool:
+        """Where Hugging Face leaves out an image's bytes, it stores the path of its file."""
+        if not self.embeds:
+            return bool(self.columns.image)
+        chunks = (chunk for name, chunk in self._chunks(span) if name == f"{self.columns.image}.bytes")
+        if any(not chunk.is_stats_set or chunk.statistics.null_count != 0 for chunk in chunks):
+            return True
+        if inputs.is_url(self.path):
+            return False
+        # Others write empty bytes, which the footer does not count. Then the file is there.
+        column, folder = f"{self.columns.image}.path", os.path.dirname(self.path)
+        batches = self._batches(self._groups(span), [column], 1024) if column in self._column_paths else ()
+        cells = (row[self.columns.image] for one in batches for row in _as_rows(one))
+        return any(inputs.exists(path_under(folder, cell["path"])) for cell in cells if cell["path"])
+
+    def stored_hash(self, span: tuple[int, ...]) -> int | None:
+        """Hash embedded images as they are stored, which is quicker than decoding the rows."""
+        if not self.embeds:
+            return None
+        self._fetch_ahead(span, self._types)
+        return self._hash(span)
+
+    def image_hashes(self, span: tuple[int, ...]) -> Iterator[int]:
+        if not (self.embeds and self._reads_images):
+            yield from repeat(0)
+        for group in self._groups(span):
+            if rows := self._metadata.row_group(group).num_rows:
+                yield from repeat(self._hash((0, rows, group, 0)), rows)
+
+    def _hash(self, span: tuple[int, ...]) -> int:
+        hasher = xxhash.xxh3_64()
+        with inputs.open_file(self.path) as file:
+            for name, chunk in self._chunks(span):
+                hasher.update(name.encode())
+                start, end = _place(chunk)
+                file.seek(start)
+                while start < end and (block := file.read(min(end - start, 1 << 20))):
+                    hasher.update(block)
+                    start += len(block)
+        return hasher.intdigest()
+
+    def _fetch_ahead(self, span: tuple[int, ...], names: Collection[str]) -> None:
+        """These columns, or all if the images are hashed."""
+        is_all, starts = self.embeds and self._reads_images, tuple(f"{name}." for name in names)
+        chunks = (chunk for path, chunk in self._chunks(span) if is_all or f"{path}.".startswith(starts))
+        inputs.fetch_ahead(self.path, map(_place, chunks))
+
+    def _groups(self, span: tuple[int, ...]) -> Iterator[int]:
+        _, count, group, skip = span
+        left = skip + count
+        while left > 0:
+            yield group
+            left -= self._metadata.row_group(group).num_rows
+            group += 1
+
+    def _chunks(self, span: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+        """Each column's name, and its part of each row group."""
+        for group in map(self._metadata.row_group, self._groups(span)):
+            yield from zip(self._column_paths, map(group.column, range(group.num_columns)), strict=False)
+
+    def _batches(self, groups: Iterable[int], names: list[str], rows: int) -> Iterator[Any]:
+        with self._opened() as file:
+            for group in groups:
+                if (size := self._metadata.row_group(group).total_byte_size) > MAX_ROW_GROUP_BYTES:
+                    raise BadItem(
+                        f"row group {group} unpacks to {size_text(size)}, over the limit of 2 GiB; "
+                        "write the file with a smaller row_group_size"
+                    )
+                yield from file.iter_batches(rows, [group], names, use_threads=False)
+
+    def _examples(self, name: str) -> list[Any]:
+        if pa.types.is_integer(self._types[name]):
+            return [0]
+        batch = next(self._batches(range(min(1, self._metadata.num_row_groups)), [name], 100), None)
+        return [row[name] for row in (_as_rows(batch) if batch else ()) if row[name] not in (None, "")]
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        with inputs.open_file(self.path) as raw:
+            try:
+                yield pq.ParquetFile(raw, metadata=self._metadata, buffer_size=1 << 20, pre_buffer=False)
+            except MemoryError:
+                raise
+            except (pa.ArrowException, OSError, UnicodeError) as error:
+                if getattr(error, "filename", None):  # an error of the server, not of the file
+                    raise
+                raise BadItem(f"the parquet file is damaged or cut short ({cause_of(error)})") from None
+
+
+def _place(chunk: Any) -> tuple[int, int]:
+    """Where a column's part of a row group starts and ends in the file."""
+    start = max(0, chunk.dictionary_page_offset or chunk.data_page_offset)
+    return start, start + chunk.total_compressed_size
+
+
+def _as_rows(batch: Any) -> list[dict[str, Any]]:
+    """A cell that Python cannot hold, such as a date past 9999, counts as empty. Invalid text stays so."""
+
+    def value(cell: Any) -> Any:
+        with suppress(ValueError, OverflowError):
+            return cell.as_py()
+        return (
+            bytes(cell.as_buffer()).decode(errors="surrogateescape")
+            if "String" in type(cell).__name__
+            else None
+        )
+
+    columns = ([value(cell) for cell in column] for column in batch.columns)
+    return [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)] or [
+        {}
+    ] * len(batch)
+
+
+def _is_bytes(kind: Any) -> bool:
+    return "binary" in str(kind) and not kind.num_fields
+
+
+def _is_file(kind: Any) -> bool:
+    """Bytes, or Hugging Face's {bytes, path}."""
+    return _is_bytes(kind) or (
+        pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}
+    )
+
+
+def _holds_bytes(kind: Any) -> bool:
+    return _is_file(kind) or any(_holds_bytes(kind.field(index).type) for index in range(kind.num_fields))

@@ -578,13 +578,13 @@ def test_facts_come_from_every_folder_and_must_agree(tmp_path):
     assert sources.shards(f"{tmp_path}/*/*.tar").facts == facts | {"complete": False}
     put(record, json.dumps({"models": {"vae": {"fingerprint": "two"}}}))
     with pytest.raises(UsageError, match=rf"{tmp_path}/a and in {tmp_path}/b differ in their model \(vae\)"):
-        sources.shards(f"{tmp_path}/*/*.tar").facts
+        sources.shards(f"{tmp_path}/*/*.tar")
     put_cache(tmp_path / "c", {"2.tar": 1}, scaling_factor=0.25)
     with pytest.raises(UsageError, match="differ in their autoencoder's scaling"):
-        sources.shards(f"{tmp_path}/{{a,c}}/*.tar").facts
+        sources.shards(f"{tmp_path}/{{a,c}}/*.tar")
     (tmp_path / "b/index.json").unlink()
     with pytest.raises(UsageError, match="Finish the job that made it"):
-        sources.shards(str(tmp_path / "b")).facts
+        sources.shards(str(tmp_path / "b"))
 
 
 def test_only_the_tars_that_an_index_lists_are_read(tmp_path):

@@ -1,11 +1,26 @@
+import contextlib
+import ctypes
+import functools
 import gc
 import os
+import tempfile
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
 
+import psutil
 import pytest
+import typer.testing
 
-from tests import shard_runs, support
+from tests import fork_server, shard_runs, support
+
+
+def pytest_configure(config):
+    typer.testing._get_command = functools.cache(typer.main.get_command)  # Each run would build it again.
+    if not hasattr(config, "workerinput"):  # The workers of pytest-xdist share their controller's server.
+        cleanup = contextlib.ExitStack()
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="forks-"))
+        cleanup.enter_context(fork_server.offered(folder))
+        config.add_cleanup(cleanup.close)
 
 
 def pytest_collection_finish():
@@ -13,9 +28,20 @@ def pytest_collection_finish():
     gc.freeze = gc.unfreeze = lambda: None  # a run inside this process would undo that
 
 
+@pytest.fixture(autouse=True)
+def return_freed_memory():
+    """A run on the CPU makes glibc keep freed memory, and every later fork would pay for those pages."""
+    before = psutil.Process().memory_info().rss
+    yield
+    if psutil.Process().memory_info().rss > before + (16 << 20) and hasattr(ctypes.CDLL(None), "malloc_trim"):
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @pytest.fixture(scope="session")
-def models(tmp_path_factory):
-    return support.Models(tmp_path_factory.mktemp("models"))
+def models(request, tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
+    return support.Models((own.parent if hasattr(request.config, "workerinput") else own) / "stand-ins")
 
 
 @pytest.fixture(scope="session")
@@ -45,10 +71,5 @@ def shards(tmp_path, models, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def stand_in(tmp_path_factory):
-    from examples import stand_in_pipelines
-
-    root = tmp_path_factory.mktemp("pipelines")
-    return lambda kind: (
-        root / kind if (root / kind).exists() else stand_in_pipelines.pipeline(root / kind, kind)
-    )
+def stand_in(models):
+    return lambda kind: models.make("pipeline", f"pipelines/{kind}", kind)

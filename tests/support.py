@@ -1,6 +1,7 @@
 """Running the scripts as users do, and making their inputs."""
 
 import contextlib
+import fcntl
 import io
 import json
 import os
@@ -19,6 +20,8 @@ import numpy as np
 from PIL import Image
 from typer.testing import CliRunner
 
+from tests import fork_server
+
 ROOT = Path(__file__).parent.parent
 PHOTOS = ROOT / "examples" / "photos"
 PHOTO_NAMES = ["animals/chelsea.png", "people/astronaut.png", "things/coffee.png", "things/rocket.jpg"]
@@ -36,12 +39,25 @@ def words(*arguments, **flags):
     return [*map(str, arguments), *(f"--{name.replace('_', '-')}={value}" for name, value in flags.items())]
 
 
-def execute(*command, status=0, **options):
-    done = subprocess.run(
-        words(*command), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=300, **options
-    )
-    assert done.returncode == status, done.stdout
-    return done.stdout
+def start(*command, cwd=None, env=None, fresh=False):
+    """Start a program in a session of its own, with its output and errors in one pipe.
+
+    This Python is forked from a server that has imported the large libraries, unless `fresh` is set.
+    """
+    command, env = words(*command), os.environ if env is None else env
+    if not fresh and fork_server.can_start(command, env):
+        return fork_server.Fork(command, env, cwd)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, cwd=cwd, env=env, start_new_session=True, **pipes)
+
+
+def execute(*command, status=0, fresh=None, **options):
+    """Run a program, and return all that it printed. `python -c` is fresh, as it often asks about imports."""
+    process = start(*command, fresh="-c" in command[1:2] if fresh is None else fresh, **options)
+    try:
+        return finish(process, status, seconds=300)
+    finally:
+        process.kill()
 
 
 def wait_until(condition, seconds=90):
@@ -129,18 +145,22 @@ def read_maps(cache):
 
 
 class Models:
-    """Random-weight stand-ins on disk, each made when first asked for."""
+    """Random-weight stand-ins on disk. Each is made once, by the first worker that asks for it."""
 
     def __init__(self, folder):
         self.folder = folder
 
     def make(self, kind, name, *arguments, **options):
+        """`kind` is a function of examples.stand_ins, or "pipeline"."""
         path = self.folder / name
-        return (
-            path
-            if path.exists()
-            else getattr(import_module("examples.stand_ins"), kind)(path, *arguments, **options)
-        )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(f"{path}.made", "a") as mark:
+            fcntl.flock(mark, fcntl.LOCK_EX)
+            if not os.path.getsize(mark.name):
+                module = "examples.stand_in_pipelines" if kind == "pipeline" else "examples.stand_ins"
+                getattr(import_module(module), kind)(path, *arguments, **options)
+                mark.write("yes")
+        return path
 
     vae = cached_property(lambda self: self.make("vae", "vae"))
     t5 = cached_property(lambda self: self.make("t5", "t5"))
@@ -186,10 +206,9 @@ class Toy:
         self.trace.unlink(missing_ok=True)
         return run("tests.toy_extractor", *self.words(*arguments, **flags), status=status)
 
-    def start(self, *arguments, launcher=(sys.executable,), env=None, **flags):
-        command = [*map(str, launcher), ROOT / "tests" / "toy_extractor.py", *self.words(*arguments, **flags)]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        process = subprocess.Popen(command, env=os.environ | (env or {}), start_new_session=True, **pipes)
+    def start(self, *arguments, launcher=(sys.executable,), env=None, fresh=False, **flags):
+        command = [*launcher, ROOT / "tests" / "toy_extractor.py", *self.words(*arguments, **flags)]
+        process = start(*command, env=os.environ | (env or {}), fresh=fresh)
         self._started.append(process)
         return process
 

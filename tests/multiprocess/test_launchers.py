@@ -1,8 +1,8 @@
 """How ranks find each other under each launcher, and after a restart."""
 
+import contextlib
 import logging
 import os
-import signal
 import subprocess
 import sys
 from datetime import timedelta
@@ -65,15 +65,27 @@ def test_torch_distributed_launch(toy):
     assert "2 done" in finish(toy.fill(2).start(launcher=launcher))
 
 
+def rank_of(agent):
+    """A rank from the fork server is its agent's sibling, and prints to the same pipe."""
+    siblings = (each for each in agent.parent().children() if each != agent)
+    pipe = f"/proc/{agent.pid}/fd/1"
+    [rank] = agent.children() or [each for each in siblings if prints_to(each, pipe)]
+    return rank
+
+
+def prints_to(process, pipe):
+    with contextlib.suppress(OSError):  # Another test's process may have ended.
+        return os.path.samefile(f"/proc/{process.pid}/fd/1", pipe)
+
+
 def test_two_agents_finish_after_one_worker_is_killed(toy):
     meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
     launcher = [*TORCHRUN, "--nnodes=2", "--max-restarts=3", *meeting]
     toy.fill(6).hold.touch()
     agents = [toy.start(launcher=launcher, hold=toy.hold, batch_size=1) for _ in range(2)]
     wait_until(lambda: len(set(toy.traced("held"))) == 2)
-    workers = [worker for agent in agents for worker in psutil.Process(agent.pid).children()]
     try:
-        workers[0].send_signal(signal.SIGKILL)
+        rank_of(psutil.Process(agents[0].pid)).kill()
         wait_until(lambda: len(toy.traced("load")) == 4)
         toy.hold.unlink()
         assert "".join(map(finish, agents)).count("Finished") == 1

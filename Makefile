@@ -14,13 +14,14 @@ demo: .venv/.installed
 # The GPU's tests run on a simulated device, and then on a real one if there is any: there one at a time,
 # as they would take each other's memory.
 test: .venv/.installed-for-tests
-	$(BIN)/python -m compileall -q common datasets # once, for the hundreds of processes that the tests start
+	$(BIN)/python -m compileall -q common datasets examples benchmarks # once, for the hundreds of processes that the tests start
 	$(MAKE) --jobs 2 test-cpu test-simulated
-	$(PYTEST) tests/gpu
+	if $(BIN)/python -c 'import torch; exit(not torch.cuda.is_available())'; then $(PYTEST) tests/gpu; fi
 
-# Three workers even on two cores, as many tests wait for a process or a server.
+# Three workers even on two cores, as many tests wait for a process or a server. They yield to the simulated
+# GPU's steps, which run one after another and would otherwise end last.
 test-cpu: .venv/.installed-for-tests
-	$(PYTEST) -n 3 --dist worksteal --ignore tests/gpu --ignore tests/old
+	nice -n 4 $(PYTEST) -n 3 --dist worksteal --ignore tests/gpu --ignore tests/old
 
 test-simulated: .venv/.installed-for-tests
 ifeq ($(shell uname),Linux) # Triton exists for no other system

@@ -31,6 +31,13 @@ STEPS = {
     "The other jobs, with their baselines": f"benchmarks.speed {_OTHER_JOBS}",
     "The SD VAE against torch.compile": "benchmarks.speed vae --compile",
 }
+# The same work in fewer processes, and each job once. At the tiny size, vae-256 is the same job as vae.
+_TINY_JOBS = " ".join(name for name in JOBS if name != "vae-256")
+SIMULATED_STEPS = {
+    "The tests": f"{_TESTS} tests/gpu",
+    "The jobs, with their baselines": f"benchmarks.speed {_TINY_JOBS} --compile",
+    "Video and --pipeline, against float32": "benchmarks.speed wan z-image --no-baseline",
+}
 _PLAIN_OUTPUT = {"PYTHONUNBUFFERED": "1", "PYTHONWARNINGS": "ignore", "TQDM_DISABLE": "1"}
 _NO_TESTS = 5  # pytest's exit status, as when Triton is too old for all of a file's tests
 _SECONDS_TO_STOP = 5  # in which an interrupted step prints what it has found
@@ -51,10 +58,11 @@ def main(
     It exits with 1 if a test fails, a fast path is given up, or a job's outputs differ too much.
     """
     if not simulated and not torch.cuda.is_available():
-        raise typer.BadParameter("PyTorch finds no GPU here. --simulated runs the same steps without one.")
+        raise typer.BadParameter("PyTorch finds no GPU here. --simulated runs the same work without one.")
     deadline = time.monotonic() + 60 * minutes - _SECONDS_TO_STOP
     python = [sys.executable, "-m", *["tests.simulated_cuda"] * simulated]
-    outcomes = dict.fromkeys(STEPS, "not started")
+    steps = SIMULATED_STEPS if simulated else STEPS
+    outcomes = dict.fromkeys(steps, "not started")
     output.parent.mkdir(parents=True, exist_ok=True)
     with output.open("ab", buffering=0) as file:
 
@@ -64,7 +72,7 @@ def main(
 
         device = "a SIMULATED GPU, whose rates mean nothing" if simulated else torch.cuda.get_device_name()
         show(f"\n# Report of {time.strftime('%Y-%m-%d %H:%M')}, on {device}\n".encode())
-        for title, arguments in STEPS.items():
+        for title, arguments in steps.items():
             if time.monotonic() < deadline:
                 show(f"\n## {title}\n\n`python -m {arguments}`\n\n".encode())
                 outcomes[title] = _run([*python, *arguments.split()], deadline, folder, show)

@@ -56,6 +56,19 @@ def flan_t5():
 
 
 @pytest.fixture
+def quick_16_bit_layers(monkeypatch):
+    """Linear layers sum in float32 and then round, as on a GPU. A CPU's own 16-bit code is much slower."""
+    import torch.nn.functional as F
+
+    def linear(x, weight, bias=None, stock=F.linear):
+        if x.dtype != weight.dtype or x.itemsize != 2:
+            return stock(x, weight, bias)
+        return stock(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+
+    monkeypatch.setattr(F, "linear", linear)
+
+
+@pytest.fixture
 def toy(tmp_path):
     toy = support.Toy(tmp_path)
     yield toy

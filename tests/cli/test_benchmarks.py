@@ -1,8 +1,12 @@
 """The benchmarks run and their arithmetic is right. Nothing here depends on how fast anything is."""
 
+import contextlib
 import io
+import os
 import shutil
+import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,12 +18,29 @@ from benchmarks._costs import costs
 from benchmarks._jobs import JOBS
 from benchmarks._processes import ROOT
 from benchmarks._scripts import LATENTS, path_flags
-from examples import stand_ins
+from tests.fork_server import Fork
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 
 
-def test_speed_runs_both_sides_finds_them_equal_and_cleans_up(tmp_path, capsys):
+@pytest.fixture(autouse=True)
+def no_sync(monkeypatch):
+    monkeypatch.setattr(os, "sync", lambda: None)  # It would wait for the writes of all other tests.
+
+
+@pytest.fixture
+def forked(monkeypatch):
+    """The benchmark's programs come from the fork server."""
+
+    @contextlib.contextmanager
+    def start(command, cwd, env, stdout, stderr):
+        yield Fork(command, env, cwd, [stdout.fileno(), stderr.fileno()])
+
+    module = SimpleNamespace(Popen=start, TimeoutExpired=subprocess.TimeoutExpired)
+    monkeypatch.setattr("benchmarks._processes.subprocess", module)
+
+
+def test_speed_runs_both_sides_finds_them_equal_and_cleans_up(tmp_path, capsys, forked):
     speed.main(["t5-zero"], "tiny", model_alone=True, folder=tmp_path)
     printed = capsys.readouterr().out
     lines = [line[2:-2].split(" | ") for line in printed.splitlines() if line.startswith("|")]
@@ -59,18 +80,18 @@ def test_memory_is_counted_for_both_passes_and_a_still_is_cheaper(capsys):
     assert float(clip[2]) < 20 < float(clip[3]) and float(still[3][:-1]) > 2.5
 
 
-def test_rows_compares_what_the_transformer_reads(tmp_path, capsys):
+def test_rows_compares_what_the_transformer_reads(tmp_path, capsys, forked):
     rows.main(ROOT, ["HunyuanImage"], "tiny", rounds=1, folder=tmp_path)
     [row] = (line[2:-2].split(" | ") for line in capsys.readouterr().out.splitlines() if "| Hunyuan" in line)
     assert float(row[4]) < 1e-5 and not list(tmp_path.iterdir())
 
 
-def test_a_model_that_costs_nothing_runs_through_the_other_checkout_s_script_and_layout(tmp_path):
+def test_a_model_that_costs_nothing_runs_through_the_other_checkout_s_script_and_layout(tmp_path, models):
     other, cache = tmp_path / "other", tmp_path / "cache"
     shutil.copytree(ROOT / "common", other / "common")
     shutil.copy(ROOT / f"{LATENTS}.py", other / "extract_elsewhere.py")
     images = _inputs.write_folder(tmp_path / "images", ".JPEG", 7, _inputs.plain_image)
-    flags = [*path_flags(LATENTS, stand_ins.vae(tmp_path / "vae"), images, cache), "--image-size=8"]
+    flags = [*path_flags(LATENTS, models.vae, images, cache), "--image-size=8"]
     runs = costs(other, "extract_elsewhere", {"mean": (4, 9, 9)}, 4, [[*flags, "--limit=2"], flags, flags])
     assert [run.items for run in runs] == [2, 5, 0]
     assert [torch.load(path)["mean"].shape for path in cache.glob("*/*.pt")] == [(4, 9, 9)] * 7

@@ -1,4 +1,6 @@
-"""`make gpu-report`'s time limit and exit status. `make test` runs its real steps, on the simulated GPU."""
+"""`make gpu-report`'s time limit and exit status. `make test` runs its work on the simulated GPU."""
+
+from importlib import import_module
 
 import psutil
 import pytest
@@ -6,7 +8,7 @@ import torch
 import typer
 
 from benchmarks import _sides, report, speed
-from tests.support import put, wait_until
+from tests.support import ROOT, put, wait_until
 
 STEP = """
 import os, subprocess, sys, time
@@ -64,6 +66,19 @@ def test_without_a_gpu_it_says_so(tmp_path):
             report.main(output=tmp_path / "report.md")
 
 
+@pytest.mark.parametrize("step", report.STEPS.values(), ids=report.STEPS)
+def test_each_step_for_a_real_gpu_names_tests_or_jobs_that_exist(step):
+    module, *arguments = step.split()
+    if module == "pytest":
+        paths = [ROOT / word for word in arguments if not word.startswith("-")]
+        assert paths and all(path.exists() for path in paths)
+    else:
+        app = typer.Typer()
+        app.command()(import_module(module).main)
+        jobs = typer.main.get_command(app).make_context(module, arguments).params["jobs"]
+        assert jobs and set(jobs) <= set(speed.JOBS)
+
+
 @pytest.mark.parametrize(
     ("baseline", "ours", "printed", "passes"),
     [
@@ -82,6 +97,7 @@ def test_a_large_difference_fails_the_benchmark(
     def side(value):
         return _sides.Side(1, 0, None, 0, 1, 0, 0, printed, {"mean": torch.full((4,), value)})
 
+    monkeypatch.setattr(speed, "disk_rate", lambda *_: 1.0)
     monkeypatch.setattr(_sides.Bench, "ours", lambda *_, **__: side(ours))
     monkeypatch.setattr(_sides.Bench, "baseline", lambda *_: side(baseline or 1.0))
     monkeypatch.setattr(_sides.Bench, "reference", lambda *_: side(1.0).features)

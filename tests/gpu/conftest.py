@@ -3,7 +3,22 @@ import gc
 import pytest
 import torch
 
+from tests.support import Models
+
 MEMORY = 12 * 2**30
+
+
+@pytest.fixture(scope="session")
+def models(models):
+    """The stand-ins are built on the CPU, and need no simulation."""
+    from tests.gpu.harness import without_simulation  # It counts the GPUs, so it must come after the plugin.
+
+    class Unsimulated(Models):
+        def make(self, *arguments, **options):
+            with without_simulation():
+                return super().make(*arguments, **options)
+
+    return Unsimulated(models.folder)
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,9 @@
 """What the GPU's tests share. Those not marked `real_gpu` also run on the simulated device."""
 
+import contextlib
 import logging
 import os
+import sys
 from functools import partial
 from importlib.util import find_spec
 from unittest.mock import patch
@@ -61,6 +63,17 @@ def without_waiting(call):
         return call()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def without_simulation():
+    """Work for the CPU alone is several times faster in this block."""
+    simulation = sys.modules.get("tests.simulated_cuda.plugin")
+    return simulation.tensors.paused() if simulation else contextlib.nullcontext()
+
+
+def run_on_cpu(script, *arguments, **flags):
+    with without_simulation():
+        return run(script, *arguments, device="cpu", num_workers=0, **flags)
 
 
 def run_on_last_gpu(script, *arguments, **flags):

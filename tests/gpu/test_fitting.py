@@ -7,15 +7,15 @@ import torch
 
 from common import autoencoders
 from common.devices import Compute
-from examples import stand_in_pipelines, stand_ins
+from examples import stand_ins
 from tests.gpu.harness import DEVICE, warnings
 from tests.simulated_cuda import driver
 from tests.support import put, run, tar_members
 
 
 @pytest.fixture
-def flux_2(tmp_path):
-    model = stand_in_pipelines.pipeline(tmp_path / "model", "Flux2")
+def flux_2(tmp_path, stand_in):
+    model = stand_in("Flux2")
     prompts = put(tmp_path / "prompts.txt", "a cat\nthe red dog\na bird\n")
 
     def flux_2(output, *arguments, **flags):

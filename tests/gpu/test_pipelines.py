@@ -5,8 +5,8 @@ import torch
 
 from datasets import ShardReader
 from examples import stand_in_pipelines
-from tests.gpu.harness import error, run_on_last_gpu, text_dtype
-from tests.support import put, run
+from tests.gpu.harness import error, run_on_cpu, run_on_last_gpu, text_dtype
+from tests.support import put
 
 # Batches of two come out alike, and the last caption is cut.
 CAPTIONS = (
@@ -15,16 +15,16 @@ CAPTIONS = (
 
 
 @pytest.mark.parametrize("kind", stand_in_pipelines.KINDS)
-def test_every_pipeline_of_the_table(tmp_path, kind):
+def test_every_pipeline_of_the_table(tmp_path, stand_in, kind):
     flags = {
         "layout": "webdataset",
-        "model_path": stand_in_pipelines.pipeline(tmp_path / "model", kind),
+        "model_path": stand_in(kind),
         "data_path": put(tmp_path / "prompts.txt", CAPTIONS),
         "batch_size": 2,
     }
     if kind.startswith("Flux2"):  # Their dozens of layers would take the simulation long.
         flags["max_length"] = 64
-    run("extract_text_features", "--pipeline", "--no-fast", device="cpu", output=tmp_path / "cpu", **flags)
+    run_on_cpu("extract_text_features", "--pipeline", "--no-fast", output=tmp_path / "cpu", **flags)
     output = run_on_last_gpu("extract_text_features", "--pipeline", output=tmp_path / "gpu", **flags)
     assert "batches." in output and "plain PyTorch" not in output
     rounding = 0.15 if kind == "Flux2Klein" else 0.05  # its random weights magnify it, over 27 layers

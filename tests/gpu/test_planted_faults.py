@@ -20,11 +20,23 @@ from common.kernels import self_check  # noqa: E402
 from tests.gpu.test_scripts import shard_arrays  # noqa: E402
 from tests.simulated_cuda import driver  # noqa: E402
 
+# The interpreter's time grows with the numbers of layers and of groups, and no fault here depends on them.
+SHALLOW = {
+    "down_block_types": ["DownEncoderBlock2D"] * 2,
+    "up_block_types": ["UpDecoderBlock2D"] * 2,
+    "norm_num_groups": 1,
+}
+
 
 @pytest.fixture
 def latents(tmp_path, models):
     def latents(output, *arguments, kind="sd", **flags):
-        vae = flags.pop("vae", None) or models.make("vae", f"tiny-{kind}", kind)
+        if kind == "sd":
+            vae = flags.pop("vae", None) or models.make(
+                "vae", "shallow", block_out_channels=[16, 32], **SHALLOW
+            )
+        else:
+            vae = models.make("vae", f"tiny-{kind}", kind)
         flags = {"data_path": PHOTOS, "image_size": 16, "device": DEVICE, "num_workers": 0} | flags
         return run("extract_vae_latents", *arguments, vae=vae, output=tmp_path / output, **flags)
 
@@ -155,7 +167,7 @@ def test_an_illegal_access_names_the_flag_that_avoids_it(monkeypatch, models, la
     monkeypatch.setattr(self_check, "compile_ahead", lambda fast: None)
     monkeypatch.setattr(fast_conv, "_encode_fused", crashing)
     monkeypatch.setattr(fast_conv, "_encode", Encoder.forward)
-    flags = {"vae": models.make("vae", "wide", block_out_channels=[128] * 4), "batch_size": 1}
+    flags = {"vae": models.make("vae", "wide", block_out_channels=[128] * 2, **SHALLOW), "batch_size": 1}
     output = latents("out", status=1, **flags)
     assert words in output and "illegal memory access" in output and "Run again with --no-fused" in output
     driver.machine.has_crashed = False

@@ -12,7 +12,7 @@ from benchmarks._server import serving
 from common import libraries
 from common.models import llamagen
 from tests.gpu import harness
-from tests.support import PHOTO_NAMES, PHOTOS, ROOT, put, put_lines, put_tar, read_maps, run, tar_members
+from tests.support import PHOTO_NAMES, PHOTOS, ROOT, put, put_lines, put_tar, read_maps, tar_members
 
 real_gpu = pytest.mark.real_gpu
 
@@ -22,11 +22,17 @@ def error(ours, exact):
 
 
 def on_both(script, tmp_path, output_flag, *arguments, fast=True, **flags):
-    run(script, *arguments, device="cpu", **{output_flag: tmp_path / "cpu"}, **flags)
+    harness.run_on_cpu(script, *arguments, **{output_flag: tmp_path / "cpu"}, **flags)
     flags = {"batch_size": 2, output_flag: tmp_path / "gpu"} | flags
     output = harness.run_on_last_gpu(script, *arguments, **flags)
     assert not fast or ("fast path (" in output and "plain PyTorch" not in output), output
     return output
+
+
+def vae(models, kind, size):
+    """The interpreter runs a program for each group of a norm, so a tiny model has only two."""
+    groups = {"norm_num_groups": 2} if size == "tiny" and kind in ("sd", "flux", "flux2") else {}
+    return models.make("vae", f"{size}-{kind}-for-a-gpu", kind, size=size, **groups)
 
 
 def shard_arrays(cache, suffix=".latent.npy"):
@@ -36,7 +42,7 @@ def shard_arrays(cache, suffix=".latent.npy"):
 
 @pytest.mark.parametrize(("size", "side"), [("tiny", 16), pytest.param("real", 128, marks=real_gpu)])
 def test_latents(tmp_path, models, size, side):
-    flags = {"data_path": PHOTOS, "vae": models.make("vae", f"{size}-sd", size=size), "image_size": side}
+    flags = {"data_path": PHOTOS, "vae": vae(models, "sd", size), "image_size": side}
     assert " in fp16" in on_both("extract_vae_latents", tmp_path, "output", **flags)
     for name in PHOTO_NAMES:
         assert error(*(torch.load(tmp_path / side / f"{name}.pt")["mean"] for side in ("gpu", "cpu"))) < 1e-2
@@ -66,7 +72,7 @@ def test_repa_stores_a_feature_from_the_host_beside_one_from_the_gpu(tmp_path, m
 def test_every_family_for_images(tmp_path, models, kind, size, side, dtype, fast):
     for name in ("chelsea", "coffee"):
         put(tmp_path / f"photos/{name}.png", next(PHOTOS.glob(f"*/{name}.png")).read_bytes())
-    flags = {"vae": models.make("vae", f"{size}-{kind}", kind, size=size), "layout": "webdataset"}
+    flags = {"vae": vae(models, kind, size), "layout": "webdataset"}
     flags |= {"data_path": tmp_path / "photos", "image_size": side, "batch_size": 1}
     output = on_both("extract_vae_latents", tmp_path, "output", fast=fast, **flags)
     assert f" in {dtype}" in output

@@ -73,8 +73,8 @@ def test_the_check_leaves_t5s_embedding_table_in_16_bits(tmp_path, monkeypatch, 
     assert table < driver.machine.peak - before < 2.5 * table
 
 
-def test_no_batch_of_captions_gets_cudnns_attention(tmp_path):
-    run_pipeline(tmp_path, stand_in_pipelines.pipeline(tmp_path / "model", "ZImage"))
+def test_no_batch_of_captions_gets_cudnns_attention(tmp_path, stand_in):
+    run_pipeline(tmp_path, stand_in("ZImage"))
     assert not tensors.cudnn_plans
     torch.nn.functional.scaled_dot_product_attention(*torch.ones(3, 1, 1, 2, 8, device=DEVICE).bfloat16())
     assert tensors.cudnn_plans

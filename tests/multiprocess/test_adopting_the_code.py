@@ -58,6 +58,7 @@ def test_the_installed_package_works_beside_hugging_faces_datasets(tmp_path, mod
             tmp_path / "env/bin/featcache", command, "--help", cwd=tmp_path
         )
     flags = words("--image_size=32", data_path=PHOTOS, output="cache", vae=models.vae, device="cpu")
+    # This launcher and its ranks are new interpreters, where most tests take forks.
     torchrun = [python, *TORCHRUN[1:], "--standalone", "--nproc-per-node=2"]
     assert "4 done" in execute(*torchrun, "-m", "featcache", "vae-latents", *flags, cwd=tmp_path)
     program = """
@@ -108,8 +109,15 @@ def test_a_script_with_common_runs_alone_without_the_other_scripts_libraries(
         loader = "DDTLatents('../cache')"
     hidden = os.environ | {"PYTHONPATH": str(tmp_path / "hide")}
     assert "1 done" in execute(sys.executable, script, *flags, cwd=tmp_path, env=hidden)
-    program = f"import my_loaders; data = my_loaders.{loader}; data[0]; print(len(data), 'read')"
-    assert "1 read" in execute(sys.executable, "-c", program, cwd=tmp_path / "elsewhere", env=hidden)
+    program = f"""
+import sys
+sys.modules.update((name, None) for name in [*{unwanted}, *sys.modules] if name.split(".")[0] in {unwanted})
+import my_loaders
+data = my_loaders.{loader}
+data[0]
+print(len(data), "read")
+"""
+    assert "1 read" in execute(sys.executable, "-c", program, cwd=tmp_path / "elsewhere", fresh=False)
 
 
 def test_the_dinov2_example(tmp_path):

@@ -1,6 +1,7 @@
 """`python -m tests.simulated_cuda MODULE ARGUMENTS` runs pytest or benchmarks.speed on the simulated GPU."""
 
 import contextlib
+import gc
 import io
 import os
 import runpy
@@ -44,6 +45,9 @@ def run_benchmark(arguments):
     warnings.filterwarnings("ignore", ".*found in sys.modules")
     sys.modules["triton"], _sides.run_python = None, run_in_this_process
     torch.compile = lambda model: model  # It would compile for a real GPU.
+    os.sync = lambda: None  # It would wait for the writes of all other tests.
+    gc.freeze()  # The benchmark collects before each run, which would visit all the libraries' objects.
+    gc.freeze = gc.unfreeze = lambda: None
     torch.cuda.set_device(last)
     app = typer.Typer()
     app.command()(speed.main)

@@ -5,14 +5,18 @@ import contextlib
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    return_and_correct_aliasing,
+)
 
 from . import driver
 
 # The host needs their result, or its size.
 _WAITING = {"_local_scalar_dense", "is_nonzero", "equal", "allclose", "nonzero", "masked_select", "_unique2"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_SUMMING = {getattr(torch.ops.aten, name).default for name in ("convolution", "linear", "mm", "addmm", "bmm")}
 _NOT_YET_COPIED = 77
 cudnn_plans = set()  # the shapes for which cuDNN's attention would have to plan
 
@@ -65,11 +69,28 @@ class OnGpu(torch.Tensor):
         return _operate(func, args, dict(kwargs or {}))
 
 
+def _tensors_in(args, kwargs):
+    """An operator's arguments hold lists, but nothing deeper. torch's pytree is much slower."""
+    found = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += [each for each in value if isinstance(each, torch.Tensor)]
+    return found
+
+
 def _host(value):
+    if type(value) in (list, tuple):
+        return type(value)(map(_host, value))
+    if type(value) is dict:
+        return {key: _host(each) for key, each in value.items()}
     return value.host if isinstance(value, OnGpu) else value
 
 
 def _written(value, gpu):
+    if isinstance(value, (list, tuple)):
+        return type(value)([_written(each, gpu) for each in value])
     if not isinstance(value, torch.Tensor):
         return value
     driver.note_write(value, gpu)
@@ -126,7 +147,7 @@ def _operate(func, args, kwargs):
     name, asked = func.overloadpacket.__name__, kwargs.get("device")
     if name == "is_pinned":
         return _is_pinned(args[0])
-    tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+    tensors = _tensors_in(args, kwargs)
     on_gpu = [tensor for tensor in tensors if isinstance(tensor, OnGpu)]
     to_gpu = asked is not None and asked.type == "cuda"
     if not (on_gpu or to_gpu):
@@ -154,22 +175,24 @@ def _operate(func, args, kwargs):
     if kwargs.get("generator"):
         raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
 
-    result = _compute(
-        func, *tree_map(_host, (args, kwargs | ({"device": torch.device("cpu")} if to_gpu else {})))
-    )
+    result = _compute(func, _host(args), _host(kwargs) | ({"device": torch.device("cpu")} if to_gpu else {}))
     if asked is not None and not to_gpu:
         return result
-    result = tree_map(lambda value: _written(value, gpu), result)
+    result = _written(result, gpu)
     return return_and_correct_aliasing(func, args, kwargs, result) if func._schema.is_mutable else result
 
 
 def _compute(func, args, kwargs):
     if func is torch.ops.aten.bmm.dtype:  # which the CPU lacks
         return torch.bmm(args[0].float(), args[1].float())
-    if func is torch.ops.aten.convolution.default and args[0].dtype == args[1].dtype != torch.float64:
-        # cuDNN sums in float32.
+    if (
+        func in _SUMMING
+        and args[0].itemsize == 2
+        and len({each.dtype for each in _tensors_in(args, {})}) == 1
+    ):
+        # cuDNN and cuBLAS sum in float32. Most CPUs are also many times faster that way.
         wide = [value.float() if isinstance(value, torch.Tensor) else value for value in args]
-        return func(*wide).to(args[0].dtype)
+        return func(*wide, **kwargs).to(args[0].dtype)
     return func(*args, **kwargs)
 
 
@@ -188,6 +211,8 @@ class _Functions(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in ("scaled_dot_product_attention", "rms_norm") and isinstance(args[0], OnGpu):
             return _whole_on_host(func, args, kwargs)
+        if name == "linear" and isinstance(args[0], OnGpu) and not kwargs and _is_plain_inference(args):
+            return _linear_on_host(*args)
         if name == "pin_memory":
             return driver.pin(args[0].clone())
         if kwargs.get("pin_memory"):
@@ -204,16 +229,37 @@ def _with_index(value):
     return torch.device("cuda", driver.current_device()) if is_any_gpu else value
 
 
+def _is_plain_inference(tensors):
+    needs_gradients = torch.is_grad_enabled() and any(
+        each is not None and each.requires_grad for each in tensors
+    )
+    return not needs_gradients and not torch.is_autocast_enabled("cuda")
+
+
+def _linear_on_host(*args):
+    """This is one step where torch would dispatch four operators."""
+    _require_one_device("linear", _tensors_in(args, {}))
+    gpu = driver.touch(args[0].gpu)
+    with torch._C._DisableTorchDispatch():
+        result = _compute(torch.ops.aten.linear.default, _host(args), {})
+    return _written(result, gpu)
+
+
 def _whole_on_host(func, args, kwargs):
     first = args[0]
-    _require_one_device(
-        func.__name__, [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
-    )
+    _require_one_device(func.__name__, _tensors_in(args, kwargs))
     if "attention" in func.__name__ and torch.backends.cuda.cudnn_sdp_enabled() and first.itemsize == 2:
         cudnn_plans.add((first.shape, args[1].shape))
-    args, kwargs = tree_map(_host, (args, kwargs))
+    args, kwargs = _host(args), _host(kwargs)
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
         return _written(func(*args, **kwargs), first.gpu)
+
+
+@contextlib.contextmanager
+def paused():
+    """Let this thread compute on the CPU at full speed. A tensor for a GPU then raises an error."""
+    with torch.overrides._pop_mode_temporarily(), _disable_current_modes():
+        yield
 
 
 def intercept_this_thread():

@@ -39,8 +39,8 @@ PIXELS = torch.rand(2, 3, 32, 48, generator=torch.Generator().manual_seed(0)) * 
 
 
 @pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    return functools.cache(lambda kind: stand_ins.vae(tmp_path_factory.mktemp(kind), kind))
+def folder_of(models):
+    return lambda kind: models.make("vae", f"tiny-{kind}", kind)
 
 
 @pytest.fixture

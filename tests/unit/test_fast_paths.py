@@ -180,7 +180,7 @@ def test_autocast_is_compared_before_it_is_trusted(taken):
 def test_imports_need_no_triton_and_only_the_image_encoder_needs_diffusers():
     code = (
         "import sys; sys.modules['triton'] = None; "
-        "import common.fast_t5, common.fast_attention, common.fast_causal, common.fast_hunyuan; "
+        "import common.fast_t5, common.kernels.attention_maps, common.fast_causal, common.fast_hunyuan; "
         "assert 'diffusers' not in sys.modules; import common.fast_conv"
     )
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)

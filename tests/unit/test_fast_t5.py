@@ -69,7 +69,7 @@ def test_flan_t5_with_and_without_padding_rows(flan, caplog, length):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_flan_t5_in_half_precision_is_as_accurate_as_stock(flan, dtype):
+def test_flan_t5_in_half_precision_is_as_accurate_as_stock(flan, quick_16_bit_layers, dtype):
     ids, mask = tokenised(CAPTIONS, 24)
     expected, model = stock(flan, ids, mask), T5EncoderModel.from_pretrained(FLAN, dtype=dtype)
     result = FastT5(model)(ids, mask)
@@ -77,7 +77,7 @@ def test_flan_t5_in_half_precision_is_as_accurate_as_stock(flan, dtype):
     assert (result - expected).norm() < 1.3 * (stock(model, ids, mask) - expected).norm()
 
 
-def test_flan_t5_without_a_mask_keeps_the_fast_path_in_bf16():
+def test_flan_t5_without_a_mask_keeps_the_fast_path_in_bf16(quick_16_bit_layers):
     """As FLUX calls it. Its rounding then grows large, in the stock pass too."""
     ids, _ = tokenised(["a </s> b", "Two cats sleep"], 226)
     model, mask = T5EncoderModel.from_pretrained(FLAN, dtype=torch.bfloat16), torch.ones_like(ids)

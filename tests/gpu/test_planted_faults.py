@@ -24,7 +24,7 @@ from tests.simulated_cuda import driver  # noqa: E402
 SHALLOW = {
     "down_block_types": ["DownEncoderBlock2D"] * 2,
     "up_block_types": ["UpDecoderBlock2D"] * 2,
-    "norm_num_groups": 1,
+    "norm_num_groups": 2,
 }
 
 

@@ -2,7 +2,9 @@
 
 import io
 import json
+from functools import partial
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -118,7 +120,8 @@ def codes(folder):
 
 
 def test_codes_of_a_shallow_tokenizer(tmp_path, monkeypatch):
-    """LlamaGen's own would take Triton's interpreter minutes."""
+    """LlamaGen's own would take Triton's interpreter minutes, as it runs a program for each of 32 groups."""
+    monkeypatch.setattr(diffusers, "VQModel", partial(diffusers.VQModel, norm_num_groups=2))
     monkeypatch.setitem(llamagen._WIDTHS, "VQ-16", (128, 128))
     torch.manual_seed(0)
     weights = llamagen._build((128, 128), 64, 8).state_dict()

@@ -87,7 +87,7 @@ def main(
     if annotations:
         source = common.lists.coco.source(annotations, image_root, category or ())
     else:
-        source = common.items.Source(common.folders.all_images(image_root), inputs=[image_root], partial=True)
+        source = common.items.Source(common.folders.all_images(image_root), inputs=[image_root])
 
     repository = SD_VERSIONS.get(sd_version, sd_version)
     locate = partial(common.models.locate, repository, revision=options.revision, lazy=options.dry_run)

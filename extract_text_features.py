@@ -10,7 +10,7 @@ import os
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -30,9 +30,12 @@ if TYPE_CHECKING:
     from common.devices import Compute
     from common.items import Item, Sample, Source, Tensors
     from common.layouts import Files
+    from common.lists.pixart import InternData
     from common.models import ModelFiles
     from common.options import Options
+    from common.pipelines import TextPipeline
     from common.recipe import Cached, Encode, Recipe
+    from common.sources import ShardSource
 
 __all__ = ["app", "main"]  # the rest is the recipe: to read and to copy, not to import
 
@@ -52,15 +55,29 @@ def pyramid(
         return common.formats.pt(padding.batch_of_one(item, feature))
 
     source = common.lists.source([anno_file], items)
-    files = common.layouts.Files(root, "pyramid", save, shares_root=True)
-    return t5_recipe(source, files, locate_models(model_path, model_name, options), padding, options)
+    files = common.layouts.Files(root, "pyramid", save, per_list=True)
+    models = locate_models(model_path, model_name, options)
+    return t5_recipe(source, files, models, padding, options, settings={"layout": "pyramid"})
 
 
 def t5_recipe(
-    source: Source, files: Files, models: dict[str, ModelFiles], padding: Padding, options: Options,
-    clean: Callable[[str], str] = str, stored_dtype: str | None = None,
-) -> Recipe:  # fmt: skip
-    """Tokenize and encode with T5, and with the CLIPs if there are any. All T5 layouts use this."""
+    source: Source,
+    files: Files,
+    models: dict[str, ModelFiles],
+    padding: Padding,
+    options: Options,
+    *,
+    settings: dict[str, Any],
+    clean: Callable[[str], str] = str,
+    stored_dtype: str | None = None,
+    gpu_dtype: Literal["fp16", "bf16"] = "bf16",
+    stored_tokens: int | None = None,
+    disk_advice: str = "a smaller --max-length",
+) -> Recipe:
+    """Tokenize and encode with T5, and with the CLIPs if there are any. All T5 layouts use this.
+
+    `stored_tokens` estimates a caption's length, for a layout that stores no padding.
+    """
     clips = [name for name in ("clip_1", "clip_2") if name in models]
     # Loaded on first use, so that a run with nothing to do does not wait for transformers.
     tokenizer = cache(lambda name: common.models.load_tokenizer(models[f"{name}_tokenizer"]))
@@ -108,12 +125,13 @@ def t5_recipe(
         load=load,
         layout=files,
         # A new choice of yours goes here, so that a run with another value is refused.
-        settings={"max_length": padding.length, "padding": padding.mode},
+        settings={"max_length": padding.length, "padding": padding.mode, **settings},
         models=models,
-        gpu_dtype="bf16",
+        extras=null_prompt_items(padding.null_key),
+        gpu_dtype=gpu_dtype,
         batch_values=16384,
-        feature_bytes=padding.length * models["t5"].config.get("d_model", 0) * value_bytes,
-        disk_advice="a smaller --max-length",
+        feature_bytes=(stored_tokens or padding.length) * models["t5"].config.get("d_model", 0) * value_bytes,
+        disk_advice=disk_advice,
         tolerance=0.08,  # the originals compute in bf16
         # Longest first. Equal captions end up side by side, where the loop encodes them once.
         order=lambda item: (-len(item.text) << 32) + zlib.crc32(item.text.encode()),
@@ -125,7 +143,7 @@ def t5_recipe(
 
 
 def pixart(
-    open_lists: Callable[..., common.lists.pixart.InternData],
+    data: InternData,
     root: Path,
     sigma: bool,
     compress: bool,
@@ -134,8 +152,7 @@ def pixart(
     options: Options,
 ) -> Recipe:
     """PixArt's files, alpha's or Sigma's: one .npz for each caption of data_info.json."""
-    folder = "caption_features_new" if sigma else "caption_feature_wmask"
-    data = open_lists(sigma=sigma, features=root / folder)
+    folder = pixart_folder(sigma)
 
     def items(row: common.lists.Row) -> Iterator[Item]:
         name = data.name(row.path("path"), ".npz")
@@ -152,16 +169,24 @@ def pixart(
         arrays = {"caption_feature": embed, "attention_mask": mask.short() if sigma else mask}
         return common.formats.npz(arrays, compress=compress)
 
-    source, files = data.source(items), common.layouts.Files(root, folder, save)
+    source, files = data.source(items), common.layouts.Files(root, folder, save, shares_root=True)
     models = locate_models(model_path, None, options, made_for=("PixArt",))
-    clean, stored_dtype = (str.strip, "float16") if sigma else (clean_for_alpha, "float32")
-    recipe = t5_recipe(source, files, models, padding, options, clean, stored_dtype)
-    return replace(
-        recipe,
-        settings={**recipe.settings, **data.settings},
+    return t5_recipe(
+        source,
+        files,
+        models,
+        padding,
+        options,
+        settings={"layout": "pixart-sigma" if sigma else "pixart-alpha", **data.settings},
+        clean=str.strip if sigma else clean_for_alpha,
+        stored_dtype="float16" if sigma else "float32",
         gpu_dtype="fp16" if sigma else "bf16",
         disk_advice="--padding zero --compress",
     )
+
+
+def pixart_folder(sigma: bool) -> str:
+    return "caption_features_new" if sigma else "caption_feature_wmask"
 
 
 def clean_for_alpha(caption: str) -> str:
@@ -178,8 +203,8 @@ def clean_for_alpha(caption: str) -> str:
 
 
 def t5_shards(
-    source: Source,
-    tars: Callable[..., Files],
+    source: ShardSource,
+    root: Path,
     model_path: str,
     model_name: str | None,
     padding: Padding,
@@ -193,34 +218,36 @@ def t5_shards(
             arrays["pooled.npy"] = feature["pooled_prompt_embed"]
         return {name: common.formats.npy(array) for name, array in arrays.items()}
 
+    def save(item: Item, null_prompt: Tensors) -> bytes:
+        return common.formats.pt(padding.batch_of_one(item, null_prompt))
+
     if not model_name:  # a pipeline's last text encoder shows which kind it is
         folders = ["text_encoder_3", "text_encoder_2", "text_encoder", ""]
         last = common.models.locate(model_path, folders, kind="config", revision=options.revision).name
         kinds = (name for name, row in SUFFIXES.items() if last == f"{model_path}/text_encoder{row['t5']}")
         model_name = next(kinds, None)
-    files = tars(members=members, save=lambda item, null: common.formats.pt(padding.batch_of_one(item, null)))
-    models = locate_models(model_path, model_name, options)
-    recipe = t5_recipe(source, files, models, padding, options, stored_dtype="float16")
-    return replace(recipe, feature_bytes=recipe.feature_bytes // padding.length * 64)  # a guess: 64 tokens
+    files = common.layouts.webdataset.TarShards(root, members=members, facts=source.facts, save=save)
+    models, settings = locate_models(model_path, model_name, options), {"layout": "webdataset"}
+    return t5_recipe(
+        source, files, models, padding, options, settings=settings, stored_dtype="float16", stored_tokens=64
+    )
 
 
 def pipeline_shards(
-    source: Source, tars: Callable[..., Files], root: Path, model_path: str, max_length: int | None,
-    options: Options,
-) -> Recipe:  # fmt: skip
+    source: ShardSource, root: Path, pipeline: TextPipeline, null_key: str | None, options: Options
+) -> Recipe:
     """Tars with <key>.prompt.safetensors added to each sample: what the pipeline itself computes."""
-    trimmed = common.layouts.webdataset.has_setting(root, "trimmed_padding", options)
-    pipeline = common.pipelines.TextPipeline(
-        model_path, revision=options.revision, max_length=max_length, lazy=True, trimmed_padding=trimmed
-    )
     return common.recipe.Recipe(
         source=source,
         prepare=pipeline.prepare,
         require_room=pipeline.require_room,
         load=pipeline.load,
-        layout=tars(members=pipeline.members, save=pipeline.save),
-        settings=pipeline.settings,
+        layout=common.layouts.webdataset.TarShards(
+            root, members=pipeline.members, facts=source.facts, save=pipeline.save
+        ),
+        settings={"layout": "webdataset", **pipeline.settings},
         models=pipeline.models,
+        extras=null_prompt_items(null_key),
         gpu_dtype="bf16",
         batch_values=16384,
         feature_bytes=pipeline.feature_values * (4 if options.dtype == "fp32" else 2),
@@ -305,6 +332,10 @@ def locate_models(
     return models
 
 
+def null_prompt_items(key: str | None) -> list[Item]:
+    return [common.items.Item(key)] if key else []
+
+
 def key_under(root: Path, path: str | Path) -> str:
     """A file's path relative to the cache's root, or its absolute path if it is outside the root."""
     return os.path.abspath(path).removeprefix(f"{root}/")
@@ -354,8 +385,12 @@ def main(
     ] = None,
     layout: Annotated[LayoutName, Option(help="The format to write, named after its trainer.")] = "pyramid",
     pipeline: Annotated[
-        bool, Option("--pipeline", help="webdataset: store what the diffusers pipeline itself computes.")
-    ] = False,
+        bool | None,
+        Option(
+            "--pipeline/--no-pipeline",
+            help="webdataset: store what the pipeline itself computes. A begun cache keeps its choice.",
+        ),
+    ] = None,
     model_name: Annotated[
         ModelName | None, Option(help="Pyramid Flow's encoders. Default: pyramid_flux.")
     ] = None,
@@ -390,8 +425,12 @@ def main(
         str | None, Option(metavar="TEXT", help="webdataset: the caption of each sample that has none.")
     ] = None,
     no_images: Annotated[
-        bool, Option("--no-images", help="webdataset: neither read nor keep images and videos.")
-    ] = False,
+        bool | None,
+        Option(
+            "--no-images/--images",
+            help="webdataset: --images copies images and videos too. A begun cache keeps its choice.",
+        ),
+    ] = None,
     options: common.options.Options,
 ) -> None:
     """Cache each caption's text-encoder features.
@@ -414,6 +453,12 @@ def main(
     if anno_file:  # only the pyramid layout takes one
         recipe = pyramid(anno_file, output, root, model_path, model_name or "pyramid_flux", pad, options)
     elif layout == "webdataset":
+        # Where no flag is given, a begun cache keeps its own choices. Older ones do not say, and hold images.
+        begun = common.cache.record.begun(root, "webdataset", options)
+        if no_images is None:
+            no_images = not (begun and begun.choices.get("images", True))
+        if pipeline is None:
+            pipeline = bool(begun and "pipeline" in begun.settings)
         source = common.sources.shards(
             str(data_path),
             image_column=image_column,
@@ -426,27 +471,30 @@ def main(
             caption=caption,
             overwrite=options.overwrite,
         )
-        tars = partial(
-            common.layouts.webdataset.TarShards,
-            root,
-            reads="text",
-            facts=source.facts,
-        )
         if pipeline:
-            recipe = pipeline_shards(source, tars, root, model_path, max_length, options)
+            trimmed = not begun or "trimmed_padding" in begun.settings
+            encoders = common.pipelines.TextPipeline(
+                model_path,
+                revision=options.revision,
+                max_length=max_length,
+                lazy=True,
+                trimmed_padding=trimmed,
+            )
+            recipe = pipeline_shards(source, root, encoders, null_key, options)
         else:
-            recipe = t5_shards(source, tars, model_path, model_name, pad, options)
+            recipe = t5_shards(source, root, model_path, model_name, pad, options)
     else:
-        lists = partial(
-            common.lists.pixart.InternData,
+        sigma = layout == "pixart-sigma"
+        data = common.lists.pixart.InternData(
             Path(str(data_path)),
+            sigma=sigma,
             list_names=image_list_json,
             multi_scale=multi_scale,
+            features=root / pixart_folder(sigma),
         )
-        recipe = pixart(lists, root, layout == "pixart-sigma", compress, model_path, pad, options)
+        recipe = pixart(data, root, sigma, compress, model_path, pad, options)
 
-    extras = [common.items.Item(null_key)] if null_key else []
-    common.loop.run(replace(recipe, settings={"layout": layout, **recipe.settings}, extras=extras), options)
+    common.loop.run(recipe, options)
 
 
 def check_flags(given: dict[str, Any]) -> None:

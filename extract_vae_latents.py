@@ -191,7 +191,7 @@ def pixart(
         ),
         crop=cropper.to_bucket if buckets else crop,
         encode=encode,
-        layout=common.layouts.Files(output, folder.replace("/", "-"), save),
+        layout=common.layouts.Files(output, folder.replace("/", "-"), save, shares_root=True),
         settings={"layout": "pixart-sigma" if sigma else "pixart-alpha", **data.settings},
         gpu_dtype="fp16" if sigma else "fp32",
         feature_bytes=4 * latent_values(cropper, vae),
@@ -218,7 +218,7 @@ def webdataset(source: ShardSource, output: Path, cropper: Cropper, vae: Autoenc
         crop=cropper.to_bucket if cropper.buckets else crop,
         encode=encode,
         layout=common.layouts.webdataset.TarShards(
-            output, reads="image", members=members, facts=source.facts, scaling=vae.scaling
+            output, members=members, facts=source.facts, scaling=vae.scaling
         ),
         settings={"layout": "webdataset"},
         feature_bytes=2 * latent_values(cropper, vae),
@@ -406,8 +406,12 @@ def main(
     output = output or default_output(
         data_path, layout, f"{frames}x{size_name}" if frames else size_name, flip
     )
-    may_reduce = is_shards and not (full_jpegs or images.raw_pixels)
-    reduces = may_reduce and common.layouts.webdataset.has_setting(output, "reduced_jpegs", options)
+    begun = common.cache.record.begun(output, "webdataset", options)  # Such a cache keeps its own settings.
+    reduces = (
+        is_shards
+        and not (full_jpegs or images.raw_pixels)
+        and (not begun or "reduced_jpegs" in begun.settings)
+    )
     settings = {"image_size": size_name, "flip": flip, "multi_scale": multi_scale, **decoder.settings}
     settings |= {"reduced_jpegs": True} if reduces else {}
     clips = None

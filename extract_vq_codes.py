@@ -83,7 +83,7 @@ def main(
     common.folders.require_folder(data_path)
     source = DATASETS[dataset](data_path)
     numbered = (item._replace(key=f"{index}.npy") for index, item in enumerate(source.items))
-    source = replace(source, items=numbered, partial=False)  # a second list would reuse the numbers
+    source = replace(source, items=numbered)
     decoder = common.images.Decoder(images)
     crop_size = int(image_size * crop_range) if ten_crop else image_size
     crop = partial(common.transforms.adm_crop, size=crop_size, fast=images.resizes_fast(options))
@@ -178,7 +178,7 @@ def llamagen_files(code_path: Path, name: str) -> Files:
     def listing(root: Path) -> set[str]:
         return {key for folder in folders for key in common.layouts.files_under(root / folder, ".npy")}
 
-    return common.layouts.Files(code_path, name, save, paths, listing=listing)
+    return common.layouts.Files(code_path, name, save, paths, listing=listing, shares_root=True)
 
 
 def augment(images: Tensor, size: int, ten_crop: bool) -> Tensor:

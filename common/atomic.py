@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from itertools import count
 
 TOKEN = secrets.token_hex(6)  # marks the temporary files of this rank and its workers, and its claim
+STALE = ".stale"  # ends the name of every output that was set aside
+OLD_COPY = f".old{STALE}"  # and this, of one that goes when its new output is in place
 _PREFIX = ".featcache-"
 _serial = count()
 
@@ -123,12 +125,21 @@ def has_entries(folder: str) -> bool:
         return False
 
 
-def set_aside(path: str) -> str:
-    """Rename an output to *.stale, so that it is neither read nor lost."""
-    names = (f"{path}.{number}.stale" if number else f"{path}.stale" for number in count())
-    name = next(name for name in names if not os.path.lexists(name))
-    os.replace(path, name)
-    return name
+def set_aside(paths: Sequence[str], *, keep: bool, now_ending: str = "") -> None:
+    """Rename files that belong together, so that they are neither read nor lost. Some may be absent.
+
+    They get the ending OLD_COPY, whose earlier files they replace. With `keep`, they get the first free of
+    `kept_endings`. `now_ending` is the one that they have now.
+    """
+    free = (ending for ending in kept_endings() if not any(os.path.lexists(path + ending) for path in paths))
+    ending = next(free) if keep else OLD_COPY
+    for path in paths:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            os.replace(path + now_ending, path + ending)
+
+
+def kept_endings() -> Iterator[str]:
+    return (f".{number}{STALE}" if number else STALE for number in count())
 
 
 def sweep(folders: Iterable[str], tokens: Collection[str]) -> None:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import os
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -14,10 +15,11 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 
 from . import libraries, messages
-from .cache.scripts import code_hash
 from .distributed import Ranks, signals
 from .errors import RunError, UsageError, cause_of
 from .folders import refuse_url
+from .hashes import script_hash
+from .options import Options
 
 
 def app(main: Callable[..., None], *, aliases: Mapping[str, str] | None = None) -> typer.Typer:
@@ -25,7 +27,7 @@ def app(main: Callable[..., None], *, aliases: Mapping[str, str] | None = None) 
 
     Every flag takes dashes or underscores. `aliases` gives a shared flag a second name.
     """
-    code_hash(sys._getframe(1).f_code.co_filename, starting=True)
+    script_hash(sys._getframe(1).f_code.co_filename, starting=True)
     hints = inspect.get_annotations(main, eval_str=True)
     groups = {name: hint for name, hint in hints.items() if isinstance(hint, type) and is_dataclass(hint)}
     flags = {name: _flags_of(group, aliases or {}) for name, group in groups.items()}
@@ -40,8 +42,10 @@ def app(main: Callable[..., None], *, aliases: Mapping[str, str] | None = None) 
             for name, value in values.items():
                 if isinstance(value, Path):
                     refuse_url(value, f"--{_with_dashes(name)}")
+            line = _command_line(Path(inspect.getfile(main)).name, parameters, values)
             for name, group in groups.items():
-                values[name] = group(**{flag.name: values.pop(flag.name) for flag in flags[name]})
+                given = {flag.name: values.pop(flag.name) for flag in flags[name]}
+                values[name] = group(**given, **({"command": line} if issubclass(group, Options) else {}))
             main(**values)
 
     parameters = own + [flag for group in flags.values() for flag in group]
@@ -53,6 +57,26 @@ def app(main: Callable[..., None], *, aliases: Mapping[str, str] | None = None) 
     settings = {"token_normalize_func": _with_dashes, "help_option_names": ["--help", "-h"]}
     program.command(help=inspect.getdoc(main), context_settings=settings)(command)
     return program
+
+
+def _command_line(script: str, flags: list[inspect.Parameter], values: Mapping[str, Any]) -> str:
+    """The command that makes this cache, without secrets and without the flags that only say how to run."""
+    words, how_to_run = [script], {field.name for field in fields(Options)} - {"dtype", "revision"}
+    for flag in flags:
+        if flag.name in how_to_run or (value := values[flag.name]) == flag.default:
+            continue
+        if isinstance(
+            value, bool
+        ):  # Typer keeps the names that were declared, such as "--on/--off", in `default`.
+            declared = flag.annotation.__metadata__[0].default
+            name = _with_dashes(flag.name)
+            words.append(
+                (declared if isinstance(declared, str) else f"--{name}/--no-{name}").split("/")[not value]
+            )
+        else:
+            each = value if isinstance(value, list) else [value]
+            words += (f"--{_with_dashes(flag.name)}={messages.without_secrets(str(one))}" for one in each)
+    return shlex.join(words)
 
 
 def _with_dashes(token: str) -> str:

@@ -4,11 +4,13 @@ A *digest* covers content, so it survives copying. A *stamp* covers sizes and ti
 the content need not be read, and when it differs the digest decides. Both are stored in records.
 """
 
+import ast
 import errno
 import os
 import stat
 from collections.abc import Iterable
 from io import BufferedReader
+from pathlib import Path
 from typing import IO, NamedTuple
 
 import xxhash
@@ -17,6 +19,7 @@ from .errors import BadItem
 
 MAX_INPUT_BYTES = 1 << 30
 
+_script_hashes: dict[str, str] = {}
 _LFS = b"version https://git-lfs"
 
 
@@ -99,3 +102,25 @@ def hash_member(path: str, *, any_size: bool = False) -> int:
         return hash_file(path) if any_size or os.path.getsize(path) <= MAX_INPUT_BYTES else 0
     except OSError:
         return 0
+
+
+def script_hash(script: str, *, starting: bool = False) -> str:
+    """A hash of the script without its comments, docstrings and layout, and of the files of common/.
+
+    It is taken when the script is `starting`, as the files may be edited while a model is being fetched.
+    """
+    if script in _script_hashes and not starting:
+        return _script_hashes[script]
+    tree = ast.parse(Path(script).read_bytes() if Path(script).is_file() else "")  # A notebook has no file.
+    for node in ast.walk(tree):
+        if isinstance(body := getattr(node, "body", None), list):
+            body[:] = (line for line in body if not _is_docstring(line))
+    shared = filter(Path.is_file, sorted(Path(__file__).parent.rglob("[!.]*.py")))
+    _script_hashes[script] = (
+        f"{combine(ast.unparse(tree), *(hash_bytes(path.read_bytes()) for path in shared)):016x}"
+    )
+    return _script_hashes[script]
+
+
+def _is_docstring(line: ast.AST) -> bool:
+    return isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant)

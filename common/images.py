@@ -117,13 +117,11 @@ class Decoder:
             image = decoding.to_8_bits(stored)
         if is_16_bit:
             sample.notes.append("16-bit samples scaled to 8 bits")
-            sample.unlike_original = image is not stored
         image, alpha = decoding.split_alpha(image)
         if profile := stored.info.get("icc_profile"):
             image = self._with_profile(image, profile, sample)
         if alpha is not None:
             sample.notes.append("Transparency laid over white")
-            sample.unlike_original = True
         image = self._oriented(decoding.over_white(image, alpha), decoding.orientation_of(stored), sample)
         if reduced:
             setattr(image, REDUCED, reduced)
@@ -149,7 +147,6 @@ class Decoder:
             return image
         if convert and self.options.icc == "apply":
             sample.notes.append("Colours converted to sRGB")
-            sample.unlike_original = True
             return convert(image)
         if convert:
             sample.notes.append("Colour profile ignored (--icc apply converts to sRGB)")
@@ -158,7 +155,6 @@ class Decoder:
     def _oriented(self, image: Image.Image, orientation: int, sample: Sample) -> Image.Image:
         if orientation != 1 and self.settings["exif"] == "apply":
             sample.notes.append("EXIF orientation applied")
-            sample.unlike_original = True
             return decoding.upright(image, orientation)
         if orientation != 1 and self.options.exif is None:
             sample.notes.append(_EXIF_IGNORED)

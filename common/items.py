@@ -41,6 +41,11 @@ class Item(NamedTuple):
         return [self.path] if self.path else []
 
     @property
+    def input_name(self) -> str:
+        """What tells this input from another that gets the same key."""
+        return self.subject or self.path
+
+    @property
     def name(self) -> str:
         """What a message calls it."""
         name = self.key if self.members else self.path or self.key
@@ -63,7 +68,6 @@ class Sample:
 
     arrays: dict[str, np.ndarray]  # all that the feature depends on, the model's main input first
     notes: list[str] = field(default_factory=list)  # the summary counts each, and names some items
-    unlike_original: bool = False  # the original script would have seen other pixels
     metadata: dict[str, Any] = field(default_factory=dict)  # numbers for a trainer, kept in a shard's table
 
 
@@ -113,7 +117,6 @@ class Task:
     row_id: RowId = _NO_ROW  # of a sample in a shard
     notes: tuple[str, ...] = ()  # the source's, for the summary
     content_hash: int = 0  # of the sample: equal samples are encoded once
-    unlike_original: bool = False
     metadata: dict[str, Any] | None = None  # the sample's
     reused: Mapping[str, Kept] | None = None  # its features, if the shard that is redone already has them
 
@@ -150,7 +153,7 @@ class Task:
         contents = (array.reshape(-1).view(np.uint8).data for array in sample.arrays.values())
         shapes = (array.shape for array in sample.arrays.values())
         self.content_hash = combine(*map(hash_bytes, contents), *shapes)
-        self.unlike_original, self.metadata = sample.unlike_original, sample.metadata or None
+        self.metadata = sample.metadata or None
         return sample
 
 
@@ -186,6 +189,11 @@ class Source:
     partial: bool = False  # other lists or patterns may add their items to the same cache
 
     holds_shards: ClassVar[bool] = False
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """How it reads, for the record, so that a later run can read in the same way without a flag."""
+        return {}
 
     def tasks(self, item: Item) -> Iterator[Task]:
         """At least one, always in one order. An unreadable input gives a task whose item has a `problem`."""

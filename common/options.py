@@ -22,7 +22,7 @@ class Options:
         int | None, _flag("Compute", "Items in a batch. Default: to suit the device.", min=1)
     ] = None
     num_workers: Annotated[
-        int | None, _flag("Compute", "Decoding processes a rank. Default: from its cores.", min=0)
+        int | None, _flag("Compute", "Decoding processes for each rank. Default: from its cores.", min=0)
     ] = None
     device: Annotated[str | None, _flag("Compute", "cuda, mps or cpu. Default: the best there is.")] = None
     dtype: Annotated[
@@ -36,17 +36,19 @@ class Options:
     revision: Annotated[str | None, _flag("Compute", "Branch, tag or commit of a hub model.")] = None
 
     limit: Annotated[int | None, _flag("Job", "Only the first N items, for a trial.", min=1)] = None
-    shard: Annotated[
-        str, _flag("Job", "Take the I-th of N shares, from 0, for job arrays.", metavar="I/N")
-    ] = "0/1"
+    shard: Annotated[str, _flag("Job", "For job arrays: be job I of N, counted from 0.", metavar="I/N")] = (
+        "0/1"
+    )
     allow_failures: Annotated[int, _flag("Job", "Exit 0 although up to N inputs failed.", min=0)] = 0
     clean_list: Annotated[
         Path | None, _flag("Job", "Write a copy of the input list without the failed items.")
     ] = None
 
     dry_run: Annotated[bool, _flag("Cache", "Count the work and the disk it needs.", "--dry-run")] = False
-    check: Annotated[bool, _flag("Cache", "Audit the cache; change nothing.", "--check")] = False
-    repair: Annotated[bool, _flag("Cache", "Audit, then redo what is wrong.", "--repair")] = False
+    check: Annotated[bool, _flag("Cache", "Read the whole cache, and name what is wrong.", "--check")] = False
+    repair: Annotated[
+        bool, _flag("Cache", "Check, redo what is wrong, and set strays aside.", "--repair")
+    ] = False
     overwrite: Annotated[bool, _flag("Cache", "Redo everything.", "--overwrite")] = False
     preview: Annotated[
         Path | None, _flag("Cache", "Draw a few cached items, and stop.", metavar="FILE.png")
@@ -55,11 +57,12 @@ class Options:
     # torch.distributed.launch passes it. LOCAL_RANK, which it also sets, is what counts.
     local_rank: Annotated[int | None, typer.Option(hidden=True)] = None
     single_process: bool = False  # not a flag: rank 0 does everything, whatever the launcher
+    command: str = ""  # not a flag: the command line that the cache records
 
     def __post_init__(self) -> None:
         index, count = self.share
         if not 0 <= index < count:
-            raise UsageError(f"--shard {self.shard}: shares count from 0, so I must be less than N.")
+            raise UsageError(f"--shard {self.shard}: jobs count from 0, so I must be less than N.")
         modes = [f"--{name}" for name in ("check", "repair", "overwrite", "preview") if getattr(self, name)]
         if self.dry_run and (self.check or self.preview):
             modes.append("--dry-run")
@@ -79,6 +82,10 @@ class Options:
         return int(match[1]), int(match[2])
 
     @property
+    def is_whole_run(self) -> bool:
+        return self.limit is None and self.share[1] == 1
+
+    @property
     def reads_only(self) -> bool:
         return self.check or self.dry_run or self.preview is not None
 
@@ -93,16 +100,16 @@ class ImageOptions:
     ] = None
     icc: Annotated[
         Literal["apply", "ignore"],
-        _flag("Images", "Colour profiles: apply converts to sRGB. The originals ignore them."),
+        _flag("Images", "apply converts colour profiles to sRGB. The original scripts ignore them."),
     ] = "ignore"
     raw_pixels: Annotated[
-        bool, _flag("Images", "The original script's pixels: no EXIF, alpha or 16-bit care.", "--raw-pixels")
+        bool, _flag("Images", "Do not rotate images, fill transparency or scale 16 bits.", "--raw-pixels")
     ] = False
     fast_resize: Annotated[
         bool,
         _flag(
             "Images",
-            "torch's resize: faster, and within rounding of Pillow's. On for shards.",
+            "Resize with torch, which is faster than Pillow. Shards always do.",
             "--fast-resize",
         ),
     ] = False

@@ -46,9 +46,9 @@ class Recipe:
     sample_bytes: int = 0  # the largest sample's, if that is megabytes: it sizes the decoders' memory
     disk_advice: str = ""  # this script's flags that store less, for when the disk is the limit
     input_advice: str = ""  # and those that decode faster, for when input is the limit
-    tolerance: float = 0.02  # relative error within which an original script's output is adopted
+    tolerance: float = 0.02  # relative error within which an original script's output agrees
     order: Callable[[Item], int] | None = None  # work in this order, to bring similar items together
-    extras: Sequence[Item] = ()  # items outside the list: share 0 makes them, whatever --limit says
+    extras: Sequence[Item] = ()  # items outside the list: the first job makes them, whatever --limit says
     gap_warning: str = ""  # what a failed item means for this cache's trainer
     get_ready: Callable[[], object] = lambda: None  # loads what `prepare` needs, before workers are forked
     # Raises UsageError if the model cannot fit. A new cache asks before the weights are fetched.

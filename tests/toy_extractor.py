@@ -6,6 +6,7 @@ The feature is the 8 x 8 crop, in [-1, 1], times the gain in the weights file.
 import os
 import sys
 import time
+import traceback
 import weakref
 from pathlib import Path
 
@@ -37,7 +38,13 @@ def main(
     decoder = common.images.Decoder(images)
     rank = int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0)))
 
+    def is_comparing():
+        return any(
+            frame.f_code.co_filename.endswith("loop/compare.py") for frame, _ in traceback.walk_stack(None)
+        )
+
     def note(line):
+        line = f"compare: {line}" if line.startswith(("decode", "encode")) and is_comparing() else line
         if trace:
             with trace.open("a", errors="replace") as file:
                 file.write(line + "\n")
@@ -62,11 +69,12 @@ def main(
             nonlocal encoded
             if len(batch["pixels"]) > (fits if compute.dtype == torch.float32 else 10**6):
                 raise torch.OutOfMemoryError("CUDA out of memory")
-            while hold and hold_rank in (-1, rank) and encoded >= hold_after and hold.exists():
+            is_work = not is_comparing()
+            while is_work and hold and hold_rank in (-1, rank) and encoded >= hold_after and hold.exists():
                 note(f"held {rank}")
                 time.sleep(0.1)
             time.sleep(delay)
-            encoded += len(batch["pixels"])
+            encoded += len(batch["pixels"]) * is_work
             note(f"encode {compute.dtype} {len(batch['pixels'])}")
             feature = compute.pixels(batch["pixels"]).float().flatten(1, 2) * gain
             if overflow == "always" or (overflow.startswith("narrow") and compute.dtype != torch.float32):
@@ -85,7 +93,6 @@ def main(
         source = common.sources.shards(data_path)
         files = common.layouts.webdataset.TarShards(
             output,
-            reads="image",
             members=lambda f: {"toy.npy": npy(f)},
             facts=source.facts,
         )

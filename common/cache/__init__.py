@@ -1,91 +1,180 @@
-"""A data set, its store and its record, as one rank sees them."""
+"""A cache on the disk: a layout's outputs, and the record that says what they were made from.
 
+One rule keeps it right at every moment: an output is set aside before it is redone.
+"""
+
+import os
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from ..distributed import Ranks
-from ..errors import RunError, UsageError
+from .. import atomic
+from ..errors import UsageError
 from ..hashes import hash_text
 from ..items import Item, Task
-from ..layouts import Contents
-from ..options import Options
-from ..recipe import Recipe
+from ..layouts import Contents, Files
+from . import migrate
 from .claims import Claim
-from .dataset import DataSet
-from .journal import Entries, Entry, Journal
-from .record import BEGUN_AGAIN_BY, FORMAT_VERSION, Header
-from .scripts import Scripts
+from .item_list import ItemList
+from .journal import Entry, Journal
+from .record import RECORDS, Record
 
-MOST_FETCHED = 8  # inputs from a server that a rank's workers hold at once, on the temporary disk
+NO_ITEMS = np.zeros(0, np.int64)
+_ROUNDS = 3  # Jobs that end together all write the index, each again if the journal has grown meanwhile.
 
 
 class Cache:
-    """`header` is there after `attach`. `code` is the hash of the running script."""
+    """The cache of these items, as one rank sees it. `record` is there after `attach`."""
 
-    header: Header
+    record: Record
 
-    def __init__(self, recipe: Recipe, options: Options, ranks: Ranks, code: str) -> None:
-        self.recipe, self.options, self.ranks = recipe, options, ranks
-        self.store = recipe.layout.open()
-        self.data = DataSet(recipe, self.store, [*filter(None, (options.clean_list, options.preview))])
-        self.audit_workers = min(ranks.cores, 32) if options.num_workers is None else options.num_workers
-        if self.data.is_remote:
-            self.audit_workers = min(self.audit_workers, MOST_FETCHED)
-        self.covered = self.data.indices(options.share, options.limit)  # by this job, over all its ranks
-        self.own_ids = {self.data.id}  # with those that the data set had before it moved
-        self.record_folder = recipe.layout.record_folder
-        if recipe.layout.shares_root:
-            self.record_folder = self._own_record(self.record_folder)
-        self.claim = Claim(self.record_folder, options.share)
-        self.journal, self.scripts = Journal(self.record_folder, ""), Scripts(self.record_folder, code)
+    def __init__(self, layout: Files, items: ItemList, share: tuple[int, int], script: str) -> None:
+        self.layout, self.items, self._share = layout, items, share
+        self.folder = layout.root / RECORDS / layout.name
+        if layout.per_list:
+            self.folder = self._folder_of_list(self.folder)
+        self.out_of_reach: list[str] = []  # from the plan; the index lists them too
+        self.claim, self.journal = Claim(self.folder, script), Journal(self.folder, "")
 
-    @property
-    def entries(self) -> Entries:
-        """The journal as it was at its last `load`."""
-        return self.journal.entries
+    def attach(self, record: Record, rank: int = 0) -> None:
+        """See the outputs and the journal as those of this record. It writes nothing."""
+        self.record, self.journal = record, Journal(self.folder, record.generation)
+        self.layout.attach(record.cache_id, record.generation, self._share[0] + self._share[1] * rank)
 
-    def stored_header(self) -> Header | None:
-        header = Header.read(self.record_folder, even_if_damaged=self.options.overwrite)
-        if header and header.format_version < FORMAT_VERSION:  # format 1 kept its facts in the index alone
-            return replace(header, facts=self.store.facts_on_disk())
-        return header
+    def refuse_other_layouts(self) -> None:
+        """A new cache must not begin in the folder of another, unless both are made to share one."""
+        if (self.folder / "record.json").exists():
+            return
+        for folder in sorted(self.folder.parent.glob("*")):
+            other = Record.read(folder, even_if_damaged=True)
+            if not other or (other.shares_root and self.layout.shares_root) or folder == self.folder:
+                continue
+            if any(entry.output_digest for entry in Journal(folder, other.generation)):
+                name = f"--layout {other.settings['layout']}" if "layout" in other.settings else folder.name
+                raise UsageError(
+                    f"{self.layout.root} holds a cache of {name}, and this run would write "
+                    f"{self.layout.name}. Use that cache's layout, or another output folder."
+                    + f" It was made by: {other.command}"
+                    * bool(other.command)
+                )
 
-    def attach(self, header: Header) -> None:
-        self.header, self.journal = header, Journal(self.record_folder, header.generation)
-        self.store.generation = header.generation
-        self.store.attach(header.cache_id, self.ranks.stride(self.options.share)[0])
+    def finished_samples(self, item: Item) -> Iterator[tuple[Task, Contents]]:
+        """Each sample of an output: its input, and what is stored of it. It ends if an input is lacking."""
+        tasks = self.items.source.tasks(item)
+        for name, stored in self.layout.read(item):
+            if not (task := next((task for task in tasks if task.name == name), None)):
+                return
+            yield task, stored
+
+    # Changing it
 
     def commit(self, entries: list[Entry]) -> None:
         """Record finished items, if this job may still write to the cache."""
         self.claim.verify()
-        if (now := Header.read(self.record_folder)) and not now.is_same(self.header):
-            raise RunError(f"Another job has changed the settings or the script of {self.store.root}.")
-        self.store.link([entry.key for entry in entries if entry.output_digest])
+        self.layout.link([entry.key for entry in entries if entry.output_digest])
         self.journal.append(entries)
 
-    def finished_samples(self, item: Item) -> Iterator[tuple[Task, Contents]]:
-        """Each sample of a finished item: its input, and what is stored of it."""
-        tasks = self.data.inputs.tasks(item)
-        for name, stored in self.store.read(item):
-            yield next(task for task in tasks if task.name == name), stored
+    def withdraw(self, to_do: np.ndarray, replaced: list[str], kept: list[str]) -> None:
+        """Before the items `to_do` are written: say that the cache is not ready, and set outputs aside.
 
-    def _own_record(self, first: Path) -> Path:
+        The outputs with the keys `replaced` go when their new ones are in place. Those `kept` stay aside.
+        """
+        self._publish(to_do, finished=False)
+        self._set_aside(replaced, kept, self._share)
+        if replaced:  # A job that ended meanwhile may have counted them.
+            self._publish(to_do, finished=False)
+
+    def begin_again(self, stored: Record | None, wanted: Record) -> None:
+        """Set all outputs aside, and only then give the cache its new record. No other job may be at work."""
+        if stored:
+            replace(stored, ready=False).write(self.folder)
+        self.attach(wanted)
+        self._write_index(self.items.listed, finished=False)
+        keys = {item.key for item in self.layout.with_outputs(self.items)}
+        keys.update(self.layout.listing(), (entry.key for entry in self.journal))
+        self._set_aside(sorted(keys), [], (0, 1))
+        self.layout.prevent_reuse(())
+        wanted.write(self.folder)
+
+    def _set_aside(self, replaced: list[str], kept: list[str], share: tuple[int, int]) -> None:
+        for keys, keep in ((replaced, False), (kept, True)):
+            for key in keys:
+                self.layout.set_aside(key, keep=keep)
+        self.layout.unlink([*replaced, *kept], share)
+        self.journal.add_at_once(map(Entry, chain(replaced, kept)))
+
+    def tidy_up(self) -> None:
+        """Remove what killed jobs have left, and bring a cache of an older featcache up to today's rules."""
+        if self.claim.dead:
+            paths = (path for item in self.items for path in self.layout.paths(item.key))
+            index = (self.layout.root / name for name in self.index(NO_ITEMS, finished=False))
+            folders = {str(self.layout.root), str(self.folder), str(self.journal.folder)}
+            self.claim.remove_dead(folders.union(map(os.path.dirname, chain(paths, map(str, index)))))
+        self.layout.set_up(self._share)
+        if (stored := Record.read(self.folder)) and stored.ready is None:
+            self._set_aside(migrate.outdated_keys(self.journal), [], self._share)
+            self.layout.prevent_reuse(())
+        migrate.remove_old_folders(self.folder)
+        if self._share[1] == 1:
+            self.journal.compact(len(self.items))
+
+    def close(self, outdated: np.ndarray, *, finished: bool) -> None:
+        """Write the index, and say whether the cache is ready. `outdated` items have wrong outputs."""
+        for _ in range(_ROUNDS):
+            size = self.journal.size()
+            self._publish(outdated, finished=finished)
+            if size == self.journal.size():
+                break
+
+    def _publish(self, outdated: np.ndarray, *, finished: bool) -> None:
+        ready = finished and not len(outdated) and not self.layout.input_is_incomplete
+        ready = ready and bool(self.journal.load().were_tried(self.items.key_hashes).all())
+        if ready:  # The index must be there first. When the cache is not ready, the record says so first.
+            self._write_index(outdated, finished=finished)
+        self.record = replace(self.record, ready=ready)
+        if self.record != Record.read(self.folder, even_if_damaged=True):
+            self.record.write(self.folder)
+        if not ready:
+            self._write_index(outdated, finished=finished)
+
+    def _write_index(self, outdated: np.ndarray, *, finished: bool) -> None:
+        for name, content in self.index(outdated, finished=finished).items():
+            if not content:
+                (self.layout.root / name).unlink(missing_ok=True)
+            elif not (self.layout.root / name).is_file() or (self.layout.root / name).read_bytes() != content:
+                atomic.write(self.layout.root / name, content)
+
+    def index(self, outdated: np.ndarray, *, finished: bool) -> dict[str, bytes]:
+        """What the layout's index or summary should hold."""
+
+        def outputs() -> Iterator[tuple[Item, int, int]]:
+            entries = self.journal.load()
+            listed = self.items.at(np.setdiff1d(self.items.listed, outdated))
+            for item in chain(listed, map(Item, self.out_of_reach)):
+                entry = entries.get(item.key)
+                if entry and entry.output_digest and all(map(os.path.exists, self.layout.paths(item.key))):
+                    yield item, entry.samples, entry.output_digest
+
+        return self.layout.index(
+            outputs(),
+            self.record.fingerprints,
+            len(self.items.listed) + len(self.out_of_reach) if finished else None,
+        )
+
+    def _folder_of_list(self, first: Path) -> Path:
         """Among the records under one root, the one that knows any of these outputs, or else a new one."""
-        keys = np.sort(self.data.items.key_hashes[self.data.listed])
+        keys = np.sort(self.items.key_hashes[self.items.listed])
 
         def knows_any(folder: Path) -> bool:
-            hashes = (np.uint64(hash_text(entry.key)) for entry in Journal(folder, ""))
+            hashes = (np.uint64(hash_text(entry.key)) for entry in Journal(folder, "") if entry.key)
             return any(keys[keys.searchsorted(key) % len(keys)] == key for key in hashes)
 
         known = [folder for folder in sorted(first.parent.glob(f"{first.name}*")) if knows_any(folder)]
-        headers = filter(None, (Header.read(folder, even_if_damaged=True) for folder in known))
-        if (
-            len({replace(each, settings=each.settings | {BEGUN_AGAIN_BY: ""}).generation for each in headers})
-            > 1
-        ):
+        records = [each for each in (Record.read(folder, even_if_damaged=True) for folder in known) if each]
+        if any(records[0].differences(other) for other in records[1:]):
             raise UsageError(
                 f"This list names outputs of caches with different settings: see {known[0]} and {known[1]}. "
                 "Split the list, or give its rows new outputs."
@@ -93,6 +182,6 @@ class Cache:
         if known:
             return known[0]
         # Keys that are whole paths change when the cache moves, and only their checksums then find them.
-        outputs = (Path(entry.key) for entry in Journal(first, ""))
+        outputs = (Path(entry.key) for entry in Journal(first, "") if entry.key)
         is_taken = any(not path.is_absolute() or path.exists() for path in outputs)
-        return first.with_name(f"{first.name}-{self.data.id:016x}") if is_taken else first
+        return first.with_name(f"{first.name}-{self.items.source_id:016x}") if is_taken else first

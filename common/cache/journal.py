@@ -8,7 +8,7 @@ import json
 import os
 import zlib
 from array import array
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +23,10 @@ _decode = json.JSONDecoder().raw_decode
 
 
 class Entry(NamedTuple):
-    """What one output was made from. A cancelled entry has only its key: the output no longer counts."""
+    """What one output was made from. A cancelled entry has only its key, and no output counts for it.
+
+    The entry of an item that has failed is a cancelled one with `left_out` 1.
+    """
 
     key: str
     input_digest: int = 0
@@ -48,20 +51,23 @@ class Entries:
                 self._failures[len(hashes)] = entry.failures
             hashes.append(hash_text(entry.key))
             numbers.extend(entry[1:8])  # the seven that follow the key
+            numbers.append(hash_text(entry.input))
         self.lines = len(hashes)
-        self._numbers = np.frombuffer(numbers, dtype=np.uint64).reshape(-1, 7)
+        self._numbers = np.frombuffer(numbers, dtype=np.uint64).reshape(-1, 8)
         self.key_hashes, from_the_end = np.unique(np.frombuffer(hashes, np.uint64)[::-1], return_index=True)
         self._rows = self.lines - 1 - from_the_end
         self._by_input: tuple[np.ndarray, np.ndarray] | None = None
 
-    def get(self, key: str) -> Entry | None:
-        """The entry, less its `input`."""
+    def get(self, key: str, input_name: str = "") -> Entry | None:
+        """The table holds only a hash of `input`. So that field is `input_name` if it fits, or else empty."""
         wanted = np.uint64(hash_text(key))
         position = self.key_hashes.searchsorted(wanted)
         if position == len(self.key_hashes) or self.key_hashes[position] != wanted:
             return None
         row = self._rows.item(position)
-        return Entry._make((key, *self._numbers[row].tolist(), "", self._failures.get(row, ())))
+        *numbers, input_hash = self._numbers[row].tolist()
+        known_input = input_name if input_hash == hash_text(input_name) else ""
+        return Entry._make((key, *numbers, known_input, self._failures.get(row, ())))
 
     def column(self, field: str, key_hashes: np.ndarray) -> np.ndarray:
         """One number of each of these keys' entries, and 0 for a key that has none."""
@@ -71,9 +77,13 @@ class Entries:
         values = self._numbers[self._rows[positions], Entry._fields.index(field) - 1]
         return values * (self.key_hashes[positions] == key_hashes)
 
-    def counted(self, key_hashes: np.ndarray) -> np.ndarray:
+    def are_finished(self, key_hashes: np.ndarray) -> np.ndarray:
         """For each of these keys, whether it has an entry that is not cancelled."""
         return self.column("output_digest", key_hashes) != 0
+
+    def were_tried(self, key_hashes: np.ndarray) -> np.ndarray:
+        """For each of these keys, whether its item is finished or has failed."""
+        return self.are_finished(key_hashes) | (self.column("left_out", key_hashes) != 0)
 
     def holds(self, input_digest: int, output_digest: int) -> bool:
         """Whether that output was recorded for that input under any key."""
@@ -139,12 +149,6 @@ class Journal:
     def size(self) -> int:
         return sum(path.stat().st_size for path in self._files())
 
-    def newest(self, key_hashes: Collection[int]) -> dict[str, Entry]:
-        """These keys' entries with their text, which `Entries` does not hold."""
-        return {
-            entry.key: entry for entry in (self if key_hashes else ()) if hash_text(entry.key) in key_hashes
-        }
-
     def compact(self, live: int) -> None:
         """Drop superseded lines, if the journal has far more than `live` keys need. No job may be writing."""
         old = self._files()
@@ -174,3 +178,7 @@ def _parse(line: bytes) -> Entry | None:
     if not body or line[:8] != b"%08x" % zlib.crc32(body):
         return None
     return Entry(*_decode(body.decode())[0])
+
+
+def hash_keys(keys: Iterable[str]) -> np.ndarray:
+    return np.fromiter(map(hash_text, keys), np.uint64)

@@ -72,14 +72,6 @@ class Ranks:
         """How many of the node's cores are this rank's."""
         return max(1, _usable_cores() // self.local_count)
 
-    def stride(self, share: tuple[int, int]) -> tuple[int, int]:
-        """The (first, step) of the item indices that this rank takes under --shard I/N.
-
-        All are I modulo N, so shares never overlap, whatever their numbers of ranks.
-        """
-        index, shares = share
-        return index + shares * self.rank, shares * self.count
-
 
 def _from_mpirun() -> Ranks | None:
     env = os.environ

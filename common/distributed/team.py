@@ -29,11 +29,11 @@ _REPORT_SECONDS = 300
 
 
 class Team:
-    """This rank's connection to the others. `tally` gives its progress, which travels with its notes."""
+    """This rank's connection to the others. `counters` gives its progress, which travels with its notes."""
 
-    def __init__(self, ranks: Ranks, tally: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
-        self._tally = tally
+        self.counters: Callable[[], dict[str, Any]] = dict
         self._posted: dict[str, Any] = {"process": Process.this()}
         self._heard: dict[int, tuple[float, dict[str, Any]]] = {}
         self._started = time.monotonic()
@@ -62,7 +62,7 @@ class Team:
     def notes(self, rank: int) -> dict[str, Any]:
         """A rank's latest notes, or {}. The leader hears everyone; the others hear the leader."""
         if rank == self.ranks.rank:
-            return {**self._posted, "tally": self._tally()}
+            return {**self._posted, "counters": self.counters()}
         return self._heard.get(rank, (0, {}))[1]
 
     def wait_for(self, rank: int, name: str, *, seconds: float = float("inf")) -> Any:
@@ -148,7 +148,10 @@ class Team:
     def _publish(self, store: Any, run: str) -> bool:
         """Store this rank's notes, with the time as a heartbeat. False once they were its last."""
         leaving = self._leaving.is_set()
-        store.set(f"{run}/{self.ranks.rank}", json.dumps({**self.notes(self.ranks.rank), "at": time.time()}))
+        notes = {**self.notes(self.ranks.rank), "at": time.time()}
+        if self.ranks.leads and all("has order" in self.notes(rank) for rank in range(1, self.ranks.count)):
+            notes.pop("order", None)  # It may be large.
+        store.set(f"{run}/{self.ranks.rank}", json.dumps(notes))
         return not leaving
 
     def _listen(self, store: Any, run: str, ranks: list[int]) -> None:

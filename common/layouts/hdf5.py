@@ -1,4 +1,4 @@
-"""The store of HDF5 parts and the rank files that link to them.
+"""The layout for large arrays, which plain h5py reads as `File("rank_0.h5")[name][()]`.
 
 A kill during an append can ruin a whole HDF5 file. So each array is sealed in a part file of its
 own, and `rank_<r>.h5` holds only relative links to parts, and is replaced whole.
@@ -7,7 +7,7 @@ own, and `rank_<r>.h5` holds only relative links to parts, and is replaced whole
 import hashlib
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,8 @@ from .. import atomic
 from ..errors import BadItem
 from ..hashes import hash_text
 from ..items import Item, Task, Tensors
-from ..messages import log, remarks
-from . import Contents, Files, FileStore
+from ..messages import log
+from . import Contents, Files
 
 _DATASET = "map"
 _CHUNK_BYTES = 1 << 20  # h5py's chunk cache holds one
@@ -27,12 +27,12 @@ _PROBE_BYTES = 1 << 14
 _WORTHWHILE = 0.9  # compress a chunk if a probe of it shrinks below this
 
 
-class Hdf5Store(FileStore):
-    adoptable = False
+class LinkedHdf5(Files):
+    """Stores each item's `feature["map"]`, a matrix, under its key. Its trainer goes by name."""
 
-    def __init__(self, root: Path, compress: bool) -> None:
+    def __init__(self, root: Path, name: str, *, compress: bool) -> None:
         super().__init__(
-            root, lambda _, feature: part_file(feature[_DATASET].numpy(), compress), self._part_name
+            root, name, lambda _, feature: part_file(feature[_DATASET].numpy(), compress), self._part_name
         )
         self._cache_id, self._number = "", 0
         self._linked: set[int] = set()
@@ -59,14 +59,14 @@ class Hdf5Store(FileStore):
     def set_up(self, share: tuple[int, int]) -> None:
         for path in self._rank_files(share):
             if self._links_in(path) is None:
-                kept = atomic.set_aside(str(path))
-                log.warning(f"{path} is damaged or not this cache's. It is kept as {kept}.")
+                atomic.set_aside([str(path)], keep=True)
+                log.warning(f"{path} is damaged or not this cache's. It is set aside as *{atomic.STALE}.")
 
     def lacking(self) -> list[str]:
         return [f"an undamaged {path.name}" for path in self._rank_files() if self._links_in(path) is None]
 
-    def attach(self, cache_id: str, number: int) -> None:
-        self._cache_id, self._number = cache_id, number
+    def attach(self, cache_id: str, generation: str, writer: int) -> None:
+        self._cache_id, self._number = cache_id, writer
         self._linked = set(map(hash_text, self.listing()))
 
     def cache_id_on_disk(self) -> str:
@@ -81,15 +81,13 @@ class Hdf5Store(FileStore):
             self._edit(self.root / f"rank_{self._number}.h5", add=new)
             self._linked.update(map(hash_text, new))
 
-    def unlink(self, keys: Iterable[str], share: tuple[int, int]) -> None:
-        gone = {key for key in keys if not Path(self.paths(key)[0]).exists()}
-        own = self._rank_files(share)
-        for path in self._rank_files() if gone else ():
-            dangling = gone.intersection(self._links_in(path) or ())
-            if dangling and path in own:
+    def unlink(self, keys: Collection[str], share: tuple[int, int]) -> None:
+        """A link in the file of another job of an array stays, and leads nowhere until its item is redone."""
+        gone = {key for key in keys if key and not Path(self.paths(key)[0]).exists()}
+        for path in self._rank_files(share) if gone else ():
+            if dangling := gone.intersection(self._links_in(path) or ()):
                 self._edit(path, remove=dangling)
-            elif dangling:
-                remarks.append(f"Warning: {path} still names failed items. Run once without --shard.")
+                self._linked.difference_update(map(hash_text, dangling))
 
     def _part_name(self, key: str) -> list[str]:
         # HDF5 looks for a missing target in the working directory too, so no other cache has this name.
@@ -169,11 +167,3 @@ def _lzf(chunk: np.ndarray, rows: int) -> tuple[bytes | memoryview, bool]:
     if len(lzf_encode(probe)) < _WORTHWHILE * len(probe) and len(packed := lzf_encode(raw)) < len(raw):
         return bytes(packed), False
     return raw, True
-
-
-class LinkedHdf5(Files):
-    """Stores each item's `feature["map"]`, a matrix, under its key."""
-
-    def __init__(self, root: Path, name: str, *, compress: bool) -> None:
-        super().__init__(root, name, lambda *_: b"")
-        self._store = lambda: Hdf5Store(self.root, compress)

@@ -55,15 +55,17 @@ class NewTable:
 
 
 class EarlierTable:
-    """Finds features in a tar that is about to be replaced. Without a whole table, it finds none."""
+    """Finds features in an earlier tar, whose name may have an `ending`. It needs a whole table."""
 
-    def __init__(self, tar: str, generation: str) -> None:
-        self._tar, self._generation = tar, generation
+    def __init__(self, tar: str, ending: str, generation: str) -> None:
+        self._tar, self._generation = tar + ending, generation
         self._numbers: dict[int, int] = {}  # of the records, by their digests
+        self.keys: set[str] = set()
         with suppress(OSError):
-            if _is_whole(content := Path(path_of(tar)).read_bytes()):
+            if _is_whole(content := Path(path_of(tar) + ending).read_bytes()):
                 self._records = np.load(io.BytesIO(content))
                 self._numbers = {digest: n for n, digest in enumerate(self._records["digest"].tolist())}
+                self.keys = {key.decode(errors="surrogateescape") for key in self._records["key"].tolist()}
 
     def features_for(self, task: Task) -> Contents:
         """What the model made of an equal sample, if those bytes are still there."""

@@ -1,25 +1,23 @@
-"""The store of WebDataset tars, their sample tables, and the index.json that readers go by."""
+"""The webdataset layout: a tar and its sample table for each shard, and the index.json that readers go by."""
 
 import json
 import os
 import posixpath
 import tarfile
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property, lru_cache, partial
-from itertools import groupby
+from functools import cached_property, lru_cache
+from itertools import groupby, takewhile
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import xxhash
 
 from .. import atomic, formats
-from ..cache.record import Header
 from ..errors import UsageError
 from ..hashes import combine, output_stamp
-from ..items import FilePart, Item, Task, Tensors
-from ..options import Options
-from . import Contents, Files, FileStore, Save, Sink, Written, sample_table
+from ..items import FilePart, Item, Kept, Task, Tensors
+from . import Contents, Files, Finished, Sink, Written, sample_table
 from .sample_table import TEXT_FEATURES, EarlierTable, NewTable
 
 _INDEX = "index.json"
@@ -27,25 +25,43 @@ _INDEX_VERSION = 1
 _BINDING_FACTS = ("made_from", "scaling_factor", "shift_factor", "latent_patch")
 
 
-class ShardStore(FileStore):
-    """See `TarShards` for the arguments."""
+class TarShards(Files):
+    """Stores each shard of the source as a tar, whose samples gain their features as members.
+
+    members:  gives what a sample gains, by suffix. It runs in a worker process.
+    facts:    go into index.json. Give those of the source.
+    scaling:  gives more facts. It is called late, as it may need the model's weights.
+    save:     stores a recipe's extras, which are ordinary files.
+    """
 
     unit = "shard"
-    adoptable = False
 
     def __init__(
         self,
         root: Path,
-        save: Save,
-        reads: Literal["image", "text"],
+        *,
         members: Callable[[Tensors], dict[str, bytes]],
         facts: dict[str, Any],
-        scaling: Callable[[], dict[str, Any]],
+        scaling: Callable[[], dict[str, Any]] = dict,
+        save: Callable[[Item, Tensors], bytes] = lambda _, feature: formats.pt(feature),
     ) -> None:
-        super().__init__(root, save)
-        self.reads, self.members, self._given_facts, self._scaling = reads, members, facts, scaling
-        self.has_index, self.input_is_incomplete = True, facts.get("complete") is False
-        self._earlier_table = lru_cache(maxsize=32)(EarlierTable)  # more than are open at once
+        super().__init__(
+            root, "webdataset", save, listing=lambda top: (tar.name for tar in top.glob("[!.]*.[tT][aA][rR]"))
+        )
+        self.members, self._given_facts, self._scaling = members, facts, scaling
+        self.input_is_incomplete = facts.get("complete") is False
+
+    def attach(self, cache_id: str, generation: str, writer: int) -> None:
+        self.generation = generation
+        self._earlier_tables = lru_cache(maxsize=32)(self._tables_of)  # for more shards than are read at once
+
+    def all_paths(self, key: str) -> list[str]:
+        """The table comes first, so that a tar is never set aside without it."""
+        return [*map(sample_table.path_of, self.paths(key)), *self.paths(key)]
+
+    def set_aside(self, key: str, *, keep: bool) -> None:
+        super().set_aside(key, keep=keep)
+        self._earlier_tables.cache_clear()
 
     @cached_property
     def _facts(self) -> dict[str, Any]:
@@ -57,7 +73,7 @@ class ShardStore(FileStore):
     def serialise(self, task: Task, feature: Tensors) -> Contents:
         if _is_extra(task.item):
             return super().serialise(task, feature)
-        return _with_kept(task, self.members(feature))
+        return _with_kept(task, task.reused or self.members(feature))
 
     def read(self, item: Item) -> Iterator[tuple[str, Contents]]:
         return super().read(item) if _is_extra(item) else self._samples_in(item.key)
@@ -77,43 +93,46 @@ class ShardStore(FileStore):
             for name, tensor in self.load(data).items()
         }
 
-    def reusable(self, task: Task) -> Contents:
-        return self._earlier_table(self.paths(task.output)[0], self.generation).features_for(task)
+    def _tables_of(self, key: str) -> list[EarlierTable]:
+        """Those of the shard, and of its copies that were set aside."""
+        tar = self.paths(key)[0]
+        kept = takewhile(lambda ending: os.path.exists(tar + ending), atomic.kept_endings())
+        return [EarlierTable(tar, ending, self.generation) for ending in ("", atomic.OLD_COPY, *kept)]
 
-    def prevent_reuse(self, items: Iterable[Item]) -> None:
-        for item in items:
-            Path(sample_table.path_of(self.paths(item.key)[0])).unlink(missing_ok=True)
+    def can_lend(self, key: str) -> bool:
+        return bool(key) and any(table.keys for table in self._earlier_tables(key))
+
+    def reusable(self, task: Task) -> Contents:
+        return next(
+            filter(None, (table.features_for(task) for table in self._earlier_tables(task.output))), {}
+        )
+
+    def prevent_reuse(self, keys: Iterable[str]) -> None:
+        tables = (Path(self.all_paths(key)[0]) for key in keys if key)
+        for table in [*tables, *self.root.glob(f"*{sample_table.SUFFIX}*{atomic.STALE}")]:
+            table.unlink(missing_ok=True)
+        self._earlier_tables.cache_clear()
 
     def table_fault(self, item: Item, digest: int, *, deep: bool) -> str:
         return "" if _is_extra(item) else sample_table.fault(self.paths(item.key)[0], digest, deep=deep)
 
-    def table_for(self, key: str, samples: Iterable[tuple[Task, Contents]], digest: int) -> bytes | None:
+    def table_for(self, samples: Iterable[tuple[Task, Contents]], digest: int) -> bytes | None:
         """The table of a finished tar, from its samples. None if they do not give that digest."""
         tar = _Tar(self.generation, lambda piece: None)
         for task, members in samples:
             # A feature that replaced the input's cannot be told from one that was kept.
-            is_unclear = self.reads == "text" and task.kept.keys() & TEXT_FEATURES
+            is_unclear = not (task.data or task.item.path) and task.kept.keys() & TEXT_FEATURES
             tar.add(task, members, [] if is_unclear else [each for each in members if each not in task.kept])
         found, table = tar.end()
         return table if found == digest else None
 
-    def set_aside(self, key: str) -> list[str]:
-        for table in filter(os.path.isfile, map(sample_table.path_of, self.paths(key))):
-            atomic.set_aside(table)
-        return super().set_aside(key)
-
-    def listing(self) -> Iterable[str]:
-        return [path.name for path in self.root.glob("[!.]*.[tT][aA][rR]")]
-
-    def index(
-        self, finished: Iterable[tuple[Item, int, int]], complete: bool, models: dict[str, str]
-    ) -> dict[str, bytes]:
+    def index(self, finished: Finished, models: dict[str, str], expected: int | None) -> dict[str, bytes]:
         shards = sorted((item.key, samples, digest) for item, samples, digest in finished)
         index = {
             "format_version": _INDEX_VERSION,
             **self._facts,
             "made_from": self._facts.get("made_from", {}) | models,
-            "complete": complete and not self.input_is_incomplete,
+            "complete": len(shards) == expected and not self.input_is_incomplete,
             "shards": [{"name": name, "samples": samples} for name, samples, _ in shards],
             "digests": {name: f"{digest:016x}" for name, _, digest in shards},  # ties each table to its tar
         }
@@ -124,20 +143,8 @@ class ShardStore(FileStore):
         # An index from before a key was added is still right.
         return all(stored.get(key) == index.get(key) for key in {*stored, "complete", "shards"})
 
-    def index_promises(self, items: Iterable[Item]) -> bool:
-        index = self._stored_index()
-        with suppress(KeyError, TypeError):
-            listed = {shard["name"] for shard in index["shards"]}
-            return index.get("complete", True) or any(item.key in listed for item in items)
-        return False
-
     def facts(self) -> dict[str, Any]:
         return json.loads(json.dumps({name: self._facts.get(name) or None for name in _BINDING_FACTS}))
-
-    def facts_on_disk(self) -> dict[str, Any]:
-        return {
-            name: value or None for name, value in self._stored_index().items() if name in _BINDING_FACTS[1:]
-        }
 
     def _stored_index(self) -> dict[str, Any]:
         with suppress(OSError, ValueError, TypeError):
@@ -179,12 +186,13 @@ class _Tar:
 class _TarSink(Sink):
     """One tar. Features arrive in any order, and samples are written in the order of the input."""
 
-    def __init__(self, store: ShardStore, key: str) -> None:
-        super().__init__(store, key)
-        self._path, self._members = store.paths(key)[0], store.members
-        self._tar = _Tar(store.generation, self._write)
+    def __init__(self, layout: TarShards, key: str) -> None:
+        super().__init__(layout, key)
+        self._path, self._members = layout.paths(key)[0], layout.members
+        self._tar = _Tar(layout.generation, self._write)
         self._waiting: dict[int, tuple[Task, Contents] | None] = {}  # by position
         self._next = 0
+        self._left_out: set[str] = set()
         self._pending: atomic.PendingFile | None = None
 
     def add(self, task: Task, feature: Tensors) -> None:
@@ -198,6 +206,7 @@ class _TarSink(Sink):
 
     def skip(self, task: Task) -> None:
         self._waiting[task.position] = None
+        self._left_out.add(task.name)
         self._write_waiting()
 
     def seal(self) -> Written:
@@ -209,6 +218,12 @@ class _TarSink(Sink):
             atomic.write_together([sample_table.path_of(self._path)], [table])
             self._pending.rename()
         return Written(digest, output_stamp([stat]), stat.st_size)
+
+    def remove_old_copy(self) -> None:
+        """It is kept if it holds a sample that has now failed, whose features may be needed again."""
+        if self._left_out and self._left_out & EarlierTable(self._path, atomic.OLD_COPY, "").keys:
+            atomic.set_aside(self._layout.all_paths(self._key), keep=True, now_ending=atomic.OLD_COPY)
+        super().remove_old_copy()
 
     def discard(self) -> None:
         if self._pending:
@@ -227,7 +242,7 @@ class _TarSink(Sink):
         self._pending.file.write(piece)
 
 
-def _with_kept(task: Task, made: Contents) -> Contents:
+def _with_kept(task: Task, made: Mapping[str, Kept]) -> Contents:
     """All of a sample's members. New text features take the place of another model's, and nothing else."""
     replaced = TEXT_FEATURES if made.keys() & TEXT_FEATURES else ()
     kept = {suffix: data for suffix, data in task.kept.items() if suffix not in replaced}
@@ -236,7 +251,7 @@ def _with_kept(task: Task, made: Contents) -> Contents:
             f"{task.item.name} already has a .{min(clash)}, which this run would replace. Run it on the "
             "original data, and join the two caches: ShardDataset(first, extra={'source': second})."
         )
-    return {suffix: bytes(data) for suffix, data in kept.items()} | made
+    return {suffix: bytes(data) for suffix, data in {**kept, **made}.items()}
 
 
 def _sample_name(member: str) -> str:
@@ -247,38 +262,3 @@ def _sample_name(member: str) -> str:
 def _is_extra(item: Item) -> bool:
     """An item with a key and no path, such as the null prompt, is stored as an ordinary file."""
     return bool(item.key) and not item.path
-
-
-class TarShards(Files):
-    """Stores each shard of the source as a tar.
-
-    reads:    which member of a sample is the model's input.
-    members:  what a sample gains, by suffix. It runs in a worker process.
-    facts:    go into index.json.
-    scaling:  gives more facts. It is called late, as it may need the model's weights.
-    save:     stores a recipe's extras, which are ordinary files.
-    """
-
-    def __init__(
-        self,
-        root: Path,
-        *,
-        reads: Literal["image", "text"],
-        members: Callable[[Tensors], dict[str, bytes]],
-        facts: dict[str, Any],
-        scaling: Callable[[], dict[str, Any]] = dict,
-        save: Callable[[Item, Tensors], bytes] = lambda _, feature: formats.pt(feature),
-    ) -> None:
-        super().__init__(root, "webdataset", save)
-        self._store = partial(ShardStore, self.root, save, reads, members, facts, scaling)
-
-
-def has_setting(root: Path, name: str, options: Options) -> bool:
-    """Whether to use a setting that new caches have. A cache that was begun without it goes on without.
-
-    An --overwrite of all shards begins a new cache.
-    """
-    if options.overwrite and options.limit is None and options.share[1] == 1:
-        return True
-    header = Header.read(root / ".featcache/webdataset", even_if_damaged=True)
-    return header is None or name in header.settings

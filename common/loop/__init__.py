@@ -2,7 +2,7 @@
 
     read ──▶ prepare ──▶ batch ──▶ encode ──▶ write ──▶ record
 
-Rank 0 leads: it opens the cache before the others start, shows the progress of all, and sums up.
+Rank 0 leads. It opens the cache, tells the other ranks what is to do, shows the progress of all, and sums up.
 """
 
 import errno
@@ -10,24 +10,28 @@ import json
 import logging
 import sys
 import time
+import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 
-from ..cache import Cache
-from ..cache.record import Header
-from ..cache.scripts import code_hash
+import numpy as np
+
+from ..cache.journal import Entry
+from ..cache.record import Record
 from ..distributed import Ranks, signals
 from ..distributed.team import Team
-from ..errors import RunError, UsageError, cause_of
+from ..errors import RunError, UsageError, WrongOutputs, cause_of
+from ..hashes import script_hash
 from ..items import Item, Tensors
 from ..messages import log, remarks
 from ..options import Options
 from ..recipe import Recipe
-from . import check
-from .counters import Tally
+from .counters import Counters
 from .job import Job
-from .report import progress, summarise
+from .opening import open_cache
+from .report import estimate_space, progress, summarise
 
 _LATE_RANK_SECONDS = 120  # how long a refusal waits for a rank that is still starting
 _ADVICE = {
@@ -44,20 +48,23 @@ def run(recipe: Recipe, options: Options) -> None:
 
     The file that calls this is the script whose edits the cache notices.
     """
-    ranks, tally, code = Ranks.from_environment(), Tally(), code_hash(sys._getframe(1).f_code.co_filename)
+    ranks, script = Ranks.from_environment(), script_hash(sys._getframe(1).f_code.co_filename)
     if options.reads_only or options.single_process:
         if not ranks.leads:
             return
         ranks = Ranks()
     if options.reads_only:
-        job = Job(Cache(recipe, options, ranks, code), tally)
+        from . import check
+
+        job = Job(recipe, options, ranks, script)
         if options.preview:
             status = check.preview(job, options.preview)
         else:
             status = check.check(job) if options.check else check.dry_run(job)
     else:
-        with Team(ranks, tally.snapshot) as team:
-            job = Job(Cache(recipe, options, ranks, code), tally)
+        with Team(ranks) as team:
+            job = Job(recipe, options, ranks, script)
+            team.counters = job.counters.snapshot
             try:
                 with job.cache.claim:
                     status = (_lead if ranks.leads else _follow)(job, team)
@@ -73,28 +80,39 @@ def run(recipe: Recipe, options: Options) -> None:
 
 def stored(recipe: Recipe, options: Options) -> Iterator[tuple[Item, Tensors]]:
     """Each finished feature of the recipe's cache, read back. Ranks other than the first get none."""
+    from .check import stored_features
+
     if Ranks.from_environment().leads:
-        yield from check.stored_features(Job(Cache(recipe, options, Ranks(), code=""), Tally()))
+        yield from stored_features(Job(recipe, options, Ranks(), script=""))
 
 
 def _lead(job: Job, team: Team) -> int:
     started = time.monotonic()
     followers = range(1, team.ranks.count)
 
-    def total() -> Tally:
-        return Tally.total(notes["tally"] for notes in map(team.notes, range(team.ranks.count)) if notes)
+    def total() -> Counters:
+        return Counters.total(
+            filter(None, (team.notes(rank).get("counters") for rank in range(team.ranks.count)))
+        )
+
+    def let_load(count: int) -> None:
+        team.post("load", [count, job.cache.record.settings["dtype"]])
 
     try:
-        job.open()
+        to_do = open_cache(job, let_load)
     except UsageError:
         _dismiss(team, 2)
         raise
-    seen = {"listing": job.cache.data.items.signature, "code": _code_of(job)}
-    team.post("order", {"header": asdict(job.cache.header), **seen})
+    is_to_do = np.packbits(np.isin(np.arange(len(job.items)), to_do))
+    order = {"record": asdict(job.cache.record), "to_do": b64encode(zlib.compress(is_to_do.data)).decode()}
+    team.post("order", order | {"listing": job.items.signature, "code": _code_of(job)})
+    team.post("load", None)
     try:
-        with progress(total, team.ranks.count, job.cache.store.unit):
-            job.work()
-            signals.check()
+        if len(to_do):  # Other jobs write to the same disk.
+            lacking = len(job.items.listed[: job.options.limit]) - len(job.recorded(job.items.listed))
+            estimate_space(job, job.items[int(to_do[0])], max(len(to_do), lacking))
+        with progress(total, job.layout.unit):
+            _work(job, to_do)
             status = max((team.wait_for(rank, "ended") for rank in followers), default=0)
     except signals.Stopped as stop:
         status = stop.status
@@ -105,17 +123,21 @@ def _lead(job: Job, team: Team) -> int:
         job.close(finished=not status)
         if status:
             remarks.append("Run the same command again, without --overwrite, to finish.")
-        tally, seconds = total(), time.monotonic() - started
-        summarise("Stopped" if status else "Finished", job.cache, tally, job.failures, seconds)
-        status = status or int(tally.failed > job.cache.options.allow_failures)
+        counters = total()
+        summarise("Stopped" if status else "Finished", job, counters, time.monotonic() - started)
+        status = status or int(counters.failed > job.options.allow_failures)
         _dismiss(team, status)
     return status
 
 
 def _follow(job: Job, team: Team) -> int:
+    # While rank 0 compares, the ranks that will have work load their models too.
+    if (load := team.wait_for(0, "load")) and team.ranks.rank < load[0]:
+        job.model.encoder(load[1])
     order = team.wait_for(0, "order")
-    if "header" in order:
-        if order["listing"] != job.cache.data.items.signature:
+    team.post("has order", True)
+    if order:
+        if order["listing"] != job.items.signature:
             raise RunError(
                 f"Rank {team.ranks.rank} lists other items than rank 0. The inputs are changing, or differ "
                 "between nodes. Run again once every rank sees the same."
@@ -125,12 +147,12 @@ def _follow(job: Job, team: Team) -> int:
                 f"Rank {team.ranks.rank} has another script or common/ than rank 0, or other settings. "
                 "Give all the same."
             )
-        job.cache.claim.join()
-        job.cache.attach(Header(**order["header"]))
-        log.setLevel(logging.WARNING)  # from here on, its warnings do not repeat rank 0's
+        job.cache.claim.join(job.options.share)
+        job.cache.attach(Record(**order["record"]), team.ranks.rank)
+        log.setLevel(logging.WARNING)  # From here on, its warnings do not repeat those of rank 0.
         try:
-            job.work()
-            signals.check()
+            is_to_do = np.frombuffer(zlib.decompress(b64decode(order["to_do"])), np.uint8)
+            _work(job, np.flatnonzero(np.unpackbits(is_to_do)))
         except signals.Stopped as stop:
             team.post("ended", stop.status)
             with suppress(RunError):
@@ -142,13 +164,30 @@ def _follow(job: Job, team: Team) -> int:
     status: int = team.wait_for(0, "status")
     team.post("dismissed", True)
     if status == 2:
-        time.sleep(3)  # rank 0 has not yet printed why
+        time.sleep(3)  # Rank 0 has not yet printed why.
     return status
 
 
+def _work(job: Job, to_do: np.ndarray) -> None:
+    """Encode this rank's part of the items to do."""
+    if len(own := to_do[job.ranks.rank :: job.ranks.count]):
+        from .work import work_through
+
+        try:
+            work_through(job, own)
+        except WrongOutputs:  # No later run may skip or reuse them, and no trainer may read them.
+            written = [item.key for item in job.items.at(job.recorded(own))]
+            job.layout.prevent_reuse(written)
+            job.cache.commit([Entry(key) for key in written])
+            for key in written:
+                job.layout.set_aside(key, keep=False)
+            raise
+    signals.check()
+
+
 def _code_of(job: Job) -> str:
-    """With the settings, as each rank may take some of them from the record."""
-    return f"{job.cache.scripts.code} {json.dumps(job.cache.recipe.settings, sort_keys=True)}"
+    """The script's hash and the settings, as each rank may take some of them from the record."""
+    return f"{job.script} {json.dumps([job.recipe.settings, job.recipe.source.choices], sort_keys=True)}"
 
 
 def _dismiss(team: Team, status: int) -> None:
@@ -156,6 +195,7 @@ def _dismiss(team: Team, status: int) -> None:
     team.post("status", status)
     if "order" not in team.notes(0):
         team.post("order", {})
+        team.post("load", None)
     deadline = time.monotonic() + (1 if status > 128 else _LATE_RANK_SECONDS)
     for rank in range(1, team.ranks.count):
         with suppress(RunError):

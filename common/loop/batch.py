@@ -20,6 +20,7 @@ _MOST_FILLING_BYTES = 2 << 30
 # A part-filled batch waits for this many later samples. That bounds the memory of those that wait for it.
 _PATIENCE = 4096
 _BYTES_PER_SAMPLE = 1 << 18  # a sample that holds more counts for several
+_MOST_OPEN_SHARDS = 128  # A shard's file stays open while one of its samples waits.
 
 
 class Batch(NamedTuple):
@@ -86,6 +87,8 @@ def batches(samples: Iterable[tuple[Task, Sample]], size: BatchSize, pin: bool) 
     clock, last = 0, ()
     for task, sample in samples:
         clock += 1 + task.held_bytes // _BYTES_PER_SAMPLE
+        if task.name and task.last_of:
+            clock += _PATIENCE // _MOST_OPEN_SHARDS
         shapes: tuple = tuple(array.shape for array in sample.arrays.values())
         if (
             last in filling
@@ -106,7 +109,7 @@ def batches(samples: Iterable[tuple[Task, Sample]], size: BatchSize, pin: bool) 
         yield each.batch()
 
 
-class Ahead(AbstractContextManager["Ahead"]):
+class Prefetcher(AbstractContextManager["Prefetcher"]):
     """Runs an iterator of batches in a thread, a few batches ahead of its reader."""
 
     def __init__(self, source: Iterator[Batch], on_start: Callable[[], None]) -> None:

@@ -1,260 +1,233 @@
-"""Computing stored outputs again, to learn whether this run would write the same.
+"""Computes a few stored samples again, to learn whether this run would write the same.
 
-That is asked of outputs that have no record, such as an original script's, and after a script is edited.
-A finished shard that lacks its sample table is read again too, but needs no model.
+That one comparison notices an edited script, a changed module or checkpoint, and a new library.
 """
 
-import heapq
-import os
-import random
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from functools import partial
-from itertools import islice
-from pathlib import Path
+import math
+import tarfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from .. import atomic
-from ..cache import Cache
-from ..cache.plan import State, examine
-from ..errors import UsageError, cause_of
-from ..hashes import output_digest, output_stamp
-from ..items import Item, Sample, Task, Tensors
-from ..layouts import Contents, FileStore, Sink, Written
-from ..layouts.sample_table import path_of
-from ..layouts.webdataset import ShardStore
-from ..messages import counted, log
-from ..models.tokenizers import OTHER_TOKENS, UNKNOWN_TOKENS
-from ..workers import Workers
+from ..cache.journal import hash_keys
+from ..cache.plan import Plan
+from ..cache.record import Record
+from ..errors import UsageError
+from ..items import Item, Sample, Task
+from ..layouts import Contents, Files
+from ..messages import log
 from .batch import batches
-from .encode import Encoder
-from .model import Model
+from .job import Job, shuffled
+from .tables import misreading
 
-_COMPARED = 8  # samples
-_UNEQUAL_CODES = 0.1  # TF32 and fp16 each change about one code in a hundred; another model changes all
-_FAR = 5  # one row or one sample may differ by this many tolerances
-_SCRIPT_TOLERANCE = 0.02
+_SAMPLES = 8
+_LOOKED_AT = 64  # items, or samples of a shard, in search of those
+_OTHER_BYTES = "now gets other bytes, and their values cannot be read"
+_TOLERANCE = 0.02  # of the relative error
+_UNEQUAL_CODES = 0.1  # TF32 and fp16 each change about one code in a hundred. Another model changes all.
+_FAR = 5  # One sample may differ by this many tolerances.
 _UNMEASURED_ROUNDING = 0.1  # where float32 does not fit on the device
 _MOST_ROUNDING = 0.25  # that of an unmasked T5 in bf16
+_FRESH_RESULTS = 32  # So many equal ones show that a recipe is not random, even if it only flips a coin.
 
-_Errors = dict[str, dict[Task, float]]  # by the name of a tensor, then by sample
-
-
-def adopt(cache: Cache, task: Task, sink: Sink) -> Written | None:
-    """The existing output, if it is what the sink would write. One that loads and differs is set aside."""
-    store, paths = cache.store, cache.store.paths(task.output)
-    if cache.entries.get(task.output):  # then it is known to be out of date
-        return None
-    try:
-        stamp, theirs = output_stamp(map(os.stat, paths)), _read(store, task.item)
-    except Exception:  # there is none, or it is half-written, which can raise anything
-        return None
-    if task.unlike_original or _difference(theirs, store.parse(sink.contents), cache.recipe.tolerance):
-        store.set_aside(task.output)
-        return None
-    atomic.flush(paths)
-    return Written(output_digest(paths), stamp, size=0)
+_Samples = dict[Task, Contents]  # each sample's input, and what is stored of it
+_Results = Mapping[Task, Contents | str]  # or the cause of its failure
 
 
-def why_not_adopted(cache: Cache, encoder: Encoder) -> str:
-    """Why the outputs that have no record cannot be kept, or "" if most of a few agree with this run."""
-    store, draw = cache.store, random.Random(0).random
-    log.info(f"{store.root} holds outputs with no record. Each is computed again, and kept if it agrees.")
-    existing = store.with_outputs(cache.data.items.at(cache.data.listed))
-    problems: list[str] = []
-
-    def comparable() -> Iterator[tuple[Task, Sample]]:
-        for item in heapq.nsmallest(8 * _COMPARED, existing, key=lambda _: draw()):
-            try:
-                if not all(tensor.isfinite().all() for tensor in _read(store, item).values()):
-                    raise ValueError("it holds NaN or Inf")
-            except Exception as error:  # a half-written file can raise anything
-                problems.append(f"{store.paths(item.key)[0]}: {cause_of(error)}")
-                continue
-            task = Task(item, item.key)
-            sample = task.prepared(cache.recipe.prepare)
-            if isinstance(sample, str):
-                problems.append(f"{item.name}: {sample}")
-            elif sample.unlike_original:
-                problems.append(f"{item.name}: the original saw other pixels; see --raw-pixels")
-            else:
-                yield task, sample
-
-    if not (samples := list(islice(comparable(), _COMPARED))):
-        return f"none of them could be compared ({problems[0]})"
-    differences = []
-    for task, ours in _computed(cache, encoder, samples).items():
-        tolerance, theirs = cache.recipe.tolerance, _read(store, task.item)
-        if difference := ours if isinstance(ours, str) else _difference(theirs, store.parse(ours), tolerance):
-            differences.append(f"{store.paths(task.output)[0]} is not what this run computes: {difference}")
-    return differences[0] if 2 * len(differences) > len(samples) else ""
-
-
-def add_tables(cache: Cache, shards: list[Item]) -> Iterator[tuple[Item, str]]:
-    """Write the sample tables of finished shards, from their inputs.
-
-    Gives each shard that got one with "", and each that must be redone instead with the cause.
-    For --check it only looks for those.
-    """
-    store, reads_only = cache.store, cache.options.reads_only
-    assert isinstance(store, ShardStore)
-
-    def prepared(shard: Item) -> Iterator[tuple[Task, Contents]]:
-        for task, stored in cache.finished_samples(shard):
-            is_needed = store.reads == "text" or not reads_only  # decoding images is slow
-            if cause := _misreading(
-                cache, task, task.prepared(cache.recipe.prepare) if is_needed else "", stored
-            ):
-                raise _Differs(cause)
-            yield task, stored
-
-    def add(shard: Item) -> str | None:
-        entry = cache.entries.get(shard.key)
-        assert entry
-        try:
-            table = store.table_for(shard.key, prepared(shard), entry.output_digest)
-        except Exception as error:  # a damaged tar can raise anything; --check names it
-            return str(error) if isinstance(error, _Differs) else None
-        # The input may have changed meanwhile.
-        if not table or reads_only or examine(cache, shard).state != State.DONE:
-            return None
-        atomic.write(Path(path_of(cache.store.paths(shard.key)[0])), table)
-        return ""
-
-    log.info(f"Reading the inputs of {counted(len(shards), 'finished shard')} without a sample table.")
-    with Workers(add, count := min(cache.audit_workers, len(shards)), "worker that adds tables") as pool:
-        yield from (result for result in pool.map(shards, ahead=4 * count) if result[1] is not None)
-
-
-def _misreading(cache: Cache, task: Task, sample: Sample | str, stored: Contents) -> str:
-    """What an older featcache stored wrongly for a sample of a shard, or "". It noted no version."""
-    libraries, t5 = cache.header.libraries, cache.recipe.models.get("t5")
-    if "featcache" in libraries or task.is_whole_item:
-        return ""
-    if any(bytes(task.kept.get(each, b"")) != stored.get(each, b"") for each in ("txt", "cls", "json")):
-        return "an older featcache misread some captions, labels or columns"
-    if isinstance(sample, str) or libraries.get("transformers", "").startswith("4."):
-        return ""
-    is_unknown_to_umt5 = t5 and UNKNOWN_TOKENS in sample.notes and t5.config["model_type"] == "umt5"
-    is_wrong = OTHER_TOKENS in sample.notes or is_unknown_to_umt5
-    return "transformers 5 gave some captions wrong tokens" if is_wrong else ""
-
-
-def compare_edited_script(cache: Cache, model: Model) -> bool:
-    """True if a few finished samples come out the same, False if the cache may begin again. Or it refuses."""
-    changed = f"The script or common/ has changed since {cache.store.root} was begun, and"
-    if_sure = f"If you are sure that the features are the same, remove {cache.scripts.folder}."
-    if not (stored := _some_finished(cache, cache.data.listed)):
-        if _would_lose_outputs(cache):
+def require_same_features(
+    job: Job, stored: Record, plan: Plan, before_comparing: Callable[[int], None]
+) -> None:
+    """Refuse a run that computes other features than the cache holds, or than its old shards would lend."""
+    root, is_edited = job.layout.root, job.has_other_script(stored)
+    changed = (
+        "The script or common/ has changed" if is_edited else "A module, a file or a library has changed"
+    )
+    if_sure = f'If the features are surely the same, set "script" to "" in {job.cache.folder}/record.json.'
+    done = job.items.at(shuffled(np.setdiff1d(plan.done, job.items.extras)))
+    samples = _stored_samples(job, chain(done, _some_done(job, job.uncovered))) or _lent_samples(job, plan)
+    if all_samples := (samples or {}) | _stored_samples(job, job.done_among(job.items.extras)):
+        log.info("Computing a few stored samples again, to compare.")
+        before_comparing(len(plan.to_do))
+        if difference := _Comparison(job, stored).difference(all_samples):
             raise UsageError(
-                f"{changed} its outputs cannot be compared, as this run does not have their inputs.\n"
-                "First run the list or pattern that made them, or use another output folder. "
-                f"If they are all of this data set, --overwrite gives them up. {if_sure}"
+                f"{changed}, so this run computes other features than {root} holds: {difference}.\n"
+                "Undo the change, use another output folder, or pass --overwrite to redo everything."
+                + f" {if_sure}"
+                * difference.endswith(_OTHER_BYTES)
             )
-        return False
-    log.info("The script or common/ has changed. A few finished items are computed again, to compare.")
-    stored |= _some_finished(cache, cache.data.extras)
-    try:
-        _compare(stored, cache, model.encoder(cache.header.settings["dtype"]))
-    except _Differs as difference:
-        if cache.options.overwrite:
-            return False
+    elif is_edited and (_leaves_outputs(job, plan) or job.cache.claim.sees_other_script()):
         raise UsageError(
-            f"{changed} {difference}.\n"
-            f"Undo the change, use another output folder, or pass --overwrite to redo everything. {if_sure}"
-        ) from None
-    return True
+            f"{changed} since {root} was begun, and its outputs cannot be compared, as this run does not "
+            "have their inputs.\nFirst run the command that made them, use another output folder, or pass "
+            f"--overwrite to redo everything. {if_sure}"
+        )
+    elif is_edited or samples is not None:  # What could not be compared is not reused.
+        job.layout.prevent_reuse(item.key for item in job.items.at(plan.to_do))
 
 
-def _some_finished(cache: Cache, indices: np.ndarray) -> dict[Task, Contents]:
-    """A few samples of these items, each with what is stored of it."""
-    recorded = indices[cache.entries.counted(cache.data.items.key_hashes[indices])]
-    stored: dict[Task, Contents] = {}
-    for item in cache.data.items.at(np.random.default_rng(0).permutation(recorded)):
-        if examine(cache, item).state == State.DONE:
-            stored.update(islice(cache.finished_samples(item), _COMPARED // 2))
-        if len(stored) >= _COMPARED:
+def require_same_unrecorded(job: Job) -> None:
+    """Outputs without a record may be redone only if they are what this run computes."""
+    log.info(f"{job.layout.root} holds outputs with no record. If a few agree with this run, all are redone.")
+    existing = job.layout.with_outputs(job.items.at(shuffled(job.items.listed)))
+    samples = _stored_samples(job, islice(existing, _LOOKED_AT))
+    if reason := _Comparison(job, None).difference(samples) if samples else "none of them can be compared":
+        raise UsageError(
+            f"{job.layout.root} holds outputs with no record, and {reason}.\nUse the model and the flags "
+            "that made them (--raw-pixels gives an original script's pixels), use another output folder, "
+            "or pass --overwrite to redo everything."
+        )
+
+
+def may_differ(job: Job, stored: Record) -> bool:
+    """Whether this run may compute other features than the cache holds."""
+    samples = _stored_samples(job, _some_done(job, job.items.listed))
+    samples |= _stored_samples(job, job.done_among(job.items.extras))
+    return bool(_Comparison(job, stored).difference(samples)) if samples else job.has_other_script(stored)
+
+
+def _leaves_outputs(job: Job, plan: Plan) -> bool:
+    """Whether any output would stay in place beside those of this run."""
+    entries = job.cache.journal.load()
+    leaving = np.concatenate([job.items.key_hashes[plan.to_do], hash_keys(plan.strays)])
+    is_finished = entries.are_finished(np.setdiff1d(entries.key_hashes, leaving))
+    return bool(is_finished.any()) or any(job.layout.with_outputs(job.items.at(job.uncovered)))
+
+
+def _some_done(job: Job, indices: np.ndarray) -> Iterator[Item]:
+    return job.done_among(shuffled(job.recorded(indices))[:_LOOKED_AT])
+
+
+def _stored_samples(job: Job, items: Iterable[Item]) -> _Samples:
+    """A few samples of these items' outputs. One that is only half written is passed over."""
+    samples: _Samples = {}
+    for item in items:
+        with suppress(OSError, tarfile.TarError):
+            samples.update(islice(job.cache.finished_samples(item), _SAMPLES // 2))
+        if len(samples) >= _SAMPLES:
             break
-    return stored
+    return samples
 
 
-def _would_lose_outputs(cache: Cache) -> bool:
-    """Whether any output counts that this job cannot redo. --overwrite gives up only its own data set's."""
-    items, entries = cache.data.items, cache.entries
-    valid = entries.key_hashes[entries.counted(entries.key_hashes)]
-    if (entries.column("source", valid) != np.uint64(cache.data.id)).any():
-        return True
-    if cache.options.overwrite:
-        return False
-    covered = items.at(cache.covered[np.isin(items.key_hashes[cache.covered], valid)])
-    return sum(examine(cache, item).state != State.NO_INPUT for item in covered) < len(valid)
+def _lent_samples(job: Job, plan: Plan) -> _Samples | None:
+    """A few samples that the shards to do would reuse. It is None if such a shard's input is out of reach."""
+    samples: _Samples = {}
+    for shard in islice(
+        (each for each in job.items.at(plan.to_do) if job.layout.can_lend(each.key)), _SAMPLES
+    ):
+        for task in islice(job.items.source.tasks(shard), _LOOKED_AT):
+            if task.is_whole_item or len(samples) == _SAMPLES // 2:
+                return samples or None
+            if not isinstance(task.prepared(job.recipe.prepare), str) and (lent := job.layout.reusable(task)):
+                samples[task] = job.layout.serialise(replace(task, reused=lent), {})
+    return samples
 
 
-class _Differs(Exception):
-    """Says how an edited script's outputs differ from the stored ones."""
+class _Comparison:
+    """Without a `stored` record, only most samples must agree, as an original saw some images otherwise."""
+
+    def __init__(self, job: Job, stored: Record | None) -> None:
+        self._job, self._is_recorded = job, stored is not None
+        self._encoder = job.model.encoder(job.cache.record.settings["dtype"])
+        # Rounding changes bytes too, so files of an unknown format count only where there is reason to doubt.
+        self._needs_equal_bytes = stored is None or job.has_other_script(stored)
+        has_our_rounding = stored and not stored.adoption
+        self._tolerance = _TOLERANCE if has_our_rounding else max(_TOLERANCE, job.recipe.tolerance)
+
+    def difference(self, stored: _Samples) -> str:
+        """How this run's results differ from the stored ones. It is "" if they agree or are random."""
+        fresh = self._compute(stored)
+        if not self._worst(stored, fresh, {}):
+            return ""
+        rounding = self._rounding(stored, fresh) if self._job.cache.record.settings["dtype"] != "fp32" else {}
+        if not (difference := self._worst(stored, fresh, rounding)):
+            return ""
+        repeats = (self._compute(stored) for _ in range(_FRESH_RESULTS // len(stored)))
+        return "" if any(self._is_random(fresh, again) for again in repeats) else difference
+
+    def _compute(self, stored: _Samples, *, in_float32: bool = False) -> _Results:
+        """What would be stored of each sample. One that an older featcache misread is redone anyway."""
+        results: dict[Task, Contents | str] = {}
+        samples: list[tuple[Task, Sample]] = []
+        for task, contents in stored.items():
+            if isinstance(sample := task.prepared(self._job.recipe.prepare), str):
+                results[task] = sample
+            elif not misreading(self._job, task, sample, contents):
+                samples.append((task, sample))
+        encoder, serialise = self._encoder, self._job.layout.serialise
+        for batch in batches(samples, encoder.size, pin=False):
+            for task, feature in (
+                encoder.in_float32(batch) if in_float32 else encoder.finish(encoder.start(batch))
+            ):
+                results[task] = feature if isinstance(feature, str) else serialise(task, feature.tensors())
+        return results
+
+    def _rounding(self, stored: _Samples, fresh: _Results) -> dict[str, float]:
+        """16-bit results vary with the device and the batch. float32 shows by how much, for each tensor."""
+        exact = self._compute(stored, in_float32=True)
+        self._encoder.unload_float32()
+        rounding: dict[str, float] = {}
+        for task in fresh:
+            errors = self._errors(fresh[task], exact[task])
+            if isinstance(exact[task], str) and isinstance(
+                errors := self._errors(stored[task], fresh[task]), dict
+            ):
+                errors = dict.fromkeys(errors, _UNMEASURED_ROUNDING)
+            for name, error in errors.items() if isinstance(errors, dict) else ():
+                rounding[name] = max(rounding.get(name, 0), min(error, _MOST_ROUNDING))
+        return rounding
+
+    def _is_random(self, one: _Results, other: _Results) -> bool:
+        errors = (self._errors(one[task], other[task]) for task in one if one[task] != other[task])
+        return any(
+            isinstance(each, str) or max(each.values(), default=0) > self._tolerance for each in errors
+        )
+
+    def _worst(self, stored: _Samples, fresh: _Results, rounding: dict[str, float]) -> str:
+        """Describe the worst sample, if most differ by more than rounding explains, or one by far more."""
+        judged = [(0.0, "")]  # each sample's error in tolerances, and in words
+        for task in fresh:
+            if isinstance(errors := self._errors(stored[task], fresh[task]), str):
+                judged.append((math.inf, f"{task.item.name} {errors}"))
+            elif errors:
+                excess = max(
+                    error / (self._tolerance + 3 * rounding.get(name, 0)) for name, error in errors.items()
+                )
+                judged.append((excess, f"{task.item.name} now gets other values"))
+        most_differ = 2 * sum(excess > 1 for excess, _ in judged) > len(fresh)
+        excess, words = max(judged)
+        return words if most_differ or (self._is_recorded and excess > _FAR) else ""
+
+    def _errors(self, before: Contents | str, now: Contents | str) -> dict[str, float] | str:
+        """The relative error of each tensor in the files that differ, or else how their form differs."""
+        if isinstance(before, str) or isinstance(now, str):
+            return f"now fails: {now}"
+        if before.keys() != now.keys():
+            return f"is stored as {list(before)}, and would now be {list(now)}"
+        errors: dict[str, float] = {}
+        for file in (file for file in before if before[file] != now[file]):
+            old, new = _values(self._job.layout, before[file]), _values(self._job.layout, now[file])
+            if (old is None) != (new is None) or (new is None and self._needs_equal_bytes):
+                return _OTHER_BYTES
+            if old is None or new is None:
+                continue
+            if _form(old) != _form(new):
+                return f"holds {_form(old)}, and would now hold {_form(new)}"
+            errors |= {
+                f"{file} {name}": _error(old[name], new[name]) for name in old if torch.is_tensor(old[name])
+            }
+        return errors
 
 
-def _compare(stored: dict[Task, Contents], cache: Cache, encoder: Encoder) -> None:
-    samples = []
-    for task in stored:
-        if isinstance(sample := task.prepared(cache.recipe.prepare), str):
-            raise _Differs(f"{task.item.name} now fails: {sample}")
-        if not _misreading(cache, task, sample, stored[task]):  # `add_tables` finds all such
-            samples.append((task, sample))
-    computed = _computed(cache, encoder, samples)
-    stored = {task: stored[task] for task, _ in samples}
-    errors = _errors(cache, stored, computed)
-    # An adopted output was allowed to differ from this model's by the recipe's tolerance.
-    allowed = max(_SCRIPT_TOLERANCE, cache.recipe.tolerance if cache.header.adoption else 0)
-    find_differing = partial(_differing, samples=len(stored), allowed=allowed)
-    differing = find_differing(errors, rounding={})
-    if differing and cache.header.settings["dtype"] != "fp32":
-        # 16-bit results vary with the device and the batch. float32 shows by how much, for this model.
-        if find_differing(_errors(cache, computed, _computed(cache, encoder, samples)), rounding={}):
-            raise _Differs("its features are now random")
-        exact = _computed(cache, encoder, samples, in_float32=True)
-        encoder.unload_float32()
-        rounding = dict.fromkeys(errors, _UNMEASURED_ROUNDING)
-        if not any(isinstance(each, str) for each in exact.values()):
-            rounding = {name: max(each.values()) for name, each in _errors(cache, computed, exact).items()}
-        differing = find_differing(errors, rounding)
-    if differing:
-        raise _Differs(f"the script now computes other values for {differing.item.name}")
-
-
-def _differing(errors: _Errors, rounding: dict[str, float], *, samples: int, allowed: float) -> Task | None:
-    """The worst sample, if most samples differ by more than rounding explains, or one by far more."""
-    for name, each in errors.items():
-        tolerance = allowed + 3 * min(rounding.get(name, 0), _MOST_ROUNDING)
-        worst = max(each, key=each.__getitem__)
-        if 2 * sum(error > tolerance for error in each.values()) > samples or each[worst] > _FAR * tolerance:
-            return worst
-    return None
-
-
-def _errors(
-    cache: Cache, ones: Mapping[Task, Contents | str], others: Mapping[Task, Contents | str]
-) -> _Errors:
-    """The relative errors of the tensors in those files or members whose bytes differ."""
-    errors: _Errors = defaultdict(dict)
-    for task, one in ones.items():
-        if isinstance(one, str) or isinstance(other := others[task], str):
-            raise _Differs(f"{task.item.name} now fails: {others[task]}")
-        if one.keys() != other.keys():
-            raise _Differs(f"{task.item.name} is stored as {list(one)}, not {list(other)}")
-        for file in (file for file in one if one[file] != other[file]):
-            try:
-                before, now = (dict(_flattened(cache.store.load(each[file]))) for each in (one, other))
-            except Exception as error:  # a script may write any format
-                raise _Differs(f"{task.item.name} gives other bytes, of an unknown format") from error
-            if other_form := _other_form(before, now):
-                raise _Differs(f"the output of {task.item.name} differs: {other_form}")
-            for name in (name for name in before if isinstance(before[name], torch.Tensor)):
-                errors[f"{file} {name}"][task] = _error(before[name], now[name])
-    return errors
+def _values(layout: Files, data: bytes) -> dict[str, Any] | None:
+    try:
+        return dict(_flattened(layout.load(data)))
+    except Exception:  # A script may write any format.
+        return None
 
 
 def _flattened(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -266,56 +239,16 @@ def _flattened(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def _error(before: torch.Tensor, now: torch.Tensor) -> float:
-    if before.is_floating_point() or before.dtype == torch.uint8:  # uint8 is for pixels
-        return float((before.double() - now).norm() / before.double().norm().clamp(min=1e-12))
-    unequal = float((before != now).sum()) / max(before.numel(), 1)
-    return unequal / _UNEQUAL_CODES * _SCRIPT_TOLERANCE  # scaled, so that one tolerance serves for both
-
-
-def _computed(
-    cache: Cache, encoder: Encoder, samples: list[tuple[Task, Sample]], *, in_float32: bool = False
-) -> dict[Task, Contents | str]:
-    """What would be stored of each sample, or the cause of its failure."""
+def _form(values: dict[str, Any]) -> dict[str, str]:
     return {
-        task: feature if isinstance(feature, str) else cache.store.serialise(task, feature.tensors())
-        for batch in batches(samples, encoder.size, pin=False)
-        for task, feature in (
-            encoder.in_float32(batch) if in_float32 else encoder.finish(encoder.start(batch))
-        )
+        name: f"{str(value.dtype)[6:]} {list(value.shape)}" if torch.is_tensor(value) else repr(value)
+        for name, value in values.items()
     }
 
 
-def _read(store: FileStore, item: Item) -> Tensors:
-    return store.parse(next(store.read(item))[1])
-
-
-def _difference(theirs: Tensors, ours: Tensors, tolerance: float) -> str:
-    """How an output that may be adopted differs from ours, or "" if they agree."""
-    if other_form := _other_form(theirs, ours):
-        return other_form
-    for name, tensor in ours.items():
-        if not tensor.is_floating_point():
-            if (equal := (theirs[name] == tensor).double().mean()) < 1 - _UNEQUAL_CODES:
-                return f"only {equal:.0%} of its integers are equal"
-            continue
-        errors = torch.atleast_2d(theirs[name].double() - tensor.double()).norm(dim=-1)
-        rows = torch.atleast_2d(tensor.double()).norm(dim=-1)
-        if not (error := errors.norm() / rows.norm().clamp(min=1e-12)) <= tolerance:
-            return f"its values differ by {error:.0%}"
-        # A word changed in a long caption shows in its row alone.
-        if (error := (errors / rows.clamp(min=float(rows.mean()) + 1e-12)).max()) > _FAR * tolerance:
-            return f"one of its rows differs by {error:.0%}"
-    return ""
-
-
-def _other_form(theirs: Tensors, ours: Tensors) -> str:
-    """How two features differ in their names, types or shapes, or ""."""
-
-    def form(value: object) -> str:
-        return (
-            f"{str(value.dtype)[6:]} {list(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
-        )
-
-    before, now = ({name: form(value) for name, value in each.items()} for each in (theirs, ours))
-    return "" if before == now else f"it holds {before}, not {now}"
+def _error(before: torch.Tensor, now: torch.Tensor) -> float:
+    if before.is_floating_point() or before.dtype == torch.uint8:  # uint8 is for pixels.
+        error = (before.double() - now).norm() / before.double().norm().clamp(min=1e-12)
+        return float(error.nan_to_num(math.inf))
+    unequal = float((before != now).sum()) / max(before.numel(), 1)
+    return unequal / _UNEQUAL_CODES * _TOLERANCE  # scaled, so that one tolerance serves for both

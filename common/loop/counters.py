@@ -18,9 +18,8 @@ NO_CAPTION, NO_LABEL = "Warning: samples without a caption", "Warning: samples w
 
 
 @dataclass
-class Tally:
-    planned: int = 0  # ranks that know their work
-    to_do: int = 0
+class Counters:
+    to_do: int = 0  # of the whole job; only rank 0 counts them
     done: int = 0
     samples: int = 0  # in the items done; more than one for a shard
     encoded: int = 0  # samples handed to the writers
@@ -39,17 +38,6 @@ class Tally:
     device_bytes: int = 0  # at the peak
     notes: dict[str, tuple[int, list[str]]] = field(default_factory=dict)  # how often, and the first names
 
-    def count(self, key: str, samples: int, written_bytes: int) -> None:
-        """Count a finished item. One that took no writing was adopted."""
-        if written_bytes:
-            self.done += 1
-            self.samples += samples
-            self.bytes += written_bytes
-        else:
-            self.skipped += 1
-            self.to_do -= 1
-            self.note("Adopted from a cache with no record", [key])
-
     def note(self, text: str, names: list[str], count: int = 1) -> None:
         before, known = self.notes.get(text, (0, []))
         self.notes[text] = before + count, (known + names)[:NAMES_SHOWN]
@@ -66,7 +54,7 @@ class Tally:
         return {**vars(self), "notes": dict(self.notes)}
 
     @classmethod
-    def total(cls, snapshots: Iterable[dict[str, Any]]) -> "Tally":
+    def total(cls, snapshots: Iterable[dict[str, Any]]) -> "Counters":
         total = cls()
         for snapshot in snapshots:
             for name in (each.name for each in fields(cls) if each.name != "notes"):
@@ -80,12 +68,12 @@ class Tally:
 class Failures:
     """Reports and counts what fails in one rank. It lists that in a file, and rank 0 joins the files."""
 
-    def __init__(self, record_folder: Path, share: tuple[int, int], rank: int, tally: Tally) -> None:
+    def __init__(self, record_folder: Path, share: tuple[int, int], rank: int, counters: Counters) -> None:
         stem = "failures" if share[1] == 1 else f"failures.{share[0]}-of-{share[1]}"
         self.path = record_folder / f"{stem}.jsonl"
         self._own = record_folder / f"{stem}.rank-{rank}.jsonl"
         self._whole_job = share[1] == 1
-        self._tally = tally
+        self._counters = counters
         self._lock = threading.Lock()
 
     def clear(self) -> None:
@@ -97,8 +85,8 @@ class Failures:
     def add(self, item: Item, cause: str) -> None:
         line = json.dumps({"key": item.key, "input": item.name, "row": item.row, "cause": cause})
         with self._lock:
-            self._tally.failed += 1
-            if self._tally.failed <= _FAILURES_PRINTED:
+            self._counters.failed += 1
+            if self._counters.failed <= _FAILURES_PRINTED:
                 log.error(f"Failed: {item.name}: {cause}")
             with self._own.open("a") as file:
                 file.write(line + "\n")

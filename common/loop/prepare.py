@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from ..cache import Cache
 from ..errors import RunError
 from ..items import Sample, Task
+from ..recipe import Recipe
 from ..workers import Blob, Parcel, Slot, WorkerDied, Workers
 
 _CHUNK_BYTES = 8 << 20  # of samples in one call to a worker
@@ -27,10 +27,10 @@ def make_slots(workers: int, sample_bytes: int, input_bytes: int) -> list[Slot]:
 class Decoders(Workers):
     """The workers that run a recipe's `prepare`. A sample whose features are reused loses its arrays."""
 
-    def __init__(self, cache: Cache, count: int, slots: list[Slot]) -> None:
+    def __init__(self, recipe: Recipe, count: int, slots: list[Slot]) -> None:
         super().__init__(self._prepare_chunk, count, "decode worker")
-        self._prepare, self._reusable, self._slots = cache.recipe.prepare, cache.store.reusable, slots
-        self._largest = cache.recipe.sample_bytes  # of the samples so far
+        self._prepare, self._reusable, self._slots = recipe.prepare, recipe.layout.reusable, slots
+        self._largest = recipe.sample_bytes  # of the samples so far
 
     def chunk_size(self) -> int:
         """How many samples suit one call."""

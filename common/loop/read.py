@@ -8,7 +8,7 @@ from itertools import chain, cycle
 
 import numpy as np
 
-from ..cache.dataset import DataSet
+from ..cache.item_list import ItemList
 from ..items import Task
 from ..workers import Blob, Parcel, Slot, Workers
 
@@ -18,9 +18,9 @@ READ_BYTES = 16 << 20  # of input in one chunk
 class _Reader(Workers):
     """One process. It reads one shard, or any number of plain items, a chunk at a time."""
 
-    def __init__(self, data: DataSet, slots: list[Slot], fork: bool) -> None:
+    def __init__(self, items: ItemList, slots: list[Slot], fork: bool) -> None:
         super().__init__(self._serve, int(fork), "reader")
-        self._data, self._slots = data, slots
+        self._items, self._slots = items, slots
 
     def begin(self, indices: np.ndarray) -> _Reader:
         """Returns at once, as opening a large tar takes seconds."""
@@ -35,7 +35,7 @@ class _Reader(Workers):
     def _serve(self, request: np.ndarray | tuple[int, int]) -> tuple[Parcel, bool] | None:
         """Runs in the process."""
         if isinstance(request, np.ndarray):
-            self._tasks = chain.from_iterable(map(self._data.inputs.tasks, self._data.items.at(request)))
+            self._tasks = chain.from_iterable(map(self._items.source.tasks, self._items.at(request)))
             self._next = next(self._tasks, None)
             return None
         slot, count = request
@@ -53,12 +53,14 @@ class _Reader(Workers):
 class Readers(ExitStack):
     """`at_once` readers take turns, so that as many writers have work. As many more open the next shards."""
 
-    def __init__(self, data: DataSet, to_do: np.ndarray, slots: list[Slot], at_once: int, fork: bool) -> None:
+    def __init__(
+        self, items: ItemList, to_do: np.ndarray, slots: list[Slot], at_once: int, fork: bool
+    ) -> None:
         super().__init__()
-        self._portions = list(to_do[:, None]) if data.inputs.holds_shards else [to_do]
+        self._portions = list(to_do[:, None]) if items.source.holds_shards else [to_do]
         self._at_once, self._slot_count = at_once, len(slots)
         self._readers = [
-            self.enter_context(_Reader(data, slots, fork)) for _ in self._portions[: 2 * at_once]
+            self.enter_context(_Reader(items, slots, fork)) for _ in self._portions[: 2 * at_once]
         ]
 
     def begin(self) -> None:

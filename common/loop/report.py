@@ -12,11 +12,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ..cache import Cache
 from ..items import Item
 from ..messages import NAMES_SHOWN, counted, duration, log, rate, remarks, say, size, some
 from ..recipe import Recipe
-from .counters import NO_CAPTION, NO_LABEL, Failures, Tally
+from .counters import NO_CAPTION, NO_LABEL, Counters, Failures
+from .job import Job
 
 _FIRST_LINE_SECONDS = 10
 _LINE_SECONDS = 30
@@ -24,12 +24,12 @@ _SHORT_RUN_SECONDS = 5  # in less, the start decides the speed
 _BUSY = 0.8  # from this share of the time on, the device is the limit
 
 
-def estimate_space(cache: Cache, example: Item, count: int) -> str:
+def estimate_space(job: Job, example: Item, count: int) -> str:
     """Say what `count` items like this one will take, and warn if the disk lacks the space or the inodes."""
-    recipe, paths = cache.recipe, cache.store.paths(example.key) or [f"{cache.store.root}/output"]
+    recipe, paths = job.recipe, job.layout.paths(example.key) or [f"{job.layout.root}/output"]
     disk = os.statvfs(next(folder for folder in Path(paths[0]).parents if os.path.isdir(folder)))
     each = len(paths) * min(disk.f_frsize, 4096)  # headers, and the unused end of a block
-    for task in cache.data.inputs.tasks(example):  # a tar adds about 1,024 bytes to each member
+    for task in job.items.source.tasks(example):  # a tar adds about 1,024 bytes to each member
         each += recipe.feature_bytes + 1024 * bool(task.name) + sum(1024 + len(d) for d in task.kept.values())
     needed, files, free = each * count, len(paths) * count, disk.f_bavail * disk.f_frsize
     advice = f" To store less: {recipe.disk_advice}." if recipe.disk_advice else ""
@@ -42,14 +42,14 @@ def estimate_space(cache: Cache, example: Item, count: int) -> str:
             f"The disk has too few inodes: {counted(files, 'file')} to write, and "
             f"{disk.f_favail:,} inodes free.{advice}"
         )
-    return f"About {size(needed)} in {counted(files, 'file')} under {cache.store.root}; {size(free)} free."
+    return f"About {size(needed)} in {counted(files, 'file')} under {job.layout.root}; {size(free)} free."
 
 
 @contextmanager
-def progress(total: Callable[[], Tally], ranks: int, unit: str) -> Iterator[None]:
+def progress(total: Callable[[], Counters], unit: str) -> Iterator[None]:
     """Show a bar on a terminal, and plain lines now and then in a log file."""
     stopped = threading.Event()
-    thread = threading.Thread(target=_show_progress, args=(total, ranks, unit, stopped), daemon=True)
+    thread = threading.Thread(target=_show_progress, args=(total, unit, stopped), daemon=True)
     thread.start()
     try:
         yield
@@ -58,7 +58,7 @@ def progress(total: Callable[[], Tally], ranks: int, unit: str) -> Iterator[None
         thread.join(1)
 
 
-def _show_progress(total: Callable[[], Tally], ranks: int, unit: str, stopped: threading.Event) -> None:
+def _show_progress(total: Callable[[], Counters], unit: str, stopped: threading.Event) -> None:
     while not total().encoding:  # loading the model is not part of the rate
         if stopped.wait(0.1):
             return
@@ -69,13 +69,13 @@ def _show_progress(total: Callable[[], Tally], ranks: int, unit: str, stopped: t
         unit=f" {unit}s", disable=not on_terminal, dynamic_ncols=True, smoothing=0.05, leave=False
     ) as bar:
         while not stopped.wait(0.25):
-            tally = total()
-            to_do = tally.to_do * ranks // max(tally.planned, 1)
-            reached = tally.done + tally.failed_items
+            counters = total()
+            to_do = counters.to_do
+            reached = counters.done + counters.failed_items
             seconds = time.monotonic() - started
-            notes = [f"{tally.failed:,} failed"]
+            notes = [f"{counters.failed:,} failed"]
             if unit != "item":  # a shard may take minutes
-                notes.insert(0, f"{tally.encoded:,} samples at {rate(tally.encoded / seconds)}/s")
+                notes.insert(0, f"{counters.encoded:,} samples at {rate(counters.encoded / seconds)}/s")
             if on_terminal:
                 bar.total = to_do
                 bar.update(reached - bar.n)
@@ -89,70 +89,76 @@ def _show_progress(total: Callable[[], Tally], ranks: int, unit: str, stopped: t
                 )
 
 
-def summarise(heading: str, cache: Cache, tally: Tally, failures: Failures, seconds: float) -> None:
+def summarise(heading: str, job: Job, counters: Counters, seconds: float) -> None:
     """Say what was done, what limited the speed, and what needs attention."""
-    recipe, unit, place = cache.recipe, cache.store.unit, _place(cache)
-    lines = [
-        f"{heading}: {tally.done:,} done, {tally.skipped:,} skipped, {tally.failed:,} failed, in "
-        f"{duration(seconds)}."
-    ]
+    recipe, unit, place = job.recipe, job.layout.unit, _place(job)
+    failures, counts = (
+        job.failures,
+        f"{counters.done:,} done, {counters.skipped:,} skipped, {counters.failed:,} failed",
+    )
+    lines = [f"{heading}: {counts}, in {duration(seconds)}."]
     if unit != "item":
+        samples, shards = counters.samples + counters.skipped_samples, counters.done + counters.skipped
+        whole = f"{counted(samples, 'sample')} in {counted(shards, unit)}"
+        lines = [f"{heading}: {whole} ({counts}), in {duration(seconds)}."]
         lines.append(
-            f"Samples: {tally.samples - tally.reused:,} encoded, {tally.reused:,} reused, "
-            f"{tally.skipped_samples:,} in skipped {unit}s."
+            f"Samples: {counters.samples - counters.reused:,} encoded, {counters.reused:,} reused, "
+            f"{counters.skipped_samples:,} in skipped {unit}s."
         )
-    if tally.done and tally.longest_seconds:
-        what, per = counted(tally.done, unit), "items"
+    if counters.done and counters.longest_seconds:
+        what, per = counted(counters.done, unit), "items"
         if unit != "item":
-            what, per = f"{what} of {counted(tally.samples, 'sample')}", "samples"
-        speed = rate(tally.samples / tally.longest_seconds)
-        lines.append(f"Wrote {what}, {size(tally.bytes)}, to {place} at {speed} {per}/s.")
+            what, per = f"{what} of {counted(counters.samples, 'sample')}", "samples"
+        speed = rate(counters.samples / counters.longest_seconds)
+        lines.append(f"Wrote {what}, {size(counters.bytes)}, to {place} at {speed} {per}/s.")
         if unit != "item":
             having = {
-                note: max(0, tally.samples - tally.notes.get(note, (0,))[0])
+                note: max(0, counters.samples - counters.notes.get(note, (0,))[0])
                 for note in (NO_CAPTION, NO_LABEL)
             }
             lines[-1] += f" With a caption: {having[NO_CAPTION]:,}. With a label: {having[NO_LABEL]:,}."
-        lines += _limit(tally, recipe) if tally.longest_seconds >= _SHORT_RUN_SECONDS else []
+        lines += _limit(counters, recipe) if counters.longest_seconds >= _SHORT_RUN_SECONDS else []
     else:
         lines.append(f"The cache is in {place}.")
-    for text, (count, names) in tally.notes.items():
-        if text not in (NO_CAPTION, NO_LABEL) or count < tally.samples:  # it is odd only if others have one
+    for text, (count, names) in counters.notes.items():
+        if (
+            text not in (NO_CAPTION, NO_LABEL) or count < counters.samples
+        ):  # it is odd only if others have one
             lines.append(f"{text}: {count:,} ({some(names, count)})")
-    if tally.failed:
+    if counters.failed:
         retry = "the next run tries them again" if unit == "item" else "--repair tries them all again"
         lines.append(f"Failed inputs are listed in {failures.path}, and {retry}:")
         lines += [f"  {failure['input']}: {failure['cause']}" for failure in islice(failures, NAMES_SHOWN)]
         if recipe.gap_warning:
             lines.append(f"Warning: {recipe.gap_warning}")
-        if not (tally.done or tally.skipped) and _share_one_cause(failures):
+        if not (counters.done or counters.skipped) and _share_one_cause(failures):
             lines.append("Every input failed, for one reason. Fix that, or check the paths and flags.")
-        elif tally.failed > cache.options.allow_failures:
-            lines.append(f"To accept them, pass --allow-failures {tally.failed}.")
+        elif counters.failed > job.options.allow_failures:
+            lines.append(f"To accept them, pass --allow-failures {counters.failed}.")
     say("\n".join([*lines, *remarks]))
 
 
-def _place(cache: Cache) -> str:
+def _place(job: Job) -> str:
     """The cache's root or, where a list names the outputs, the folder that holds them."""
-    if not cache.recipe.layout.shares_root:
-        return str(cache.store.root)
-    listed = cache.data.listed
-    items = cache.data.items.at([*listed[:: 1 + len(listed) // 100], listed[-1]])
-    folders = [os.path.dirname(cache.store.paths(item.key)[0]) for item in items if item.key]
-    return os.path.commonpath(folders or [str(cache.store.root)])
+    if not job.recipe.layout.per_list:
+        return str(job.layout.root)
+    listed = job.items.listed
+    items = job.items.at([*listed[:: 1 + len(listed) // 100], listed[-1]])
+    folders = [os.path.dirname(job.layout.paths(item.key)[0]) for item in items if item.key]
+    return os.path.commonpath(folders or [str(job.layout.root)])
 
 
-def _limit(tally: Tally, recipe: Recipe) -> list[str]:
+def _limit(counters: Counters, recipe: Recipe) -> list[str]:
     busy, input_wait, disk_wait = (
-        min(1, seconds / tally.working_seconds)
-        for seconds in (tally.device_seconds, tally.input_seconds, tally.disk_seconds)
+        min(1, seconds / counters.working_seconds)
+        for seconds in (counters.device_seconds, counters.input_seconds, counters.disk_seconds)
     )
     line = (
         f"The device computed for {busy:.0%} of the time. Its process waited {input_wait:.0%} for input "
         f"and {disk_wait:.0%} for the writers."
     )
-    if tally.device_bytes:
-        line += f" Peak device memory: {size(tally.device_bytes)}."
+    if counters.device_bytes:
+        line += f" Peak device memory: {size(counters.device_bytes)}."
     if busy >= _BUSY:
         advice = "The model is the limit: add ranks, or try another --batch-size."
     elif max(input_wait, disk_wait) < (1 - busy) / 2:

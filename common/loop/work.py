@@ -8,15 +8,14 @@ from functools import partial
 import numpy as np
 import torch
 
-from ..cache import MOST_FETCHED, Cache
 from ..devices import stop_if_crashed
 from ..distributed import signals
 from ..items import Sample, Task
 from ..messages import counted, log
-from .batch import Ahead, batches
-from .counters import Failures, Tally
+from .batch import Prefetcher, batches
+from .counters import Counters
 from .encode import Encoder, Feature, InFlight
-from .model import Model
+from .job import MOST_FETCHED, Job
 from .prepare import Decoders, make_slots
 from .read import READ_BYTES, Readers
 from .write import CHUNK_BYTES, Writers
@@ -24,11 +23,12 @@ from .write import CHUNK_BYTES, Writers
 _FEATURE_BYTES_A_WRITER = 256 << 10  # one writer keeps up with a GPU while a sample's feature is this small
 
 
-def work_through(to_do: np.ndarray, cache: Cache, model: Model, tally: Tally, failures: Failures) -> None:
+def work_through(job: Job, to_do: np.ndarray) -> None:
     """Encode and store the items at these indices."""
-    recipe, ranks, dtype = cache.recipe, cache.ranks, cache.header.settings["dtype"]
+    recipe, ranks, model, counters = job.recipe, job.ranks, job.model, job.counters
+    dtype = job.cache.record.settings["dtype"]
     if recipe.order:
-        order = np.fromiter(map(recipe.order, cache.data.items.at(to_do)), np.int64, len(to_do))
+        order = np.fromiter(map(recipe.order, job.items.at(to_do)), np.int64, len(to_do))
         to_do = to_do[np.argsort(order, kind="stable")]
     device = model.compute(dtype).device
     on_gpu = device.type == "cuda"
@@ -42,45 +42,46 @@ def work_through(to_do: np.ndarray, cache: Cache, model: Model, tally: Tally, fa
         )
     # A kill loses the unfinished shards, so no more are open at once than the writers need.
     at_once = max(1, min(writer_count, 2 + recipe.feature_bytes // _FEATURE_BYTES_A_WRITER))
-    at_once = min(at_once, MOST_FETCHED // 2) if cache.data.is_remote else at_once
+    at_once = min(at_once, MOST_FETCHED // 2) if job.items.is_remote else at_once
     # A chunk ends with the input that passes its limit, so a slot needs more than the limit.
-    input_bytes = 2 * READ_BYTES + recipe.sample_bytes if cache.data.inputs.holds_shards else 0
+    input_bytes = 2 * READ_BYTES + recipe.sample_bytes if recipe.source.holds_shards else 0
     slots = make_slots(workers, recipe.sample_bytes, input_bytes)
     # A chunk's features go to one writer. Small chunks let the writers work side by side.
     most_in_chunk = max(1, CHUNK_BYTES // max(recipe.feature_bytes, 1))
 
     recipe.get_ready()
-    # The workers are forked before the model is loaded, so that none keeps a copy of it alive.
+    # Unless a comparison has needed the model, the workers are forked first, so that none keeps a copy alive.
     with (
-        Readers(cache.data, to_do, slots, at_once, fork=workers > 0) as readers,
-        Decoders(cache, workers, slots) as decoders,
-        Writers(cache, writer_count, tally, failures) as writers,
+        Readers(job.items, to_do, slots, at_once, fork=workers > 0) as readers,
+        Decoders(recipe, workers, slots) as decoders,
+        Writers(job, writer_count) as writers,
     ):
         readers.begin()
         encoder = model.encoder(dtype)
+        encoder.device_seconds = 0  # The comparison does not count.
         gc.freeze()  # each full collection would visit all the libraries' objects, while the device waits
-        tally.encoding, started = 1, time.perf_counter()
+        counters.encoding, started = 1, time.perf_counter()
         try:
             chunks = readers.chunks(lambda: min(decoders.chunk_size(), most_in_chunk))
-            samples = _usable(decoders.samples(chunks), writers, tally, recipe.feature_bytes)
+            samples = _usable(decoders.samples(chunks), writers, counters, recipe.feature_bytes)
             # A new thread would pin its memory through GPU 0, and take a context there.
             choose_gpu = partial(torch.cuda.set_device, device) if on_gpu else lambda: None
-            with Ahead(batches(samples, encoder.size, pin=on_gpu), choose_gpu) as ahead:
-                _keep_device_busy(ahead, encoder, writers, tally)
-            with tally.timing("disk_seconds"):
+            with Prefetcher(batches(samples, encoder.size, pin=on_gpu), choose_gpu) as prefetcher:
+                _keep_device_busy(prefetcher, encoder, writers, counters)
+            with counters.timing("disk_seconds"):
                 writers.drain()
         except RuntimeError:
             stop_if_crashed(device, "The GPU crashed", "--no-fused or, if it crashes again, --no-fast")
             raise
         finally:
             gc.unfreeze()
-            tally.working_seconds = tally.longest_seconds = time.perf_counter() - started
-            tally.device_seconds = encoder.device_seconds
-            tally.device_bytes = torch.cuda.max_memory_allocated(device) if on_gpu else 0
+            counters.working_seconds = counters.longest_seconds = time.perf_counter() - started
+            counters.device_seconds = encoder.device_seconds
+            counters.device_bytes = torch.cuda.max_memory_allocated(device) if on_gpu else 0
 
 
 def _usable(
-    prepared: Iterable[tuple[Task, Sample | str]], writers: Writers, tally: Tally, feature_bytes: int
+    prepared: Iterable[tuple[Task, Sample | str]], writers: Writers, counters: Counters, feature_bytes: int
 ) -> Iterator[tuple[Task, Sample]]:
     """The samples for the model. A task that has failed, or needs no model, goes straight to the writers."""
     for task, sample in prepared:
@@ -88,32 +89,32 @@ def _usable(
             writers.write([(task, sample)])
             continue
         for note in (*sample.notes, *task.notes):
-            tally.note(note, [task.item.path or task.item.name])
+            counters.note(note, [task.item.path or task.item.name])
         # A tar is written in order, so features wait in memory. Assume that a quarter of them are buffered.
         task.held_bytes += feature_bytes // 4 * bool(task.name)
         if task.reused:
             writers.write([(task, Feature([], ()))])
-            tally.encoded += 1
+            counters.encoded += 1
         yield task, sample
 
 
-def _keep_device_busy(ahead: Ahead, encoder: Encoder, writers: Writers, tally: Tally) -> None:
+def _keep_device_busy(prefetcher: Prefetcher, encoder: Encoder, writers: Writers, counters: Counters) -> None:
     """A GPU gets its next batch before the rank waits for the last one's results."""
 
     def hand_over(flights: list[InFlight]) -> None:
         results = encoder.finish(flights)
-        tally.encoded += len(results)
-        with tally.timing("disk_seconds"):
+        counters.encoded += len(results)
+        with counters.timing("disk_seconds"):
             writers.write(results)
 
     flights: list[InFlight] = []
     while True:
         signals.check()
-        if flights and not (flights[0].copied and ahead.is_ready()):
+        if flights and not (flights[0].copied and prefetcher.is_ready()):
             hand_over(flights)
             flights = []
-        with tally.timing("input_seconds"):
-            batch = ahead.next()
+        with counters.timing("input_seconds"):
+            batch = prefetcher.next()
         previous, flights = flights, encoder.start(batch) if batch else []
         hand_over(previous)
         if batch is None:

@@ -9,12 +9,10 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 
 from .. import atomic
-from ..cache import Cache
 from ..cache.journal import Entry
 from ..distributed import signals
-from ..items import Item
-from .counters import Failures, Tally
 from .encode import Result
+from .job import Job
 from .writer_process import Outcome, Writer
 
 CHUNK_BYTES, _CHUNK_TASKS = 32 << 20, 64  # in one call to a writer
@@ -27,13 +25,14 @@ _SEAL_SECONDS = 4.0  # after a signal
 class Writers:
     """A rank's writers. With no `processes` to fork, a thread writes."""
 
-    def __init__(self, cache: Cache, processes: int, tally: Tally, failures: Failures) -> None:
-        self._cache, self._tally, self._failures = cache, tally, failures
+    def __init__(self, job: Job, processes: int) -> None:
+        self._cache, self._counters, self._failures = job.cache, job.counters, job.failures
+        self._uncounted = {item.key for item in job.recipe.extras if job.items.source.holds_shards}
         # A call ends with the feature that passes the limit. The recipe's estimate may be far too high.
-        slot_bytes = CHUNK_BYTES + min(2 * cache.recipe.feature_bytes, 2 << 30)
+        slot_bytes = CHUNK_BYTES + min(2 * job.recipe.feature_bytes, 2 << 30)
         # For each writer, the keys of the outputs that it has begun and not finished.
         self._begun: dict[Writer, set[str]] = {
-            Writer(cache, slot_bytes, fork=processes > 0): set() for _ in range(max(processes, 1))
+            Writer(job.cache, slot_bytes, fork=processes > 0): set() for _ in range(max(processes, 1))
         }
         self._finished: list[Entry] = []
         self._bytes = self._tasks = 0  # waiting for a writer
@@ -56,7 +55,7 @@ class Writers:
             self._closing.set()
             self._recorder.join()
             paths = (
-                self._cache.store.paths(key) for keys in self._begun.values() for key in list(keys) if key
+                self._cache.layout.paths(key) for keys in self._begun.values() for key in list(keys) if key
             )
             atomic.sweep({os.path.dirname(path) for group in paths for path in group}, [atomic.TOKEN])
         if self._error and kind is None:
@@ -75,7 +74,7 @@ class Writers:
             group = "" if task.last_of and not task.position else task.output  # "": an output of one sample
             chunks[group].append((task, feature))
             if isinstance(feature, str):
-                self._report(task.item, feature)
+                self._failures.add(task.item, feature)
             else:
                 sizes[group] += feature.size + task.member_bytes
             if len(chunks[group]) >= _CHUNK_TASKS or sizes[group] >= CHUNK_BYTES:
@@ -116,20 +115,17 @@ class Writers:
             return
         begun.discard(outcome.key)
         for item, cause in outcome.failures:
-            self._report(item, cause)
+            self._failures.add(item, cause)
         if outcome.entry is None:
-            self._tally.failed_items += 1
-            self._cache.store.set_aside(outcome.key)
+            self._counters.failed_items += 1
+            self._finished.append(Entry(outcome.key, left_out=1))
             return
         self._finished.append(outcome.entry)
-        if outcome.key not in self._cache.data.uncounted:
-            self._tally.count(outcome.key, outcome.entry.samples, outcome.size)
-            self._tally.reused += outcome.reused
-
-    def _report(self, item: Item, cause: str) -> None:
-        """A failed item's old output is of another input or model, so no trainer may read it."""
-        moved = self._cache.store.set_aside(item.key)
-        self._failures.add(item, cause + "".join(f"; its old output is now {path}" for path in moved))
+        if outcome.key not in self._uncounted:
+            self._counters.done += 1
+            self._counters.samples += outcome.entry.samples
+            self._counters.bytes += outcome.size
+            self._counters.reused += outcome.reused
 
     def _record(self) -> None:
         closing = False

@@ -13,7 +13,6 @@ from ..hashes import Identity
 from ..items import InputLost, Item, Task
 from ..layouts import Sink
 from ..workers import Parcel, Slot, Workers
-from .compare import adopt
 from .encode import Feature
 
 _THREADS = 8  # they wait in fsync, which a file system can serve for many at once
@@ -25,7 +24,7 @@ class Outcome(NamedTuple):
     key: str
     failures: Sequence[tuple[Item, str]]  # those that arose in the writer
     entry: Entry | None = None
-    size: int = 0  # bytes written; 0 for an output that was adopted
+    size: int = 0  # the bytes written
     error: OSError | None = None  # of the output's disk: it stops the run
     reused: int = 0  # samples that needed no encoding
 
@@ -53,6 +52,7 @@ class Writer(Workers):
     def __init__(self, cache: Cache, slot_bytes: int, fork: bool) -> None:
         super().__init__(self._write, int(fork), "writer process")
         self.slot, self._cache = Slot(slot_bytes), cache
+        self._may_have_old_copies = cache.journal.size() > 0  # A new cache need not look for them.
         self._outputs: dict[str, _Output] = {}
         self._sealers = ThreadPoolExecutor(_THREADS)  # it starts no thread until it is used, after the fork
 
@@ -60,7 +60,7 @@ class Writer(Workers):
         """A recipe's `save` runs in one thread, and only the waiting for the disk in several."""
         full = []
         for task, feature in self.slot.unpack(parcel):
-            output = self._outputs.pop(task.output, None) or _Output(self._cache.store.sink(task))
+            output = self._outputs.pop(task.output, None) or _Output(self._cache.layout.sink(task))
             self._add(output, task, feature)
             if output.last and output.arrived > output.last.position:
                 full.append((output, output.last))
@@ -96,20 +96,22 @@ class Writer(Workers):
         if output.lost:
             return output.failed(item, output.lost.removeprefix(f"{item.path}: "))
         try:
-            read = self._cache.data.inputs.identity(item, last.identity)
+            read = self._cache.items.source.identity(item, last.identity)
         except (BadItem, OSError) as error:  # of the input: it fails the item, and not the run
             return output.failed(item, cause_of(error).removeprefix(f"{item.path}: "))
-        return self._sealers.submit(self._seal, output, last, item, read)
+        return self._sealers.submit(self._seal, output, item, read)
 
-    def _seal(self, output: _Output, last: Task, item: Item, read: Identity) -> Outcome:
+    def _seal(self, output: _Output, item: Item, read: Identity) -> Outcome:
         cache, left_out = self._cache, output.left_out
         try:
-            written = (cache.header.adoption and adopt(cache, last, output.sink)) or output.sink.seal()
+            written = output.sink.seal()
+            if self._may_have_old_copies:
+                output.sink.remove_old_copy()
         except OSError as error:
             if error.errno in (errno.ENAMETOOLONG, errno.EILSEQ):  # the item's fault, not the disk's
                 return output.failed(item, f"its output cannot be named ({error.strerror})")
             return Outcome(item.key, [], error=error)
         counts = output.arrived - len(left_out), len(left_out)
-        origin = cache.data.id, cache.data.input_name(item)
+        origin = cache.items.source_id, item.input_name
         entry = Entry(item.key, *read, written.digest, written.stamp, *counts, *origin, left_out)
         return Outcome(item.key, output.failures, entry, written.size, reused=output.reused)

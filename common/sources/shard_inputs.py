@@ -54,6 +54,10 @@ class ShardSource(Source):
 
     holds_shards = True
 
+    @property
+    def choices(self) -> dict[str, Any]:
+        return {"images": not isinstance(self.unpacker, CaptionUnpacker) or self.unpacker.wanted.images}
+
     def tasks(self, item: Item) -> Iterator[Task]:
         return self._unpacked(item) if item.path else super().tasks(item)
 

@@ -1,15 +1,17 @@
 """A copy of a script is edited between two runs. Its cache must not mix the features of both versions."""
 
 import importlib
-import os
+import json
 import shutil
 import sys
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from common.formats import npy
-from tests.support import PHOTOS, ROOT, execute, finish, image_bytes, noise, put, put_tar, run, snapshot
+from tests.support import PHOTOS, ROOT, finish, image_bytes, noise, put, put_tar, run, snapshot
 
 CROP = "common.transforms.adm_crop(image, size)"
 MIRROR = (CROP, f"{CROP}.transpose(0)")
@@ -56,7 +58,7 @@ def test_another_crop_is_refused_and_changes_nothing(toy, edited, layout):
     toy.fill(6, layout).run(limit=1)
     before = files(toy)
     output = edited([MIRROR], status=2)
-    assert "script now computes other values for" in output and "--overwrite" in output
+    assert "now gets other values" in output and "--overwrite" in output
     assert files(toy) == before
     assert "script or common/ has changed" in edited([MIRROR], "--check", limit=1)
     assert "has changed" not in edited([], "--check", limit=1)
@@ -67,10 +69,9 @@ def test_another_crop_is_refused_and_changes_nothing(toy, edited, layout):
 @pytest.mark.parametrize("layout", ["files", "hdf5", "shards"])
 def test_a_harmless_edit_is_compared_once(toy, edited, layout):
     toy.fill(30, layout).run()
-    assert "0 done" in edited([HARMLESS]) and 8 <= len(toy.traced("decode")) <= 9
-    for version in ([HARMLESS], []):
-        assert "has changed" not in edited(version, "--check")
-        assert "0 done" in edited(version) and not toy.trace.exists()
+    assert "0 done" in edited([HARMLESS]) and 8 <= len(toy.traced("compare: decode")) <= 9
+    assert "has changed" not in edited([HARMLESS], "--check")
+    assert "0 done" in edited([HARMLESS]) and not toy.trace.exists()
 
 
 def test_comments_docstrings_and_layout_cost_nothing(toy, edited):
@@ -90,7 +91,7 @@ def test_an_edit_inside_common_is_noticed(toy, tmp_path):
         "-c",
         f"import runpy, sys; del sys.argv[1]; runpy.run_path('{script}', run_name='__main__')",
     ]
-    assert "computes other values" in finish(toy.start(launcher=launcher), status=2)
+    assert "other values" in finish(toy.start(launcher=launcher), status=2)
 
 
 @pytest.mark.parametrize(
@@ -133,8 +134,8 @@ def test_a_partial_overwrite_keeps_nothing_of_a_script_that_differs(toy, edited)
     toy.fill(6).run()
     edited([HARMLESS], "--overwrite", limit=2)
     assert "0 done, 6 skipped" in edited([HARMLESS])
-    assert "4 outputs left from before an --overwrite" in edited([MIRROR], "--overwrite", limit=2)
-    assert "4 stale" in edited([MIRROR], "--check", status=1)
+    edited([MIRROR], "--overwrite", limit=2)
+    assert len(toy.stored()) == 2 and "4 missing" in edited([MIRROR], "--check", status=1)
     edited([], status=2)
     assert "4 done, 2 skipped" in edited([MIRROR])
 
@@ -148,13 +149,63 @@ def test_a_script_that_was_never_compared_replaces_the_old_one(toy, edited):
     assert "other values" in edited([], status=2)
 
 
-def test_outputs_of_another_pattern_are_not_taken_on_trust(toy, edited):
-    first, second = ({"data_path": toy.data / name} for name in ("000.tar", "003.tar"))
-    toy.fill(6, "shards").run(**first)
+def test_outputs_of_another_list_are_not_taken_on_trust(toy, edited):
+    second = {"data_path": put(toy.folder / "more/new/0.png", image_bytes(noise(9))).parents[1]}
+    toy.fill(2).run()
     assert "cannot be compared" in edited([HARMLESS], status=2, **second)
-    assert "cannot be compared" in edited([HARMLESS], "--overwrite", status=2, **second)
-    assert "0 done, 1 skipped" in edited([HARMLESS], **first)
-    assert "1 done" in edited([HARMLESS], **second)
+    assert "0 done, 2 skipped" in edited([HARMLESS])
+    assert "1 done" in edited([HARMLESS], **second) and len(toy.stored()) == 3
+
+
+def test_a_wider_pattern_goes_on_after_an_upgrade(toy, edited):
+    toy.fill(6, "shards").run(data_path=toy.data / "000.tar")
+    assert "1 done, 1 skipped" in edited([HARMLESS], data_path=toy.data / "{000,003}.tar")
+    toy.assert_right()
+
+
+@pytest.fixture
+def own_module(toy, edited, monkeypatch):
+    """The script stays the same, and takes its gain and its crop from a module of the user's."""
+    module = SimpleNamespace(gain=1, crop=lambda image: image)
+    monkeypatch.setitem(sys.modules, "mine", module)
+    edits = [
+        ("import common\n", "import common, mine\n"),
+        (GAIN, f"{GAIN} * mine.gain"),
+        (CROP, f"mine.crop({CROP})"),
+    ]
+    module.run = partial(edited, edits)
+    return module
+
+
+@pytest.mark.parametrize("layout", ["files", "hdf5", "shards"])
+@pytest.mark.parametrize("change", [{"gain": 2}, {"crop": lambda image: image.transpose(0)}], ids=list)
+def test_a_change_outside_the_script_is_noticed_before_anything_is_added(toy, own_module, layout, change):
+    toy.fill(6, layout), own_module.run()
+    vars(own_module).update(change)
+    before = files(toy.fill(9, layout))
+    assert "A module, a file or a library has changed" in own_module.run(status=2) and files(toy) == before
+    own_module.run("--overwrite", limit=1)
+    assert len(toy.stored()) == (3 if layout == "shards" else 1)
+
+
+def test_a_shard_lends_nothing_that_this_run_would_not_compute(toy, own_module):
+    toy.layout, members = "shards", {f"{n}.png": image_bytes(noise(n)) for n in range(3)}
+    put_tar(toy.data / "0.tar", members), own_module.run()
+    put_tar(toy.data / "0.tar", members | {"3.png": image_bytes(noise(3))})
+    own_module.gain = 2
+    assert "other values" in own_module.run(status=2)
+    own_module.gain = 1
+    assert "1 encoded, 3 reused" in own_module.run()
+
+
+def test_shards_without_a_record_lend_nothing_after_a_partial_overwrite(toy, edited):
+    toy.fill(9, "shards").run()
+    shutil.rmtree(toy.record)
+    double = (GAIN, f"{GAIN} * 2")
+    edited([double], "--overwrite", limit=1)
+    assert "6 encoded, 0 reused" in edited([double])
+    toy.weights.write_text("4")
+    toy.assert_right()
 
 
 def test_outputs_that_are_no_longer_listed_are_given_up_only_by_overwrite(toy, edited):
@@ -181,14 +232,14 @@ def test_going_back_to_earlier_settings_revives_no_output_of_another_script(toy,
     assert "4 done, 2 skipped" in edited([MIRROR])
 
 
-def test_an_adopted_output_may_differ_by_the_recipes_tolerance(toy, edited):
+def test_an_output_without_a_record_may_differ_by_the_recipes_tolerance(toy, edited):
     lenient = ("feature_bytes=feature_bytes,", "feature_bytes=feature_bytes, tolerance=0.08,")
     toy.fill(6)
     edited([(GAIN, f"{GAIN} * 1.05")])
     shutil.rmtree(toy.record)
-    edited([lenient])
-    assert "0 done, 6 skipped" in edited([lenient, HARMLESS])
-    assert "other values" in edited([lenient, MIRROR], status=2)
+    edited([], status=2)
+    assert "6 done" in edited([lenient])
+    toy.assert_right()
 
 
 def test_another_null_prompt_is_refused(tmp_path, copy_of, models):
@@ -197,25 +248,30 @@ def test_another_null_prompt_is_refused(tmp_path, copy_of, models):
     flags |= {"layout": "webdataset", "model_path": models.t5, "device": "cpu", "num_workers": 0}
     run("extract_text_features", **flags)
     harmless = copy_of("extract_text_features.py", ("import os\n", "import os, sys\n"))
-    assert "computed again" in run(harmless, **flags)
+    assert "again, to compare" in run(harmless, **flags)
     unpadded = copy_of("extract_text_features.py", (" or item.key == self.null_key", ""))
     assert "null.pt" in run(unpadded, status=2, **flags)
 
 
-def test_a_cache_that_notes_no_script_is_trusted_and_then_notes_one(toy, edited):
-    toy.fill(3).run()
-    assert f"remove {toy.record / 'scripts'}" in edited([MIRROR], status=2)
-    shutil.rmtree(toy.record / "scripts")
-    assert "has changed" not in edited([MIRROR], "--check") + edited([MIRROR]) and not toy.trace.exists()
-    assert "A few finished items are computed again" in edited([])
+def test_bytes_of_an_unknown_format_may_round_otherwise_unless_the_script_has_changed(
+    toy, own_module, edited
+):
+    toy.fill(6, "shards")
+    edits = [*own_module.run.args[0], TEXT]
+    edited(edits, limit=1)
+    own_module.gain = 1.0001
+    assert "1 done" in edited(edits)
+    assert 'set "script" to ""' in edited([*edits, HARMLESS], status=2)
+    record = toy.record / "record.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"script": ""}))
+    assert "0 done" in edited([*edits, HARMLESS]) and not toy.trace.exists()
 
 
-def test_a_running_share_stops_when_another_script_takes_the_cache_over(toy, edited):
+def test_another_script_does_not_join_a_job_that_has_finished_nothing_yet(toy, edited):
     process = toy.fill(8).start_held(shard="0/2")
-    edited([MIRROR], shard="1/2")
-    toy.hold.unlink()
-    assert "changed the settings or the script" in finish(process, status=1)
-    assert "4 done, 4 skipped" in edited([MIRROR])
+    assert "cannot be compared" in edited([MIRROR], shard="1/2", status=2)
+    toy.hold.unlink(), finish(process)
+    toy.assert_right(complete=False)
 
 
 @pytest.mark.parametrize("layout", ["ddt", "repa", "webdataset"])
@@ -224,14 +280,22 @@ def test_the_latents_script_notices_another_crop_but_not_another_resize(tmp_path
     flags |= {"image_size": 32, "device": "cpu", "num_workers": 0}
     run("extract_vae_latents", "--no-fast", **flags)
     harmless = copy_of("extract_vae_latents.py", ("import os\n", "import os, sys\n"))
-    assert "computed again" in run(harmless, "--fast-resize", **flags)
+    assert "again, to compare" in run(harmless, "--fast-resize", **flags)
     other_crop = copy_of("extract_vae_latents.py", ("adm_crop(image,", "adm_crop(image.rotate(5),"))
     assert "other values" in run(other_crop, status=2, **flags)
 
 
-def test_random_features_are_not_taken_for_rounding(toy, edited):
-    toy.fill(8).run(dtype="fp16")
-    assert "now random" in edited([(GAIN, f"{GAIN} + 0.2 * torch.randn(24, 8)")], status=2)
+@pytest.mark.parametrize("dtype", ["fp32", "fp16"])
+@pytest.mark.parametrize("where", ["model", "crop"])
+def test_a_random_recipe_goes_on(toy, own_module, edited, dtype, where):
+    flips = iter([0, 1, 1, 1, 1, 1, 1, 0, *[1] * 99])  # a coin that rarely shows its other side
+    edits = own_module.run.args[0]
+    if where == "crop":
+        own_module.crop = lambda image: image.transpose(next(flips))
+    else:
+        edits = [(GAIN, f"{GAIN} + 0.2 * torch.randn(24, 8)")]
+    toy.fill(2), edited(edits, limit=1, dtype=dtype)
+    assert "1 done, 1 skipped" in edited(edits)
 
 
 def test_a_run_that_is_refused_for_its_data_does_not_make_its_script_trusted(toy, edited):
@@ -275,23 +339,10 @@ def test_members_that_are_only_copied_do_not_matter(toy, edited):
     assert "0 done, 1 skipped" in edited([HARMLESS], layout="shards")
 
 
-def test_shares_that_overwrite_at_the_same_time_keep_each_others_work(toy, edited, monkeypatch):
-    """The second share has read the old record before the first has begun."""
-    from common.loop.job import Job
-
-    toy.fill(8).run()
-    compare, waiting = Job._edit_is_harmless, ["0/2"]
-
-    def compare_slowly(*arguments):
-        agrees = compare(*arguments)
-        if waiting:
-            script = put(toy.folder / "copy/same.py", (toy.folder / "my_script.py").read_text())
-            words = toy.words("--overwrite", shard=waiting.pop())
-            assert "4 done" in execute(
-                sys.executable, script, *words, env=os.environ | {"PYTHONPATH": str(ROOT)}
-            )
-        return agrees
-
-    monkeypatch.setattr(Job, "_edit_is_harmless", compare_slowly)
-    assert "4 done" in edited([MIRROR], "--overwrite", shard="1/2")
-    assert not waiting and "has changed" not in edited([MIRROR], "--check")
+def test_jobs_that_overwrite_at_the_same_time_keep_each_others_work(toy):
+    toy.fill(9).run()
+    toy.weights.write_text("3")
+    for process in [toy.start("--overwrite", shard=f"{number}/3", num_workers=0) for number in range(3)]:
+        assert "3 done" in finish(process)
+    toy.assert_right()
+    toy.run("--check")

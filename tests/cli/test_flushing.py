@@ -53,5 +53,5 @@ def test_outputs_that_a_run_finds_are_flushed_before_it_records_them(toy, unflus
     toy.output = shutil.copytree(toy.output, toy.folder / "copy", copy_function=shutil.copy)
     if not with_record:
         shutil.rmtree(toy.record)
-    assert "0 done, 4 skipped" in toy.run()
-    assert toy.recorded() == (8 if with_record else 4) and unflushed.read_text() == ""
+    assert ("0 done, 4 skipped" if with_record else "4 done") in toy.run()
+    assert toy.recorded() == 8 and unflushed.read_text() == ""

@@ -12,7 +12,7 @@ import pytest
 
 from common.layouts import Sink
 from common.loop import report as summary
-from common.loop.counters import Tally
+from common.loop.counters import Counters
 from common.loop.prepare import make_slots
 from common.workers import Slot
 from tests.support import finish, image_bytes, noise, put, run
@@ -142,7 +142,7 @@ def test_a_stalled_disk_holds_decoding_back_and_the_summary_says_so(toy, monkeyp
 )
 def test_the_summary_names_the_limit_by_the_devices_own_time(seconds, limit):
     recipe = SimpleNamespace(input_advice="", disk_advice="")
-    times, advice = summary._limit(Tally(working_seconds=10, **seconds), recipe)
+    times, advice = summary._limit(Counters(working_seconds=10, **seconds), recipe)
     assert f"computed for {seconds['device_seconds']}0%" in times and advice.startswith(
         f"{limit} is the limit"
     )
@@ -228,7 +228,7 @@ def test_a_device_that_works_ahead_gets_its_next_batch_before_it_is_awaited(toy,
         return queue(self, batch, dtype)._replace(copied=copied)
 
     monkeypatch.setattr(Encoder, "_try", queue_with_event)
-    monkeypatch.setattr("common.loop.batch.Ahead.is_ready", lambda self: True)
+    monkeypatch.setattr("common.loop.batch.Prefetcher.is_ready", lambda self: True)
     toy.fill(5).run(batch_size=2)
     assert happened == ["queued", "queued", 0, "queued", 1, 2]
     toy.assert_right()

@@ -111,7 +111,7 @@ def test_large_members_are_copied_and_from_a_plain_file_they_avoid_the_rank(
 
     monkeypatch.setattr(Slot, "unpack", noting)
     flags = {"data_path": data, "output": tmp_path / "out", "model_path": models.t5, "num_workers": 1}
-    run("extract_text_features", layout="webdataset", device="cpu", **flags)
+    run("extract_text_features", "--images", layout="webdataset", device="cpu", **flags)
     [tar] = (tmp_path / "out").glob("*.tar")
     stored = {name.removeprefix("./"): member for name, member in tar_members(tar).items()}
     assert {name: stored[name] for name in images} == images

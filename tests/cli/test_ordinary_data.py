@@ -252,7 +252,7 @@ def test_a_shard_whose_labels_an_older_featcache_misread_is_redone(shards, monke
     with monkeypatch.context() as older:
         older.setattr("common.sources.samples.class_number", lambda value: abs(int(value)))
         older.setattr("common.cache.record._versions", dict)
-        older.setattr("common.loop.code_hash", lambda _: "0")
+        older.setattr("common.loop.script_hash", lambda _: "0")
         shards.latents("data/a.csv")
     for table in shards.folder.glob("latents/*.npy"):
         table.unlink()
@@ -344,7 +344,7 @@ def test_videos_that_wait_for_their_turn_are_not_in_memory(shards, monkeypatch):
     for number in range(4):  # the long caption is in another batch, so the others wait for it
         put(shards.folder / f"data/{number}.mp4", struct.pack("I", number))
         put(shards.folder / f"data/{number}.txt", "a cat " * (1 if number else 20) + "a" * number)
-    shards.text("data", batch_size=3)
+    shards.text("data", "text", "--images", batch_size=3)
     assert events[-8:] == ["read", "written"] * 4
 
 

@@ -17,6 +17,10 @@ def an_output(toy):
     return min(path for path in paths if path.suffix in (".npy", ".tar") or len(path.stem) == 32)
 
 
+def is_ready(toy):
+    return json.loads((toy.record / "record.json").read_text())["ready"]
+
+
 def rewrite_in_place(path, content):
     """The sort of change that sizes and modification times do not show."""
     before = path.stat()
@@ -67,21 +71,28 @@ def test_other_settings_or_weights_stop_the_run_until_overwrite(toy, layout):
     toy.weights.write_text("3")
     assert "weights: " in toy.run(status=2) and "weights: " in toy.run("--check", status=2)
     np.testing.assert_equal(toy.stored(), before)
-    assert "Warning" not in toy.run("--overwrite")
+    toy.run("--overwrite")
+    assert not list(toy.output.rglob("*.stale"))
     toy.assert_right()
 
 
-@pytest.mark.parametrize("gain", ["2", "3"])
-def test_a_partial_overwrite_counts_no_old_item_as_new(toy, gain):
+@LAYOUTS
+def test_a_partial_overwrite_with_another_model_leaves_none_of_the_old_in_sight(toy, layout):
+    toy.fill(9, layout).run()
+    toy.weights.write_text("3")
+    assert "not ready" in toy.run("--overwrite", shard="1/2") and not is_ready(toy)
+    toy.assert_right(complete=False)
+    assert any(name.endswith(".old.stale") for name in visible_files(toy.output))
+    toy.run("--overwrite", shard="0/2")  # The second job leaves the first one's work alone.
+    assert is_ready(toy) and not list(toy.output.rglob("*.stale"))
+    assert "0 done" in toy.run()
+    toy.assert_right()
+
+
+def test_a_partial_overwrite_with_the_same_model_keeps_the_rest(toy):
     toy.fill(5).run()
-    toy.weights.write_text(gain)
-    assert ("3 outputs left from before an --overwrite" in toy.run("--overwrite", shard="1/2")) == (
-        gain == "3"
-    )
-    assert "3 stale" in toy.run("--check", status=1) if gain == "3" else "0 stale" in toy.run("--check")
-    toy.run("--overwrite", shard="0/2")  # and the second share leaves the first one's work alone
+    assert "2 done" in toy.run("--overwrite", shard="1/2") and is_ready(toy)
     assert "0 done, 5 skipped" in toy.run()
-    toy.assert_right()
 
 
 def test_an_overwrite_with_a_model_that_does_not_load_costs_nothing(toy):
@@ -90,12 +101,12 @@ def test_an_overwrite_with_a_model_that_does_not_load_costs_nothing(toy):
     assert "0 done, 3 skipped" in toy.run()
 
 
-def test_outputs_of_inputs_that_are_gone_are_reported_and_kept(toy):
-    toy.fill(3).run()
+@pytest.mark.parametrize("layout", ["files", "hdf5"])
+def test_a_trainer_that_goes_by_name_has_no_strays(toy, layout):
+    toy.fill(3, layout).run()
     (toy.data / "c0/002.png").unlink()
-    for arguments in ([], ["--check"], ["--dry-run"]):
-        assert "1 output kept whose input is no longer listed: c0/002.png" in toy.run(*arguments)
-    assert len(toy.stored()) == 3
+    toy.run(), toy.run("--check"), toy.run("--repair")
+    assert len(toy.stored()) == 3 and is_ready(toy)
 
 
 @LAYOUTS
@@ -134,7 +145,7 @@ def test_lost_or_damaged_rank_files_are_rebuilt_without_encoding(toy):
 def test_a_map_whose_image_went_bad_is_unlinked(toy):
     toy.fill(3, "hdf5").run()
     put(toy.data / "c1/001.png", b"junk")
-    assert "Run once without --shard" in toy.run(shard="2/3", status=1)
+    toy.run(shard="2/3", status=1)
     toy.run(status=1)
     assert sorted(toy.stored()) == ["c0/000.png", "c0/002.png"]
 
@@ -161,40 +172,84 @@ def test_a_run_warns_of_too_few_inodes(toy, monkeypatch):
     assert "3 files to write, and 2 inodes free" in toy.fill(3).run()
 
 
-def test_adoption_takes_only_what_is_whole_finite_and_the_same_to_us(toy):
-    toy.fill(12).run()
+def test_outputs_without_a_record_are_all_redone_if_most_agree(toy):
+    toy.fill(8).run()
     shutil.rmtree(toy.output / ".featcache")
-    feature = np.load(toy.output / "c0/000.png.npy")
     os.truncate(toy.output / "c0/000.png.npy", 200)
-    np.save(toy.output / "c0/002.png.npy", feature * np.nan)
-    see_through = np.dstack([noise(4), np.zeros((8, 8), np.uint8)])
-    put(toy.data / "c0/004.png", image_bytes(see_through))
+    np.save(toy.output / "c0/002.png.npy", np.load(toy.output / "c0/002.png.npy") * np.nan)
+    put(toy.data / "c0/004.png", image_bytes(noise(99)))
     assert "no record" in toy.run("--check", status=1)
-    assert "3 done, 9 skipped" in toy.run()
-    assert (toy.stored()["c0/004.png"] == 2).all()
-    put(toy.data / "c0/004.png", image_bytes(noise(4)))
-    toy.run()
+    assert "8 done, 0 skipped" in toy.run()
     toy.assert_right()
 
 
-def test_adoption_redoes_an_image_that_is_newer_than_its_output(toy):
-    toy.fill(40).run()
+@LAYOUTS
+def test_outputs_without_a_record_stop_another_model_and_lend_nothing(toy, layout):
+    toy.fill(6, layout).run()
     shutil.rmtree(toy.output / ".featcache")
-    os.utime(put(toy.data / "c0/000.png", image_bytes(noise(99))), (4e9, 4e9))
-    assert "1 done, 39 skipped" in toy.run()
+    before = toy.stored()
+    assert "no record" in toy.run(weights=put(toy.folder / "other", "3"), limit=1, status=2)
+    np.testing.assert_equal(toy.stored(), before)
+    toy.run()
+    assert len(toy.decoded()) == 6 == sum(int(line.split()[1]) for line in toy.traced("encode"))
     toy.assert_right()
 
 
-@pytest.mark.parametrize("layout", ["files", "hdf5"])
-def test_an_overwrite_without_a_record_reuses_the_space_and_tells_what_is_left(toy, layout):
-    toy.fill(3, layout).run()
+@LAYOUTS
+def test_an_overwrite_without_a_record_sets_all_aside_and_reuses_the_space(toy, layout):
+    toy.fill(6, layout).run()
     shutil.rmtree(toy.output / ".featcache")
     before = visible_files(toy.output)
-    assert "2 outputs left from before" in toy.run("--overwrite", limit=1)
+    toy.weights.write_text("3")
+    toy.run("--overwrite", limit=1)
+    toy.assert_right(complete=False)
+    toy.run()
+    toy.assert_right()
     assert visible_files(toy.output) == before
 
 
-def test_adoption_never_unpickles(toy):
+@LAYOUTS
+def test_a_cache_is_ready_once_every_item_has_been_tried(toy, layout):
+    toy.fill(9, layout)
+    put(toy.data / ("zz.tar" if layout == "shards" else "c1/zz.png"), b"junk")
+    toy.run(limit=1)
+    assert not is_ready(toy)
+    toy.run(shard="1/2", allow_failures=1)
+    assert not is_ready(toy)
+    toy.run(shard="0/2", allow_failures=1)
+    assert is_ready(toy)
+    changed = toy.data / ("003.tar" if layout == "shards" else "c0/004.png")
+    put(changed, b"junk")
+    toy.run(limit=1)
+    assert not is_ready(toy)
+
+
+def test_the_check_fails_on_a_record_that_a_kill_has_left_not_ready(toy):
+    toy.fill(2).run()
+    path = toy.record / "record.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"ready": False, "a_later_key": 1}))
+    assert "does not say that the cache is ready" in toy.run("--check", status=1)
+    assert "0 done" in toy.run() and is_ready(toy)
+
+
+def test_the_record_holds_the_command_without_the_flags_of_one_run(toy):
+    toy.fill(2).run("--raw-pixels", limit=1, batch_size=1, dtype="bf16")
+    record = json.loads((toy.record / "record.json").read_text())
+    given = f"--data-path={toy.data} --output={toy.output} --weights={toy.weights} --trace={toy.trace}"
+    assert record["command"] == f"toy_extractor.py {given} --raw-pixels --dtype=bf16"
+    assert record["directory"] == os.getcwd()
+
+
+@pytest.mark.parametrize("flags", [[], ["--check"], ["--repair"], ["--overwrite"]], ids=str)
+def test_another_layout_is_refused_and_the_caches_own_is_named(toy, flags):
+    toy.fill(2).run(layout="shards")
+    before = snapshot(toy.output)
+    output = toy.run(*flags, status=2)
+    assert "holds a cache of webdataset" in output and "--layout=shards" in output
+    assert snapshot(toy.output) == before
+
+
+def test_outputs_without_a_record_are_never_unpickled(toy):
     class Bomb:
         def __reduce__(self):
             return os.mkdir, (str(toy.folder / "unpickled"),)
@@ -204,7 +259,7 @@ def test_adoption_never_unpickles(toy):
     toy.fill(2)
     np.save(put(toy.output / "c0/000.png.npy", b""), np.array([Bomb()]))
     torch.save({"mean": Bomb()}, put(toy.output / "c1/001.png.npy", b""))
-    assert "none of them could be compared" in toy.run(status=2)
+    assert "cannot be read" in toy.run(status=2)
     assert not (toy.folder / "unpickled").exists()
 
 

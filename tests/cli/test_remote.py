@@ -227,10 +227,8 @@ def test_a_cache_of_a_local_copy_goes_on_from_the_server(toy, serve, tmp_path):
     toy.run(data_path=f"{copy}/*.tar")
     shutil.rmtree(copy)
     server = serve()
-    assert "not of this data set" not in toy.run(data_path=f"{server.url}/000.tar")
-    assert not toy.decoded() and len(indexed(toy.output)) == 3
     toy.run(data_path=f"{server.url}/*.tar")
-    assert not toy.decoded()
+    assert not toy.decoded() and len(indexed(toy.output)) == 3
     server.sent.clear()
     toy.run("--check", data_path=f"{server.url}/*.tar")
     assert not fetches(server)
@@ -250,18 +248,24 @@ def test_the_data_set_is_the_same_from_any_folder_and_another_is_refused(toy, se
 
 def test_data_that_moves_on_its_server_is_the_same_data_set(toy, serve):
     server, toy.layout = serve(), "shards"
-    for name in ("old/0", "old/1", "old/2", "lot/3"):
-        put_tar(toy.data / f"{name}.tar", members([int(name[-1])]))
-    toy.run(data_path=f"{server.url}/lot/*.tar")
+    for number in range(2):
+        put_tar(toy.data / f"old/{number}.tar", members([number]))
     toy.run(data_path=f"{server.url}/old/*.tar")
     (toy.data / "old").rename(toy.data / "new")
+    assert "0 done, 2 skipped" in toy.run(data_path=f"{server.url}/new/*.tar")
     put_tar(toy.data / "new/1.tar", members([7]))
-    (toy.data / "new/2.tar").unlink()
-    shutil.rmtree(toy.data / "lot")  # as people do once a lot is encoded
-    printed = toy.run(data_path=f"{server.url}/new/*.tar")
-    assert "1 done, 1 skipped" in printed and "not of this data set: 2.tar" in printed
-    assert "whose folders are not there: 3.tar" in printed
-    assert indexed(toy.output) == ["0.tar", "1.tar", "3.tar"]
+    assert "1 done, 1 skipped" in toy.run(data_path=f"{server.url}/new/*.tar")
+
+
+def test_a_fetch_that_fails_once_after_the_versions_have_changed_costs_no_encoding(toy, serve):
+    server = toy.fill(6, "shards") and serve()
+    flags = {"data_path": f"{server.url}/{{000,003}}.tar"}
+    toy.run(**flags)
+    toy.fill(6, "shards")
+    server.fault = lambda request: 403 if request.method == "GET" else None
+    toy.run(status=1, **flags)
+    server.fault = lambda _: None
+    assert "0 encoded, 6 reused" in toy.run(**flags) and not list(toy.output.glob("*.stale"))
 
 
 # Servers that misbehave
@@ -337,34 +341,20 @@ def test_no_failure_makes_finished_shards_strays(shards, serve, pattern, fault):
         printed = "".join(
             shards.latents(url, "latents", mode, status=status) for mode in ("--repair", "--check")
         )
-        assert contents("latents") == before and "not of this data set" not in printed
+        assert contents("latents") == before and "data set" not in printed
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_file_is_gone_only_if_its_server_says_so(toy, serve, kind):
+def test_a_file_that_its_server_no_longer_lists_is_a_stray(toy, serve, kind):
     server = toy.fill(9, "shards") and serve(kind)
-    toy.run(data_path=f"{server.url}/*.tar")
+    flags = {"data_path": f"{server.url}/*.tar"}
+    toy.run(**flags)
     (toy.data / "006.tar").unlink()
     server.publish()
-    if kind != "hub":  # whose listing answers for each file
-        server.fault = lambda request: 403 if request.name == "006.tar" else None
-        assert "cannot be read on its server" in toy.run("--repair", data_path=f"{server.url}/*.tar")
-        assert len(indexed(toy.output)) == 3
-        server.fault = lambda _: None
-    assert "from other lists or patterns" in toy.run("--check", data_path=f"{server.url}/000.tar", status=1)
-    assert "set aside as *.stale: 006.tar" in toy.run("--repair", data_path=f"{server.url}/*.tar")
-    toy.run("--check", data_path=f"{server.url}/*.tar")
+    assert "006.tar" in toy.run(status=2, **flags) and len(indexed(toy.output)) == 3
+    assert "set aside as *.stale: 1 (006.tar)" in toy.run("--repair", **flags)
+    toy.run("--check", **flags)
     toy.assert_right()
-
-
-def test_a_token_that_expires_during_a_run_makes_no_strays(toy, serve):
-    """This server then says that it has no files at all."""
-    server = toy.fill(6, "shards") and serve()
-    toy.run(data_path=f"{server.url}/000.tar")
-    server.sent.clear()
-    server.fault = lambda _: 404 if server.sent else None
-    toy.run("--repair", data_path=f"{server.url}/003.tar")
-    assert indexed(toy.output) == ["000.tar", "003.tar"]
 
 
 def test_a_folder_that_cannot_be_listed_stops_the_run(toy, serve):

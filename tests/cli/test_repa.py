@@ -97,7 +97,7 @@ def test_an_image_that_fails_has_neither_file(flags):
 def test_what_would_shift_the_pairs_fails_the_check_and_is_set_aside(flags):
     latents(**flags)
     shutil.rmtree(flags["data_path"] / "a")
-    assert "--repair" in latents(**flags)
+    assert "--repair" in latents(status=2, **flags)
     strays = ["images/00000/._img00000000.png", "images/.ipynb_checkpoints/a.JPG", "vae-sd/mean.npy"]
     for name in strays:
         put(flags["output"] / name, "stray")
@@ -109,13 +109,13 @@ def test_what_would_shift_the_pairs_fails_the_check_and_is_set_aside(flags):
     assert_holds_the_data_set(flags)
 
 
-def test_a_cache_made_elsewhere_is_adopted_but_for_its_wrong_crop(flags):
+def test_a_cache_made_elsewhere_is_redone_although_one_crop_is_wrong(flags):
     latents(**flags)
     shutil.rmtree(flags["output"] / ".featcache")
     for path in flags["output"].glob("images/*/*.png"):
         path.write_bytes(image_bytes(Image.open(path), compress_level=9))
     put(flags["output"] / "images/00000/img00000002.png", image_bytes(noise(9, 16, 16)))
-    assert "1 done, 4 skipped" in latents(**flags)
+    assert "5 done" in latents(**flags)
     assert_holds_the_data_set(flags)
 
 

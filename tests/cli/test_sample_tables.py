@@ -143,7 +143,7 @@ def test_overwrite_reuses_nothing_even_if_it_is_killed(photos):
 
 
 def test_another_models_features_are_not_reused(photos, monkeypatch):
-    monkeypatch.setattr("common.layouts.webdataset.ShardStore.prevent_reuse", lambda *_: None)
+    monkeypatch.setattr("common.layouts.webdataset.TarShards.prevent_reuse", lambda *_: None)
     put(photos.weights, "3")
     assert "6 encoded, 0 reused" in photos.run("--overwrite")
 

@@ -144,7 +144,7 @@ def test_the_triton_path_runs_end_to_end_under_the_interpreter(tmp_path, models)
     )
 
 
-def test_a_cache_of_the_original_script_is_adopted(tmp_path, models):
+def test_a_cache_of_the_original_script_is_redone_only_by_its_own_model(tmp_path, models):
     for name in PHOTO_NAMES:
         latent = reference.posterior(models.vae, reference.adm(Image.open(PHOTOS / name), 32))
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -154,8 +154,8 @@ def test_a_cache_of_the_original_script_is_adopted(tmp_path, models):
     cut = tmp_path / f"{PHOTO_NAMES[1]}.pt"
     cut.write_bytes(cut.read_bytes()[:900])
     other = models.make("vae", "other-vae", seed=1)
-    assert "is not what this run computes" in latents(data_path=PHOTOS, output=tmp_path, vae=other, status=2)
-    assert "1 done, 3 skipped" in latents(data_path=PHOTOS, output=tmp_path, vae=models.vae)
+    assert "no record" in latents(data_path=PHOTOS, output=tmp_path, vae=other, status=2)
+    assert "4 done" in latents(data_path=PHOTOS, output=tmp_path, vae=models.vae)
     assert_ddt_file(cut, models.vae, reference.adm(Image.open(PHOTOS / PHOTO_NAMES[1]), 32))
 
 
@@ -207,7 +207,7 @@ def test_ddt_follows_a_class_that_is_renamed_and_one_that_is_empty(tmp_path, mod
     latents(**flags)
     (data / "animals").rename(data / "zoo")
     (data / "empty").mkdir()
-    assert "--repair" in latents(**flags)
+    assert "--repair" in latents(status=2, **flags)
     assert "animals/chelsea.png.pt" in latents("--check", status=1, **flags)
     latents("--repair", **flags)
     latents("--check", **flags)

@@ -93,7 +93,7 @@ def test_a_shifted_index_is_redone_and_a_failure_leaves_a_true_gap(tmp_path, mod
     put(tmp_path / "data" / "2.png", b"not an image")
     output = codes(**flags, status=1)
     assert "1 done, 1 skipped, 1 failed" in output and "gap" in output
-    assert visible_files(tmp_path / "out/imagenet32_codes") == ["0.npy", "1.npy.stale", "2.npy"]
+    assert visible_files(tmp_path / "out/imagenet32_codes") == ["0.npy", "1.npy.old.stale", "2.npy"]
     assert np.load(tmp_path / "out/imagenet32_codes/2.npy").tolist() == before[1][0]
 
 
@@ -105,7 +105,7 @@ def test_codes_past_the_end_of_a_shrunken_data_set_are_found_and_set_aside(tmp_p
     before = stored_items(cache, "imagenet")
     images[0].unlink()
     (cache / "imagenet32_codes/2.npy").unlink()  # the label alone is a stray too
-    assert "--repair" in codes(**flags)
+    assert "--repair" in codes(status=2, **flags)
     assert "2.npy" in codes("--check", status=1, **flags)
     codes("--repair", **flags)
     codes("--check", **flags)

@@ -66,7 +66,10 @@ def tars(tmp_path):
 @pytest.mark.parametrize("text_first", [False, True])
 def test_one_script_on_the_others_output_gives_training_shards(tmp_path, tars, models, text_first):
     umt5 = models.make("t5", "umt5", "umt5")
-    steps = [lambda **flags: latents(models, **flags), lambda **flags: text(umt5, **flags)]
+    steps = [
+        lambda **flags: latents(models, **flags),
+        lambda **flags: text(umt5, *["--images"] * text_first, **flags),
+    ]
     first, second = steps[::-1] if text_first else steps
     first(data_path=f"{tars}/{{00..01}}.tar", output=tmp_path / "half")
     assert "2 shards of 3 samples" in second(data_path=f"{tmp_path}/half/*.tar", output=tmp_path / "out")
@@ -184,9 +187,9 @@ def index_of(folder):
     return [shard["name"] for shard in index["shards"]], index["complete"]
 
 
-def test_the_index_holds_every_pattern_so_far_and_is_audited(toy):
+def test_the_index_follows_a_wider_pattern_and_is_audited(toy):
     toy.fill(9, "shards").run(data_path=toy.data / "000.tar")
-    toy.run(data_path=f"{toy.data}/{{003,006}}.tar")
+    toy.run(data_path=f"{toy.data}/{{000,003,006}}.tar")
     assert index_of(toy.output) == (["000.tar", "003.tar", "006.tar"], True)
     (toy.output / "index.json").unlink()
     assert "stale: index.json" in toy.run("--check", status=1)

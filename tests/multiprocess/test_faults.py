@@ -9,7 +9,7 @@ import threading
 import psutil
 import pytest
 
-from tests.support import finish, put, wait_until
+from tests.support import ROOT, execute, finish, image_bytes, noise, put, put_tar, wait_until, words
 
 
 def temporary_files(toy):
@@ -44,6 +44,7 @@ def test_a_killed_overwrite_leaves_no_old_item_counted_as_new(toy, layout):
     process.kill()
     process.wait()
     assert layout == "files" or json.loads((toy.output / "index.json").read_text())["shards"] == []
+    toy.assert_right(complete=False)
     toy.run("--check", status=1)
     toy.run()
     toy.assert_right()
@@ -138,11 +139,15 @@ def test_a_job_whose_claim_was_taken_stops(toy):
     assert "took this one for dead" in finish(process, 1)
 
 
-def test_a_share_stops_when_another_changes_the_settings(toy):
-    process = toy.fill(200).start_held(shard="1/2", delay=0.1)
-    toy.run("--overwrite", shard="0/2", weights=put(toy.folder / "other", "3"))
-    toy.hold.unlink()
-    assert "has changed the settings" in finish(process, 1)
+def test_an_overwrite_with_another_model_waits_for_a_job_that_is_at_work(toy):
+    first = toy.fill(6).start_held(shard="1/2", after=1)
+    second = toy.start("--overwrite", shard="0/2", weights=put(toy.folder / "other", "3"))
+    assert any("--overwrite waits for it" in line for line in second.stdout)
+    toy.assert_right(complete=False)
+    toy.hold.unlink(), finish(first), finish(second)
+    toy.weights.write_text("3")
+    toy.assert_right(complete=False)
+    assert len(toy.stored()) == 3
 
 
 def test_a_file_size_limit_is_a_real_write_error(toy):
@@ -155,3 +160,14 @@ def test_a_file_size_limit_is_a_real_write_error(toy):
 def test_many_small_shards_need_few_open_files(toy):
     limited = ["bash", "-c", 'ulimit -n 64; exec "$@"', "-", sys.executable]
     assert "100 done" in finish(toy.fill(300, "shards").start(launcher=limited, trace="/dev/null"))
+
+
+def test_shards_that_wait_for_a_rare_bucket_are_not_all_open_at_once(tmp_path, models):
+    for number in range(400):
+        sizes = [(16, 16), (16 + 4 * (number % 12), 16)]
+        members = {f"{n}.png": image_bytes(noise(2 * number + n, *size)) for n, size in enumerate(sizes)}
+        put_tar(tmp_path / f"data/{number:03d}.tar", members)
+    flags = words("--multi-scale", data_path=tmp_path / "data", output=tmp_path / "out", vae=models.vae)
+    flags += words(layout="webdataset", image_size=32, batch_size=64, device="cpu", num_workers=0)
+    limited = ["bash", "-c", 'ulimit -n 200; exec "$@"', "-", sys.executable]
+    assert "400 done" in execute(*limited, ROOT / "extract_vae_latents.py", *flags)

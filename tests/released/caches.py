@@ -58,6 +58,13 @@ JOBS = {
 }
 
 
+def released_defaults(command):
+    """The flags with which a new cache of shards gets what were the defaults."""
+    if "webdataset" not in command or "--no-images" in command:
+        return []
+    return ["--full-jpegs" if "vae_latents" in command else "--images"]
+
+
 def unpack(folder, *more_archives):
     """Gives `folder` the three folders data, models and caches."""
     for path in (ARCHIVE, *more_archives):

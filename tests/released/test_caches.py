@@ -119,15 +119,12 @@ def test_a_rerun_skips_all_but_a_failure_and_the_check_names_it(folder, job, fai
     assert features(folder) == before
 
 
-def test_an_image_from_before_a_move_is_still_its_data_sets_own(folder):
-    """Only `moves/` says so, once the image has changed."""
+def test_an_image_that_has_moved_and_changed_is_redone_by_repair(folder):
     put(folder / "../data/moved/cat/b.png", image_bytes(noise(7, 40, 40)))
     command = JOBS["ddt-moved"][1].split()
-    moves = folder / "ddt-moved/.featcache/ddt/moves"
-    hidden = moves.rename(folder / "moves")
     assert "would replace it" in run(*command, device="cpu", status=2)
-    hidden.rename(moves)
-    assert "1 done, 1 skipped, 0 failed" in run(*command, device="cpu")
+    assert "1 done, 1 skipped, 0 failed" in run(*command, "--repair", device="cpu")
+    assert not (folder / "ddt-moved/.featcache/ddt/moves").exists()
 
 
 def headers(path):
@@ -142,7 +139,7 @@ def test_shards_made_today_are_the_released_ones(folder, job):
     old = new.rename(folder / "released")
     run(
         *JOBS[job][1].split(),
-        *["--full-jpegs"] * ("vae_latents" in JOBS[job][1]),
+        *caches.released_defaults(JOBS[job][1]),
         device="cpu",
         num_workers=0,
     )

@@ -29,8 +29,7 @@ def unpacked(tmp_path_factory):
 
 def assert_same_hashes(command, released, new):
     """The command makes the cache `new`, of which `released` is the earlier release's."""
-    is_shards = "webdataset" in command
-    old_defaults = ["--full-jpegs"] * (is_shards and "vae_latents" in command)
+    old_defaults = caches.released_defaults(command)
     run(*command.replace(str(released), str(new)).split(), *old_defaults, device="cpu", num_workers=0)
     [made] = new.glob(".featcache/*")
     old = released / ".featcache" / made.name

@@ -17,7 +17,8 @@ def imported_parts(path):
     depth = len(path.relative_to(ROOT / "common").parts)
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom) and node.level == depth:
-            yield from [node.module.split(".")[0]] if node.module else (each.name for each in node.names)
+            names = [node.module.split(".")[0]] if node.module else (each.name for each in node.names)
+            yield from (name for name in names if name != "submodule")
 
 
 @pytest.fixture(scope="module")
@@ -30,20 +31,13 @@ def graph():
 
 
 def test_no_part_of_common_imports_one_that_imports_it(graph):
-    assert graph["_stages"] >= {"_stores", "_record"}
+    assert graph["loop"] >= {"layouts", "cache"}
     assert set(TopologicalSorter(graph).static_order()) == set(graph)  # raises at a cycle
 
 
-@pytest.mark.parametrize(
-    ("part", "unknown"),
-    [
-        ("_sources", {"_stores", "_record", "_plan", "_stages", "layouts"}),
-        ("_stores", {"_sources", "_record", "_plan", "_stages"}),
-        ("_record", {"_sources", "_stores", "_plan", "_stages", "layouts"}),
-    ],
-)
-def test_sources_stores_and_the_record_know_nothing_of_each_other(graph, part, unknown):
-    assert not graph[part] & unknown
+@pytest.mark.parametrize("part", ["loop", "cache", "layouts"])
+def test_the_core_does_not_import_the_optional_parts(graph, part):
+    assert not graph[part] & {"sources", "pipelines", "kernels"}
 
 
 def test_no_file_uses_an_underscore_name_that_another_defines():

@@ -13,7 +13,7 @@ from common import transforms
 from common.cache.item_list import ItemList
 from common.cache.journal import Entry, Journal
 from common.distributed import Ranks
-from common.items import Item, Sample, Task
+from common.items import Item, Sample, Source, Task
 from common.lists import pixart
 from common.loop import batch as batching
 from datasets import pixart_names
@@ -26,18 +26,11 @@ paths = st.lists(st.sampled_from([*"ab./\\ 猫_", "..", ".png", "InternData"]), 
 
 
 @seeded
-@given(st.integers(0, 200), st.lists(st.integers(1, 9), min_size=1, max_size=7))
-def test_every_item_falls_to_exactly_one_rank_of_one_share(count, ranks_of_share):
-    shares = len(ranks_of_share)
-    strides = [
-        Ranks(rank, ranks).stride((share, shares))
-        for share, ranks in enumerate(ranks_of_share)
-        for rank in range(ranks)
-    ]
-    assert sorted(index for first, step in strides for index in range(first, count, step)) == list(
-        range(count)
-    )
-    assert len({first for first, _ in strides}) == len(strides)  # so no two write one rank_<r>.h5
+@given(st.integers(1, 200), st.integers(1, 9), st.none() | st.integers(1, 300))
+def test_every_item_falls_to_exactly_one_job_of_an_array(count, jobs, limit):
+    items = ItemList(Source(Item(str(number)) for number in range(count)), [Item("extra")])
+    taken = [item.key for job in range(jobs) for item in items.at(items.of_job((job, jobs), limit))]
+    assert sorted(taken) == sorted(["extra", *map(str, range(count)[:limit])])
 
 
 @seeded

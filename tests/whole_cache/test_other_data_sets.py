@@ -1,13 +1,12 @@
 """Two data sets, or two models, that meet in one cache."""
 
 import json
-import os
 import shutil
 
-import numpy as np
 import pytest
 
 from tests.support import ROOT, image_bytes, noise, put, put_lines, put_tar, run, snapshot, visible_files
+from tests.whole_cache.histories import change
 from tests.whole_cache.worlds import World
 
 
@@ -37,38 +36,73 @@ def test_another_data_sets_shard_does_not_replace_the_firsts(shards, first_is_st
     if not first_is_still_there:
         shutil.rmtree(first.parent)
     before = outputs(shards.output)
-    for flags in ([], ["--repair"], ["--check"]):
+    for flags in ([], ["--dry-run"], ["--limit=1"]):
         output = shards.run(*flags, data_path=second.parent, status=2)
-        assert str(first) in output and str(second) in output
+        assert str(first) in output and str(second) in output and "--repair" in output
+    assert "stale: 0.tar" in shards.run("--check", data_path=second.parent, status=1)
     assert outputs(shards.output) == before
-    assert "2 done" in shards.run("--overwrite", data_path=second.parent)
+    assert "2 done" in shards.run("--repair", data_path=second.parent)
+    assert (shards.output / "0.tar.stale").read_bytes() == before[shards.output / "0.tar"][1]
 
 
-def test_a_second_pattern_joins_the_first_until_an_input_is_gone(shards):
-    for number in range(3):
+def test_a_second_pattern_is_refused_and_one_for_both_goes_on(shards):
+    for number in range(12):
         tar(shards.data / f"{number}.tar", number)
-    shards.run(data_path=shards.data / "{0..1}.tar")
-    second = {"data_path": shards.data / "2.tar"}
-    assert "Warning" not in shards.run(**second) + shards.run("--check", **second)
-    assert indexed(shards) == ["0.tar", "1.tar", "2.tar"]
-    (shards.data / "0.tar").unlink()
-    assert "with --repair" in shards.run(**second).splitlines()[-1]
-    assert "stale: 0.tar" in shards.run("--check", status=1, **second)
-    shards.run("--repair", **second)
-    assert indexed(shards) == ["1.tar", "2.tar"] and (shards.output / "0.tar.stale").exists()
-    shards.run("--check", **second)
+    shards.run(data_path=shards.data / "0.tar")
+    assert "neither lists nor made: 0.tar" in shards.run(data_path=shards.data / "{1..11}.tar", status=2)
+    tar(shards.data / "0.tar", 50)  # It is the very same file, so the wider pattern may replace its output.
+    assert "12 done" in shards.run(data_path=shards.data / "{0..11}.tar")
+    assert "made: 11.tar" in shards.run(data_path=shards.data / "{0..10}.tar", status=2)
+    shards.assert_right()
 
 
-def test_an_input_on_a_disk_that_is_not_mounted_is_not_gone(shards):
-    for disk in "ab":
-        tar(shards.folder / "mnt" / disk / "data" / f"{disk}.tar", ord(disk))
-    pattern = {"data_path": shards.folder / "mnt/*/data/*.tar"}
-    shards.run(**pattern)
-    away = shutil.move(shards.folder / "mnt/b/data", shards.folder / "away")
-    assert "is not mounted" in shards.run("--repair", **pattern) and indexed(shards) == ["a.tar", "b.tar"]
-    assert "b.tar: its input is on a disk that is not mounted" in shards.run("--check", status=1, **pattern)
-    shutil.move(away, shards.folder / "mnt/b/data")
-    shards.run("--check", **pattern)
+def test_a_lot_of_tars_that_is_deleted_once_it_is_encoded_stops_the_next_run(shards):
+    tar(shards.data / "0.tar", 0, 1), shards.run()
+    (shards.data / "0.tar").unlink(), tar(shards.data / "1.tar", 2)
+    before = outputs(shards.output)
+    assert "2 of the 2 samples" in shards.run(status=2) and outputs(shards.output) == before
+
+
+@pytest.mark.parametrize("flags", [{}, {"limit": 1}, {"shard": "1/2"}], ids=str)
+def test_a_tenth_of_the_samples_is_set_aside_and_lends_when_it_comes_back(shards, flags):
+    tar(shards.data / "a.tar", *range(8)), tar(shards.data / "b.tar", 8)
+    few = tar(shards.data / "few.tar", 9)
+    shards.run()
+    few.unlink()
+    assert "set aside as *.stale: 1 (few.tar)" in shards.run(**flags) and indexed(shards) == [
+        "a.tar",
+        "b.tar",
+    ]
+    shards.assert_right(), shards.run("--check")
+    (shards.data / "b.tar").rename(shards.folder / "b.tar")
+    assert "1 of the 9 samples" in shards.run(status=2, **flags)
+    (shards.folder / "b.tar").rename(shards.data / "b.tar"), tar(few, 9)
+    assert "0 encoded, 1 reused" in shards.run()
+    shards.assert_right()
+
+
+def test_the_latent_of_an_image_that_becomes_empty_is_kept_aside_and_reused(shards):
+    images = [put(shards.data / f"{number}.png", image_bytes(noise(number))) for number in range(3)]
+    shards.run()
+    whole, _ = images[1].read_bytes(), put(images[1], b"")
+    assert "0 encoded, 2 reused" in shards.run(status=1) and len(shards.stored()) == 2
+    put(images[0], image_bytes(noise(9))), shards.run(status=1)
+    put(images[1], whole)
+    assert "0 encoded, 3 reused" in shards.run()
+    assert [name for name in visible_files(shards.output) if ".tar" in name] == [
+        "00000.tar",
+        "00000.tar.stale",
+    ]
+
+
+def test_a_removed_image_and_a_renamed_class_stop_the_run_of_a_ddt_cache(tmp_path, models):
+    world = World(tmp_path, models, "Ddt")
+    world.run()
+    before = outputs(world.cache)
+    change(world, "remove", 5, 0), change(world, "rename class", 0, 1)
+    status, output = world.run()
+    assert status == 2 and "3 of the 6 samples" in output and outputs(world.cache) == before
+    assert (world.run("--repair")[0], world.read()) == world.fresh()
 
 
 def test_a_class_on_a_disk_that_is_not_mounted_stops_the_run(toy):
@@ -79,7 +113,8 @@ def test_a_class_on_a_disk_that_is_not_mounted_stops_the_run(toy):
 def test_a_renamed_tar_comes_once(shards):
     shards.fill(6, "shards").run()
     (shards.data / "000.tar").rename(shards.data / "x.tar")
-    assert "with --repair" in shards.run() and indexed(shards) == ["003.tar", "x.tar"]
+    shards.run(status=2), shards.run("--repair")
+    assert indexed(shards) == ["003.tar", "x.tar"]
 
 
 def test_data_that_has_moved_may_also_have_changed(toy):
@@ -87,14 +122,14 @@ def test_data_that_has_moved_may_also_have_changed(toy):
     toy.data = shutil.move(toy.data, toy.folder / "moved")
     put(toy.data / "c1/003.png", image_bytes(noise(99)))
     assert "0 done, 3 skipped" in toy.run(limit=3)
-    assert "1 done, 3 skipped" in toy.run()
+    assert "would replace it" in toy.run(status=2) and "1 done, 3 skipped" in toy.run("--repair")
     toy.assert_right()
 
 
 def test_a_limited_run_does_not_index_the_shards_that_it_leaves_out_of_date(shards):
     shards.fill(9, "shards").run()
     tar(shards.data / "006.tar", 50)
-    assert "1 output left from before an --overwrite or a change of input: 006.tar" in shards.run(limit=1)
+    assert "not ready" in shards.run(limit=1)
     assert indexed(shards) == ["000.tar", "003.tar"]
     assert not json.loads((shards.output / "index.json").read_text())["complete"]
 
@@ -154,28 +189,13 @@ def test_pyramid_lists_in_one_folder_are_one_cache_only_if_they_share_an_output(
     assert "0 failed" in extract("c.jsonl", ["1.pt", "2.pt"], max_length=8)
 
 
-def test_adoption_vouches_for_no_file_that_it_has_not_compared(toy):
-    toy.fill(60).run()
-    shutil.rmtree(toy.record)
-    toy.run(limit=30)
-    names = [name for name in visible_files(toy.output) if name.startswith("c1/")][:3]
-    for name in names:  # another model's, moved in with their old dates
-        np.save(toy.output / name, np.load(toy.output / name) * 1.5)
-        os.utime(toy.output / name, (1e9, 1e9))
-    untouched = (toy.output / "c1/059.png.npy").stat().st_mtime_ns
-    assert "3 done, 57 skipped" in toy.run()
-    assert (toy.output / "c1/059.png.npy").stat().st_mtime_ns == untouched
-    assert all((toy.output / f"{name}.stale").exists() for name in names)
-    toy.assert_right()
-
-
-def test_adoption_redoes_codes_whose_numbers_have_shifted(tmp_path, models):
+def test_codes_without_a_record_whose_numbers_have_shifted_are_redone(tmp_path, models):
     world = World(tmp_path, models, "Codes")
     world.run()
     shutil.rmtree(world.cache / ".featcache")
     del world.photos["h/h0"]
     world.save()
-    assert "1 done, 4 skipped" in world.run("--repair")[1]
+    assert "5.npy" in world.run()[1] and "5 done" in world.run("--repair")[1]
     assert (0, world.read()) == world.fresh()
 
 
@@ -183,31 +203,23 @@ def test_repair_moves_nothing_of_the_users_out_of_a_ddt_cache(tmp_path, models):
     world = World(tmp_path, models, "Ddt")
     world.run()
     theirs = [put(world.cache / name, "weights") for name in ("models/vae.pt", "b/last.pt")]
-    assert "models/. Move them away" in world.run("--repair")[1] and world.run("--check")[0] == 1
+    assert "models/vae.pt. Move that folder away" in world.run("--repair")[1] and world.run("--check")[0] == 1
     assert all(path.exists() for path in theirs)
-
-
-def test_a_tar_renamed_in_a_copy_of_the_data_comes_once(shards):
-    shards.fill(6, "shards").run()
-    shards.data = shutil.copytree(shards.data, shards.folder / "copy")
-    (shards.data / "000.tar").rename(shards.data / "x.tar")
-    assert "with --repair" in shards.run() and indexed(shards) == ["003.tar", "x.tar"]
 
 
 def test_a_trial_on_one_tar_after_a_move_keeps_the_others(shards):
     shards.fill(6, "shards").run()
     shards.data = shutil.move(shards.data, shards.folder / "moved")
-    assert "Warning" not in shards.run("--repair", data_path=shards.data / "000.tar")
+    assert "003.tar" in shards.run(data_path=shards.data / "000.tar", status=2)
     assert indexed(shards) == ["000.tar", "003.tar"]
 
 
-def test_a_move_is_noticed_by_a_run_with_overwrite(shards):
+def test_an_overwrite_leaves_no_stray(shards):
     shards.fill(6, "shards").run()
     (shards.data / "003.tar").unlink()
     shards.data = shutil.move(shards.data, shards.folder / "moved")
-    assert "with --repair" in shards.run("--overwrite")
-    assert "stale: 003.tar" in shards.run("--check", status=1)
-    assert "set aside" in shards.run("--repair") and indexed(shards) == ["000.tar"]
+    shards.run("--overwrite"), shards.run("--check")
+    assert indexed(shards) == ["000.tar"] and (shards.output / "003.tar.old.stale").exists()
 
 
 def test_a_link_to_the_data_is_the_same_data_set(toy):
@@ -221,9 +233,10 @@ def test_a_shard_of_format_1_that_no_pattern_claims_fails_the_check(shards):
     shutil.copytree(ROOT / "tests/data/format_1/shards", shards.folder, dirs_exist_ok=True)
     away = shutil.move(shards.data / "000.tar", shards.folder)
     tar(shards.data / "new.tar", 5)
-    assert "Rerun the command that made them" in shards.run("--repair")
-    assert "stale: 000.tar" in shards.run("--check", status=1) and indexed(shards) == ["000.tar", "new.tar"]
-    assert "0 done, 1 skipped" in shards.run(data_path=away)
+    assert "neither lists nor made: 000.tar" in shards.run(status=2)
+    assert "stale: 000.tar" in shards.run("--check", status=1)
+    shutil.move(away, shards.data)
+    assert "1 done, 1 skipped" in shards.run()
     shards.run("--check")
 
 
@@ -235,11 +248,3 @@ def test_a_list_that_is_moved_and_shortened_loses_its_last_shard(tmp_path, model
     run("extract_text_features", "--repair", data_path=put(tmp_path / "new/p.txt", "a\nb\n"), **text)
     shards = ["p-00000.table.npy", "p-00000.tar", "p-00001.table.npy.stale", "p-00001.tar.stale"]
     assert visible_files(tmp_path / "text") == ["index.json", *shards]
-
-
-def test_an_earlier_patterns_folder_may_be_away(shards):
-    shards.run(data_path=tar(shards.folder / "first/a.tar", 1))
-    shutil.rmtree(shards.folder / "first")
-    tar(shards.data / "b.tar", 2)
-    assert "folders are not there" in shards.run("--repair") and indexed(shards) == ["a.tar", "b.tar"]
-    shards.run("--check")

@@ -5,12 +5,7 @@ refuses. A cache of a cache knows only its input, so "fresh" means as of the las
 For a longer search: HISTORIES=100 pytest tests/whole_cache/test_two_caches.py
 """
 
-import os
-import secrets
 import shutil
-import signal
-from itertools import count
-from unittest.mock import patch
 
 import pandas as pd
 import pytest
@@ -19,11 +14,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import datasets
-from common.cache.journal import Journal
 from tests.support import image_bytes, noise, put
 from tests.whole_cache import worlds
 from tests.whole_cache.histories import CHANGES, RUNS, SEARCH, change
-from tests.whole_cache.worlds import JUNK, World
+from tests.whole_cache.worlds import CRASHED, JUNK, World
 
 pytestmark = [pytest.mark.filterwarnings(f"ignore:.*{text}") for text in ("not complete", "left out", "fork")]
 runs = st.tuples(st.sampled_from(RUNS), st.sampled_from([None, None, None, *range(9)]))  # flags, and the kill
@@ -106,28 +100,6 @@ def read(world, cache):
     ]
 
 
-def run(world, command, flags, kill):
-    """With `kill`, a process runs it, and is killed before that many renames and journal entries are made."""
-    if flags is None or kill is None:
-        return None if flags is None else world.run_one(command, *flags.split())[0]
-    if child := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    writes, token, status = count(), secrets.token_hex(6), 99
-
-    def deadly(function):
-        return lambda *given: (
-            os.kill(os.getpid(), signal.SIGKILL) if next(writes) == kill else function(*given)
-        )
-
-    try:
-        for module in ("_disk.files", "_record.claims", "_record.journal"):
-            patch(f"common.{module}.TOKEN", token).start()
-        os.replace, Journal.append = deadly(os.replace), deadly(Journal.append)
-        status = world.run_one(command, *flags.split())[0]
-    finally:
-        os._exit(status)
-
-
 def fresh(world, commands):
     for command in commands:
         shutil.rmtree(command[2]["output"], ignore_errors=True)
@@ -178,7 +150,7 @@ def test_joined_caches_that_pass_their_checks_read_as_fresh_ones(tmp_path_factor
         expected, commands = read(world, world.folder / "fresh"), layout.commands(world, world.cache)
         ever_together |= features(expected)
         for command, plan in zip(commands, plans, strict=False):
-            assert run(world, command, *plan) != 99
+            assert world.run_or_kill(command, *plan) != CRASHED
             found = read(world, world.cache)
             if layout.joins_by_row and not world.model:  # even without any check
                 assert features(found) <= ever_together
@@ -210,8 +182,8 @@ def test_a_cache_of_a_cache_that_passes_its_check_reads_as_a_fresh_one(
     for step, (what, pick, plans) in enumerate(history):
         change(world, what, pick, step)
         (first, second), before = layout.commands(world, world.cache), shown()
-        has_seen_the_data = run(world, first, *plans[0]) in (0, 1) or shown() != before
-        assert run(world, second, *plans[1]) != 99
+        has_seen_the_data = world.run_or_kill(first, *plans[0]) in (0, 1) or shown() != before
+        assert world.run_or_kill(second, *plans[1]) != CRASHED
         fresh(world, layout.commands(world, world.folder / "fresh")[0 if has_seen_the_data else 1 :])
         assert read(world, world.cache) == read(world, world.folder / "fresh") or not is_clean(
             world, [second]

@@ -40,10 +40,10 @@ def test_no_index_lists_a_stray(shards):
         shards.parquet("data/train-0-of-2.parquet", rows[:2]),
         shards.parquet("data/train-1-of-2.parquet", rows[2:]),
     )
-    assert "--repair" in shards.latents("data/*.parquet")
-    shards.text("latents")
-    assert len(keys("latents")) == len(keys("text")) == 4
+    shards.latents("data/*.parquet", status=2), shards.latents("data/*.parquet", "latents", "--repair")
     assert "train-0-of-1-00000.tar" in shards.text("latents", "text", "--check", status=1)
+    shards.text("latents", status=2), shards.text("latents", "text", "--repair")
+    assert len(keys("latents")) == len(keys("text")) == 4
 
 
 def test_the_index_is_incomplete_from_before_the_first_write(toy, shards):
@@ -51,9 +51,8 @@ def test_the_index_is_incomplete_from_before_the_first_write(toy, shards):
     shards.photos(range(1, 7), "data")
     toy.run()
     shards.photos([0], "data")
-    first = (toy.output / "00000.tar").stat().st_ino
     toy.start_held(after=1, launcher=(sys.executable, "-c", WITH_SMALL_SHARDS), env={"PYTHONPATH": str(ROOT)})
-    wait_until(lambda: (toy.output / "00000.tar").stat().st_ino != first)
+    wait_until(lambda: toy.traced("held"))
     toy.kill_all()
     assert (index_of(toy.output)["complete"], index_of(toy.output)["shards"]) == (False, [])
     assert "Finish the job" in shards.text("cache", status=2)
@@ -103,7 +102,6 @@ def own_text_feature(data, output):
         load=lambda _: lambda batch: {"clip": batch["letters"]},
         layout=common.layouts.webdataset.TarShards(
             output,
-            reads="text",
             members=lambda feature: {"clip.npy": common.formats.npy(feature["clip"])},
             facts=common.sources.shards(data).facts,
         ),
@@ -168,7 +166,7 @@ def test_codes_of_another_row_are_set_aside_when_a_row_without_its_image_takes_t
     (tmp_path / "away").rename(tmp_path / "pictures")
     write_list([names[2], *names[:2]])
     assert world.run()[0] == 1
-    assert not (codes / "0.npy").exists() and (codes / "0.npy.stale").read_bytes() == first
+    assert not (codes / "0.npy").exists() and (codes / "0.npy.old.stale").read_bytes() == first
     assert (codes / "1.npy").read_bytes() == first
 
 
@@ -180,7 +178,7 @@ def test_a_tables_shard_is_kept_while_its_images_are_not_mounted(shards, mount_p
     (shards.folder / "disk").rename("away")
     if mount_point_stays:
         (shards.folder / "disk").mkdir()
-    assert "unmounted disk" in shards.latents("rows.jsonl", status=1) and len(keys("latents")) == 4
+    assert "cannot be read" in shards.latents("rows.jsonl", status=1) and len(keys("latents")) == 4
     shards.latents("rows.jsonl", "latents", "--check", status=1)
     (shards.folder / "away").rename("disk")
     assert "0 done, 2 skipped" in shards.latents("rows.jsonl")
@@ -213,4 +211,4 @@ def test_a_file_that_a_row_with_empty_bytes_names_is_watched(shards):
     assert "1 stale" in shards.latents("rows.parquet", "latents", "--check", status=1)
     image.unlink()
     shards.latents("rows.parquet", "latents", "--check", status=1)
-    assert "unmounted disk" in shards.latents("rows.parquet", status=1) and len(keys("latents")) == 1
+    assert "cannot be read" in shards.latents("rows.parquet", status=1) and len(keys("latents")) == 1

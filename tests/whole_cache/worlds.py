@@ -2,10 +2,14 @@
 
 import io
 import json
+import os
+import secrets
 import shutil
+import signal
 import zlib
 from dataclasses import replace
 from importlib import import_module
+from itertools import count
 from unittest.mock import patch
 
 import numpy as np
@@ -14,19 +18,23 @@ from typer.testing import CliRunner
 
 import common
 import datasets
-from tests.support import image_bytes, noise, put, put_lines, put_tar, read_maps, tar_members, words
+from common.cache.journal import Journal
+from tests.support import image_bytes, noise, put, put_lines, put_tar, tar_members, words
 
 JUNK = -1  # in place of a picture's seed
+CRASHED = 99  # the exit status of a forked run that raises
 
 
 class World:
     """`photos` maps "class/name" to a picture's seed and a caption. `model` numbers the weights."""
 
-    def __init__(self, folder, models, layout):
+    def __init__(self, folder, models, layout, in_a_class=2):
         self.folder, self.models, self.layout = folder, models, LAYOUTS.get(layout, layout)
         self.data, self.cache, self.model = folder / "data", folder / "cache", 0
         self.photos = {
-            f"{kind}/{kind}{n}": (10 * k + n, f"a {kind} {n}") for k, kind in enumerate("bdh") for n in (0, 1)
+            f"{kind}/{kind}{n}": (10 * k + n, f"a {kind} {n}")
+            for k, kind in enumerate("bdh")
+            for n in range(in_a_class)
         }
         self.classes = set("bdh")
         self._written = {}
@@ -76,6 +84,27 @@ class World:
             arguments += words(**{name: value for name, value in own.items() if name})
             result = CliRunner().invoke(import_module(script).app, arguments, catch_exceptions=False)
         return result.exit_code, result.output
+
+    def run_or_kill(self, command, flags, kill):
+        """With `kill`, a process runs it, and is killed after that many renames and journal entries."""
+        if flags is None or kill is None:
+            return None if flags is None else self.run_one(command, *flags.split())[0]
+        if child := os.fork():
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        writes, token, status = count(), secrets.token_hex(6), CRASHED
+
+        def deadly(function):
+            return lambda *given: (
+                os.kill(os.getpid(), signal.SIGKILL) if next(writes) == kill else function(*given)
+            )
+
+        try:
+            for module in ("atomic", "cache.claims", "cache.journal"):
+                patch(f"common.{module}.TOKEN", token).start()
+            os.replace, Journal.append = deadly(os.replace), deadly(Journal.append)
+            status = self.run_one(command, *flags.split())[0]
+        finally:
+            os._exit(status)
 
     def fresh(self):
         shutil.rmtree(self.folder / "fresh", ignore_errors=True)
@@ -193,10 +222,11 @@ class Attention:
         ]
 
     def ours(world, cache):
-        return [(name, numbers(matrix)) for name, matrix in datasets.AttentionMaps(cache)]
+        maps = dict(iter(datasets.AttentionMaps(cache)))
+        return [numbers(maps[f"{name}.png"]) for name, (seed, _) in world.photos.items() if seed != JUNK]
 
     def listed(cache):
-        return [(name, numbers(matrix)) for name, matrix in read_maps(cache).items()]
+        return []  # Its trainer goes by name.
 
 
 class Sigma:

@@ -1,0 +1,170 @@
+"""What rank 0 does before any output is written: claim, plan, compare, and set aside what is wrong.
+
+docs/cache.md gives the rules that these steps follow.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from .. import atomic
+from ..cache.claims import Taken
+from ..cache.journal import Entry, hash_keys
+from ..cache.plan import Plan, State, refuse_harm
+from ..cache.record import Record
+from ..items import Item
+from ..messages import remarks
+from .job import Job
+
+
+def open_cache(job: Job, before_comparing: Callable[[int], None]) -> np.ndarray:
+    """Gives the indices of the items to encode. It starts anew if a parallel job changes the record.
+
+    `before_comparing` gets the count of those items, so that other ranks can load their models meanwhile.
+    """
+    cache, options, is_array = job.cache, job.options, job.options.share[1] > 1
+    cache.refuse_other_layouts()
+    # Another job of the array may hold the whole cache for a while, to begin it again.
+    cache.claim.acquire(options.share, lambda rival: options.overwrite and is_array and rival == (0, 1))
+    stored = _stored_record(job)
+    if stored is None or options.overwrite:
+        job.recipe.require_room(job.model.compute(options.dtype or job.model.default_dtype()))
+    if options.overwrite and _must_begin_again(job, stored):
+        _begin_again(job, stored)
+        if is_array:
+            return open_cache(job, before_comparing)
+        stored = cache.record
+    job.attach(stored)
+    if options.overwrite:  # All entries go at once, so that an interrupted run keeps no old output.
+        job.layout.prevent_reuse(item.key for item in job.items.at(job.covered))
+        cache.journal.add_at_once(Entry(item.key) for item in job.items.at(job.recorded(job.covered)))
+    plan = job.plan()
+    refuse_harm(plan, job.layout, cache.journal, repair=options.repair or options.overwrite)
+    if stored is None and not _begin(job, plan):
+        return open_cache(job, before_comparing)
+    if stored and not options.overwrite and (len(plan.to_do) or job.has_other_script(stored)):
+        from .compare import require_same_features
+
+        require_same_features(job, stored, plan, before_comparing)
+    return _apply(job, plan)
+
+
+def _stored_record(job: Job) -> Record | None:
+    """After a run that wrote nothing, as with a wrong checkpoint, the next may have other settings."""
+    cache = job.cache
+    if not (stored := Record.read(cache.folder, even_if_damaged=job.options.overwrite)):
+        return None
+    cache.attach(stored)
+    is_used = any(entry.output_digest for entry in cache.journal) or job.layout.has_outputs(job.items)
+    if is_used or not cache.claim.is_alone():
+        return stored
+    (cache.folder / "record.json").unlink()
+    return None
+
+
+def _begin(job: Job, plan: Plan) -> bool:
+    """Write a cache's first record. False if a parallel job has written its own."""
+    cache = job.cache
+    # Check the outputs first: a parallel job writes its record before any output.
+    if len(plan.done) or any(plan.findings()) or job.layout.has_outputs(job.items.at(job.uncovered)):
+        if Record.read(cache.folder):
+            return False
+        from .compare import require_same_unrecorded
+
+        require_same_unrecorded(job)
+    job.layout.prevent_reuse(item.key for item, finding in plan.findings() if finding.state != State.DONE)
+    try:
+        cache.record.write(cache.folder, replace=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _must_begin_again(job: Job, stored: Record | None) -> bool:
+    """Whether --overwrite must set all outputs aside, and not only those that this job covers."""
+    layout = job.layout
+    if stored is None:
+        layout.attach(layout.cache_id_on_disk(), "", 0)
+        is_damaged = (job.cache.folder / "record.json").exists()
+        return is_damaged or layout.has_outputs(job.items) or any(layout.listing())
+    if stored.differences(job.wanted_record(stored)):
+        return True
+    entries = job.cache.journal.load()
+    if (
+        job.options.is_whole_run
+        and not entries.are_finished(np.setdiff1d(entries.key_hashes, job.items.key_hashes)).any()
+    ):
+        return True
+    from .compare import may_differ
+
+    return may_differ(job, stored)
+
+
+def _begin_again(job: Job, stored: Record | None) -> None:
+    """A job of an array waits for the whole cache, unless another job begins it again meanwhile."""
+
+    def is_unchanged(*_: object) -> bool:
+        return Record.read(job.cache.folder, even_if_damaged=True) == stored
+
+    wanted = job.wanted_record(stored, anew=True)
+    job.model.encoder(wanted.settings["dtype"])  # A model that does not load must cost no output.
+    if job.options.share[1] > 1:
+        with suppress(Taken):
+            job.cache.claim.acquire((0, 1), is_unchanged)
+    if is_unchanged():
+        job.cache.begin_again(stored, wanted)
+        remarks.append(
+            f"Each earlier output is set aside as *{atomic.OLD_COPY} until its new one is in place."
+        )
+
+
+def _apply(job: Job, plan: Plan) -> np.ndarray:
+    """Record what the plan has found, and set aside every output that is wrong."""
+    cache, counters = job.cache, job.counters
+    cache.tidy_up()
+    job.failures.clear()
+    replaced, foreign, unlinked, without_table = [], [], [], []
+    for item, finding in plan.findings():
+        if finding.state == State.NO_INPUT:  # Its output stays, as a disk may just be unmounted.
+            job.failures.add(item, finding.cause)
+        elif finding.is_foreign:
+            foreign.append(item.key)
+        elif finding.state != State.DONE:
+            counters.note(f"Redone, as {finding.cause}", [item.key])
+            replaced.append(item.key)
+        if finding.unlinked:
+            unlinked.append(item.key)
+        if finding.table_fault:
+            without_table.append(item)
+        for name, cause in finding.left_out:
+            job.failures.add(Item("", origin=name), cause)
+    cache.journal.add_at_once(finding.entry for _, finding in plan.findings() if finding.entry)
+    job.layout.link(unlinked)
+    misread = _add_tables(job, without_table)
+    is_misread = np.isin(job.items.key_hashes[plan.done], hash_keys(misread))
+    to_do, done = np.union1d(plan.to_do, plan.done[is_misread]), job.items.counted(plan.done[~is_misread])
+    counters.to_do, counters.skipped = len(to_do), len(done)
+    counters.skipped_samples = int(cache.journal.entries.column("samples", job.items.key_hashes[done]).sum())
+    if len(to_do) or plan.strays or plan.stray_classes:
+        cache.withdraw(to_do, replaced + misread, foreign + plan.strays)
+    for name in plan.stray_classes:
+        atomic.set_aside([str(job.layout.root / name)], keep=True)
+    if kept := [*foreign, *plan.strays, *(f"{name}/" for name in plan.stray_classes)]:
+        counters.note(f"Not of this data set, and now set aside as *{atomic.STALE}", kept, len(kept))
+    return to_do
+
+
+def _add_tables(job: Job, shards: list[Item]) -> list[str]:
+    """Gives the keys of those shards that must be redone instead."""
+    job.cache.journal.load()
+    if not shards:
+        return []
+    from .tables import add_tables
+
+    results = list(add_tables(job, shards))
+    for item, cause in results:
+        job.counters.note(
+            f"Redone, as {cause}" if cause else "Shards that got their sample table", [item.key]
+        )
+    return [item.key for item, cause in results if cause]

@@ -1,9 +1,9 @@
 #!/bin/bash
-# VAE latents as a job array: 16 shares of 8 GPUs, each requeued until it has finished.
+# VAE latents as a job array: 16 jobs of 8 GPUs, each requeued until it has finished.
 # Usage, from the repository's folder: sbatch examples/latents.sbatch --data-path DIR [more flags]
-# To run one share again: sbatch --array=3 ...
-# For another number of shares, change both the count and the array: SHARES=4 sbatch --array=0-3 ...
-# Leave --overwrite out: a requeued share would start again from nothing.
+# To run one job again: sbatch --array=3 ...
+# For another number of jobs, change both the count and the array: SHARES=4 sbatch --array=0-3 ...
+# Leave --overwrite out: a requeued job would start again from nothing.
 #SBATCH --job-name=latents
 #SBATCH --array=0-15
 #SBATCH --nodes=1

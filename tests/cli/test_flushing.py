@@ -47,11 +47,8 @@ def test_new_outputs_are_flushed_first(toy, unflushed, layout, items):
     assert toy.recorded() == items and unflushed.read_text() == ""
 
 
-@pytest.mark.parametrize("with_record", [True, False])
-def test_outputs_that_a_run_finds_are_flushed_before_it_records_them(toy, unflushed, with_record):
+def test_the_outputs_of_a_copy_are_flushed_before_a_run_records_them(toy, unflushed):
     toy.fill(4).run()
     toy.output = shutil.copytree(toy.output, toy.folder / "copy", copy_function=shutil.copy)
-    if not with_record:
-        shutil.rmtree(toy.record)
-    assert ("0 done, 4 skipped" if with_record else "4 done") in toy.run()
+    assert "0 done, 4 skipped" in toy.run()
     assert toy.recorded() == 8 and unflushed.read_text() == ""

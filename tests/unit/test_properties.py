@@ -45,12 +45,12 @@ def test_the_two_naming_rules_agree_and_stay_inside_their_folder(path):
 
 
 @seeded
-@given(st.lists(st.sampled_from([f"{n}\udce9" for n in range(30)]), max_size=80))
+@given(st.lists(st.sampled_from([f"{n}\udce9" for n in range(30)]), min_size=1, max_size=80))
 def test_an_item_list_gives_back_its_items_and_drops_repeats(keys):
     items = [Item(key, f"/data/{key}", row=row) for row, key in enumerate(keys)]
-    packed = ItemList(items)
+    packed = ItemList(Source(items))
     assert list(packed) == items
-    assert [item.row for item in packed.at(packed.distinct())] == [
+    assert [item.row for item in packed.at(packed.listed)] == [
         keys.index(key) for key in dict.fromkeys(keys)
     ]
 

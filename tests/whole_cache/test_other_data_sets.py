@@ -219,7 +219,7 @@ def test_an_overwrite_leaves_no_stray(shards):
     (shards.data / "003.tar").unlink()
     shards.data = shutil.move(shards.data, shards.folder / "moved")
     shards.run("--overwrite"), shards.run("--check")
-    assert indexed(shards) == ["000.tar"] and (shards.output / "003.tar.old.stale").exists()
+    assert indexed(shards) == ["000.tar"] and (shards.output / "003.tar.stale").exists()
 
 
 def test_a_link_to_the_data_is_the_same_data_set(toy):

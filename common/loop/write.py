@@ -187,7 +187,7 @@ class Writer(Workers):
         self._outputs: dict[str, _Output] = {}
         self._sealers = ThreadPoolExecutor(
             _SEALING_THREADS
-        )  # it starts no thread until it is used, after the fork
+        )  # Its threads start after the fork.
 
     def _write(self, parcel: Parcel) -> list[Outcome]:
         """A recipe's `save` runs in one thread, and only the waiting for the disk in several."""

@@ -226,7 +226,7 @@ def encode_prompt(prompt: str, models: dict[str, ModelFiles], compute: Compute) 
     import ftfy
     from transformers import CLIPTextModel
 
-    tokenizer = common.models.load_tokenizer(models["tokenizer"])
+    tokenizer = common.models.tokenizers.load(models["tokenizer"])
     clip = common.models.load(CLIPTextModel, models["text_encoder"], compute.device, compute.dtype)
     tokens = tokenizer(ftfy.fix_text(prompt), padding="max_length", truncation=True, return_tensors="pt")
     return clip(compute.upload(tokens.input_ids)).last_hidden_state

@@ -63,7 +63,7 @@ def t5_recipe(
     """Tokenize and encode with T5, and with the CLIPs if there are any. All T5 layouts use this."""
     clips = [name for name in ("clip_1", "clip_2") if name in models]
     # Loaded on first use, so that a run with nothing to do does not wait for transformers.
-    tokenizer = cache(lambda name: common.models.load_tokenizer(models[f"{name}_tokenizer"]))
+    tokenizer = cache(lambda name: common.models.tokenizers.load(models[f"{name}_tokenizer"]))
 
     def tokenize(item: Item, _data: bytes) -> Sample:
         import ftfy

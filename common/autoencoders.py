@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from . import libraries, models
 from .errors import UsageError
 from .messages import log
-from .models import checkpoints, single_file
 
 if TYPE_CHECKING:
     import torch
@@ -92,7 +91,8 @@ class Autoencoder:
         """
         if not self.files.config:
             raise UsageError(
-                f"{self.files.name} does not say how its latents are scaled. {single_file.GIVE_CONFIG} "
+                f"{self.files.name} does not say how its latents are scaled. "
+                f"{models.single_file.GIVE_CONFIG} "
                 'A .json file with the scale alone will do, such as {"scaling_factor": 0.2325} for MAR.'
             )
         shift, scale = self._family.scaling(self, self._config)
@@ -117,7 +117,7 @@ class Autoencoder:
         elif self.files.path.is_dir():
             model = models.load(getattr(diffusers, name), self.files, device, dtype)
         else:
-            model = single_file.load(getattr(diffusers, name), self._config, self.files, device, dtype)
+            model = models.single_file.load(getattr(diffusers, name), self._config, self.files, device, dtype)
         for attribute, value in family.tiling.items():
             setattr(model, attribute, value)
         return model
@@ -177,9 +177,9 @@ def describe(
     `config` is a single file's diffusers config: a file, a folder or a hub id. With `lazy`, a folder's
     weights are fetched only when they are first used.
     """
-    if single_file.is_single_file(source):
-        files = single_file.locate(source, config, revision)
-        settings = single_file.architecture(files)
+    if models.finding.is_single_file(source):
+        files = models.single_file.locate(source, config, revision)
+        settings = models.single_file.architecture(files)
     elif config is not None:
         raise UsageError(f"--vae-config is for a single file, and {source} is not one. Leave it out.")
     else:
@@ -311,10 +311,10 @@ def _ltx_factors(autoencoder: Autoencoder, config: _Config) -> _Factors:
 
 def _stored_vector(files: models.ModelFiles, name: str, length: int) -> list[float]:
     for path in files.files:
-        shapes = {} if path.suffix == ".json" else checkpoints.read_shapes(path)
+        shapes = {} if path.suffix == ".json" else models.checkpoints.read_shapes(path)
         for stored, shape in shapes.items():
             if stored.removeprefix("vae.") == name and shape == (length,):
-                return checkpoints.read_vector(path, stored)
+                return models.checkpoints.read_vector(path, stored)
     raise UsageError(
         f"{files.name} lacks {name}, which scales its latents. Check that the config is its own."
     )

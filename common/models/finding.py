@@ -1,6 +1,6 @@
 """Find a model's files in a folder, on the hub or in the local hub cache, and download only those needed.
 
-This imports neither torch nor a model library, so a run with nothing to do stays quick.
+This module imports neither torch nor a model library, so a run with nothing to do stays quick.
 """
 
 from __future__ import annotations
@@ -10,20 +10,23 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from safetensors import SafetensorError, safe_open
+
 from .. import libraries
 from ..errors import UsageError, cause_of
 from ..messages import log
-from . import checkpoints
+
+SAFETENSORS = (".safetensors", ".sft")
 
 _WAIT_SECONDS = 10  # for the hub's first answer; after that, the local hub cache is used
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)  # owner/repo, or repo
 
-# Best first. Between one file and several, the order is the one that each library uses.
+# The first of these files that exists is used. The order of whole and sharded weights is each library's own.
 _WEIGHTS = [
     name.format(variant)
     for variant in ("", ".fp16", ".bf16")
@@ -38,21 +41,22 @@ _WEIGHTS = [
         "pytorch_model.bin.index{}.json",
     )
 ]
+# The vocabulary is fetched after the settings, so an interrupted download never looks complete.
 _VOCABULARIES = [("tokenizer.json",), ("spiece.model",), ("vocab.json", "merges.txt")]
 _TOKENIZER_SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
 
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A model that is on this machine's disk."""
+    """The files of a model that is on this machine's disk."""
 
     name: str  # for messages
     path: Path  # the folder to give from_pretrained, or the single file
-    files: tuple[Path, ...]  # all that the features depend on; the config, if there is one, comes first
+    files: tuple[Path, ...]  # every file that the features depend on, starting with the config if any
 
     @property
     def config(self) -> dict[str, Any]:
-        """The content of config.json, scheduler_config.json or tokenizer_config.json; {} without one."""
+        """The content of config.json, scheduler_config.json or tokenizer_config.json, or else {}."""
         first = self.files[0]
         is_config = first.name.endswith("config.json") or (first.suffix == ".json" and self.path.is_file())
         return _read_json(first) if is_config else {}
@@ -61,18 +65,21 @@ class ModelFiles:
     def stand_in(self) -> bool:
         """Whether a STAND_IN.txt marks these weights as random."""
         parent = (self.path.resolve() if self.path.is_dir() else self.path.absolute()).parent
-        shares_mark = self.path.is_file() or (parent / "model_index.json").exists()
-        return (self.path / "STAND_IN.txt").exists() or (shares_mark and (parent / "STAND_IN.txt").exists())
+        is_part = self.path.is_file() or (parent / "model_index.json").exists()
+        return (self.path / "STAND_IN.txt").exists() or (is_part and (parent / "STAND_IN.txt").exists())
 
 
 class NotYetFetched(ModelFiles):
-    """Weights on the hub whose config is here. Reading `path` or `files` fetches them."""
+    """A model on the hub of which only the config is here. Reading `path` or `files` fetches the weights."""
 
-    def __init__(self, name: str, config: Path, fetch: Callable[[], ModelFiles]) -> None:
-        vars(self).update(name=name, _config=config, _fetch=functools.cache(fetch))
+    def __init__(self, folder: Folder, names: Sequence[str]) -> None:
+        vars(self).update(name=folder.name, _folder=folder, _names=names, _config=folder.fetch(names[:1])[0])
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._fetch(), name)
+        if name not in ("path", "files"):
+            raise AttributeError(name)
+        vars(self).update(vars(_fetch(self._folder, self._names)))
+        return vars(self)[name]
 
     config = property(lambda self: _read_json(self._config))
     stand_in = False
@@ -91,145 +98,137 @@ def locate(
     `source` is a folder, or `owner/repo` or `owner/repo/subfolder` on the hub. With `lazy`, weights are
     fetched only when they are first used, so that a look at the `config` costs no download.
     """
-    top = _open(source, revision)
+    top = open_folder(source, revision)
     for subfolder in subfolders:
-        location = top.under(subfolder)
-        if names := _needed_files(location, kind, is_part=bool(subfolder)):
-            break
-    else:
-        places = " or ".join(f"{name}/" if name else "its top folder" for name in subfolders)
-        raise UsageError(f"{source} has no {kind} in {places}. {top.advice}")
-
-    if lazy and location.repo and kind == "weights" and location.existing(names) == names:
-        return NotYetFetched(location.name, location.fetch(names[:1])[0], lambda: _fetched(location, names))
-    return _fetched(location, names)
-
-
-def _fetched(location: Location, names: Sequence[str]) -> ModelFiles:
-    files = location.fetch(names)
-    if ".index." in names[-1]:
-        files += location.fetch(_files_in_index(files[-1]))
-    for file in files:
-        if file.suffix in (".safetensors", ".bin"):
-            checkpoints.check_complete(file)
-    location.record_commit(names[0])
-    return ModelFiles(location.name, files[0].parent, files)
+        folder = top.under(subfolder)
+        if names := _needed_files(folder, kind, is_part=bool(subfolder)):
+            if lazy and folder.repo and kind == "weights" and folder.existing(names) == names:
+                return NotYetFetched(folder, names)
+            return _fetch(folder, names)
+    places = " or ".join(f"{name}/" if name else "its top folder" for name in subfolders)
+    raise UsageError(f"{source} has no {kind} in {places}. {top.advice}")
 
 
 def locate_file(source: str | Path, revision: str | None = None) -> ModelFiles:
     """Find a single checkpoint: a local file, or `owner/repo/filename` on the hub."""
-    path = Path(os.path.expanduser(source))
-    parts = str(source).split("/", 2)
-    if os.path.isfile(path):
-        _refuse_revision(source, revision)
-    elif not os.path.lexists(path) and len(parts) == 3 and _HUB_ID.fullmatch(repo := "/".join(parts[:2])):
-        try:
-            location = open_repository(repo, revision)
-        except UsageError as error:
-            raise UsageError(f"{source} is not a file here. {error}") from error
-        [path] = location.fetch(parts[2:])
-        location.record_commit(parts[2])
-    else:
+    path, (folder, name) = os.path.expanduser(source), os.path.split(source)
+    if not os.path.isfile(path) and not ("/" in folder and _hub_repository(folder)):
         problem = "is a folder" if os.path.isdir(path) else "does not exist"
         raise UsageError(f"{source} {problem}. Give a checkpoint file, or owner/repo/filename on the hub.")
-    checkpoints.check_complete(path)
-    return ModelFiles(str(source), path, (path,))
+    files = _fetch(open_folder(folder or ".", revision), [name]).files
+    return ModelFiles(str(source), files[0], files)
 
 
-def locate_optional(
-    source: str | Path, names: Sequence[str], revision: str | None = None
-) -> tuple[Path, ...]:
-    """Fetch those of the named files that a model has."""
-    location = _open(source, revision)
-    return location.fetch(location.existing(names))
-
-
-def advice_on_missing(source: str | Path, revision: str | None) -> str:
-    """What to do about a file that a model lacks."""
-    return _open(source, revision).advice
+def is_single_file(source: str | Path) -> bool:
+    """Whether the source is a single checkpoint, here or on the hub."""
+    path, suffixes = os.path.expanduser(source), (*SAFETENSORS, ".ckpt", ".pt", ".pth", ".bin")
+    return os.path.isfile(path) or (path.endswith(suffixes) and not os.path.isdir(path))
 
 
 def pipeline_index(source: str | Path, revision: str | None = None) -> dict[str, Any]:
-    """The content of a diffusers pipeline's model_index.json; {} for any other model."""
-    files = locate_optional(source, ["model_index.json"], revision)
+    """The content of a diffusers pipeline's model_index.json, or {} for any other model."""
+    files = open_folder(source, revision).fetch_existing(["model_index.json"])
     return _read_json(files[0]) if files else {}
 
 
+def open_folder(source: str | Path, revision: str | None) -> Folder:
+    """Open a model's folder on this machine or, if there is none of that name, on the hub."""
+    path = Path(os.path.expanduser(source))
+    if repo := _hub_repository(str(source)):
+        subfolder = str(source).removeprefix(repo).strip("/")
+        return replace(_open_repository(repo, revision).under(subfolder), name=str(source))
+    if not str(source) or not os.path.isdir(path):
+        problem = "is a file" if os.path.isfile(path) else "does not exist"
+        raise UsageError(f"The model {str(source)!r} {problem}. Give its folder, or a hub id as owner/name.")
+    if revision is not None:
+        raise UsageError(f"--revision pins a model on the hub, but {source} is local. Leave it out.")
+    return Folder(str(source), path, "Give a complete model folder, as save_pretrained writes it.")
+
+
 @dataclass(frozen=True)
-class Location:
-    """A folder of a model: on this machine, or in one commit of a repository on the hub."""
+class Folder:
+    """A model's folder on this machine, or in one commit of a repository on the hub.
+
+    Files are fetched one by one. `snapshot_download` would ask the hub again for each part, and would fetch
+    in no fixed order.
+    """
 
     name: str  # for messages
-    folder: Path  # on the hub, relative to the top of the repository
+    path: Path  # on the hub, it is relative to the top of the repository
     advice: str  # what to do about a missing file
     repo: str = ""  # empty for a folder on this machine
     revision: str = ""
     commit: str = ""
-    paths: frozenset[Path] = frozenset()  # every file in the commit
+    listing: frozenset[Path] = frozenset()  # every file in the commit
 
-    def under(self, subfolder: str = "") -> Location:
+    def under(self, subfolder: str) -> Folder:
         name = f"{self.name}/{subfolder}" if subfolder else self.name
-        return replace(self, name=name, folder=self.folder / subfolder)
+        return replace(self, name=name, path=self.path / subfolder)
 
     def existing(self, names: Sequence[str]) -> list[str]:
         if self.repo:
-            return [name for name in names if self.folder / name in self.paths]
-        return [name for name in names if os.path.isfile(self.folder / name)]
+            return [name for name in names if self.path / name in self.listing]
+        return [name for name in names if os.path.isfile(self.path / name)]
 
     def fetch(self, names: Sequence[str]) -> tuple[Path, ...]:
-        """The local paths of these files. Nothing is downloaded unless all of them exist."""
-        for name in names:
-            if not self.existing([name]):
-                raise UsageError(f"{self.name} lacks {name}. {self.advice}")
-        paths = tuple(self.folder / name for name in names)
-        return tuple(self._download(path.as_posix()) for path in paths) if self.repo else paths
+        """Return the local paths of these files. Nothing is downloaded unless all of them exist."""
+        if missing := [name for name in names if not self.existing([name])]:
+            raise UsageError(f"{self.name} lacks {missing[0]}. {self.advice}")
+        return self.fetch_existing(names)
+
+    def fetch_existing(self, names: Sequence[str]) -> tuple[Path, ...]:
+        """Return the local paths of those of the files that exist."""
+        paths = [self.path / name for name in self.existing(names)]
+        return tuple(self._download(path, self.commit) if self.repo else path for path in paths)
 
     def record_commit(self, name: str) -> None:
-        """Make the hub cache record the revision's commit, for offline runs. `name` is any fetched file."""
-        if not self.repo:
-            return
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+        """Make the hub cache note the revision's commit, for offline runs. `name` is any fetched file."""
+        from huggingface_hub import try_to_load_from_cache
 
-        path = (self.folder / name).as_posix()
-        if self.commit not in str(try_to_load_from_cache(self.repo, path, revision=self.revision)):
-            with libraries.quiet("huggingface_hub"), contextlib.suppress(OSError):  # it may be read-only
-                hf_hub_download(self.repo, path, revision=self.revision)
+        cached = try_to_load_from_cache(self.repo, (self.path / name).as_posix(), revision=self.revision)
+        if self.commit not in str(cached):
+            with contextlib.suppress(UsageError):  # The hub cache may be read-only.
+                self._download(self.path / name, self.revision)
 
-    def _download(self, path: str) -> Path:
+    def _download(self, path: Path, revision: str) -> Path:
         """The hub library locks each file, so one rank downloads it while the others wait."""
         from huggingface_hub import hf_hub_download
 
         try:
             with libraries.quiet("huggingface_hub"):
-                return Path(hf_hub_download(self.repo, path, revision=self.commit))
-        except Exception as error:  # network errors have no common base class across the library's versions
-            raise UsageError(_why_not_fetched(self.repo, self.revision, error, path)) from error
+                return Path(hf_hub_download(self.repo, path.as_posix(), revision=revision))
+        except Exception as error:  # Network errors have no common base class across the library's versions.
+            raise UsageError(_why_not_fetched(self.repo, self.revision, error, path.as_posix())) from error
+
+
+def _hub_repository(source: str) -> str:
+    """The `owner/repo` or `repo` that the source starts with, or "" if the source is a local path."""
+    repo = "/".join(source.rstrip("/").split("/")[:2])
+    is_hub_id = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo, re.ASCII)
+    return repo if is_hub_id and not os.path.lexists(repo) else ""
 
 
 @functools.cache  # so that a pipeline's parts come from one commit, and a silent hub is waited for only once
-def open_repository(repo: str, revision: str | None) -> Location:
+def _open_repository(repo: str, revision: str | None) -> Folder:
     """Ask the hub which files a model has. If it does not answer, use the local hub cache."""
     from huggingface_hub import HfApi, snapshot_download
 
     libraries.require("huggingface_hub")
-    wanted = revision or "main"
     try:
         with libraries.quiet("huggingface_hub"):
             info = HfApi().model_info(repo, revision=revision, timeout=_WAIT_SECONDS)
-        paths = frozenset(Path(file.rfilename) for file in info.siblings or ())
-        return Location(
-            repo, Path(), "Check the model's id and --revision.", repo, wanted, str(info.sha), paths
-        )
+        listing = frozenset(Path(file.rfilename) for file in info.siblings or ())
+        advice = "Check the model's id and --revision."
+        return Folder(repo, Path(), advice, repo, revision or "main", str(info.sha), listing)
     except Exception as error:
-        problem = _why_not_fetched(repo, wanted, error)
+        problem = _why_not_fetched(repo, revision or "main", error)
     try:  # With this pattern, the cache need not hold every file of the model.
         snapshot = snapshot_download(repo, revision=revision, local_files_only=True, ignore_patterns="*")
     except (OSError, ValueError):
         raise UsageError(problem) from None
     log.info("Taking %s from the local hub cache, as the hub does not serve it now.", repo)
-    return Location(
-        repo, Path(snapshot), f"It is not in the local hub cache, whose copy is incomplete. {problem}"
-    )
+    advice = f"It is not in the local hub cache, whose copy is incomplete. {problem}"
+    return Folder(repo, Path(snapshot), advice)
 
 
 def _why_not_fetched(repo: str, revision: str, error: Exception, name: str = "") -> str:
@@ -260,47 +259,60 @@ def _why_not_fetched(repo: str, revision: str, error: Exception, name: str = "")
     return f"Cannot fetch {what} from the hub ({cause}). {elsewhere}"
 
 
-def _open(source: str | Path, revision: str | None) -> Location:
-    path = Path(os.path.expanduser(source))
-    if str(source) and os.path.isdir(path):
-        _refuse_revision(source, revision)
-        return Location(str(source), path, "Give a complete model folder, as save_pretrained writes it.")
-    parts = str(source).rstrip("/").split("/", 2)
-    repo = "/".join(parts[:2])
-    if _HUB_ID.fullmatch(repo) and not os.path.lexists(repo):
-        return replace(open_repository(repo, revision).under(*parts[2:]), name=str(source))
-    problem = "is a file" if os.path.isfile(path) else "does not exist"
-    raise UsageError(f"The model {str(source)!r} {problem}. Give its folder, or a hub id as owner/name.")
-
-
-def _refuse_revision(source: str | Path, revision: str | None) -> None:
-    if revision is not None:
-        raise UsageError(f"--revision pins a model on the hub, but {source} is local. Leave it out.")
-
-
-def _needed_files(location: Location, kind: str, *, is_part: bool) -> list[str]:
-    """The files of this kind in one folder, in the order to fetch them; [] if it has none."""
-    if kind == "scheduler":
-        return location.existing(["scheduler_config.json"])
-    if kind == "config":
-        return location.existing(["config.json"])
+def _needed_files(folder: Folder, kind: str, *, is_part: bool) -> list[str]:
+    """The folder's files of this kind, in the order to fetch them. The list is empty if it has none."""
+    if kind in ("config", "scheduler"):
+        return folder.existing(["config.json" if kind == "config" else "scheduler_config.json"])
     if kind == "tokenizer":
-        # The vocabulary comes last, so an interrupted download never looks complete.
-        vocabulary = next((names for names in _VOCABULARIES if location.existing(names)), None)
-        return [*location.existing(_TOKENIZER_SETTINGS), *vocabulary] if vocabulary else []
-    if weights := location.existing(_WEIGHTS):
+        vocabulary = next((names for names in _VOCABULARIES if folder.existing(names)), None)
+        return [*folder.existing(_TOKENIZER_SETTINGS), *vocabulary] if vocabulary else []
+    if weights := folder.existing(_WEIGHTS):
         return ["config.json", weights[0]]
-    if is_part and location.existing(["config.json"]):
-        # Report the missing weights; do not try another folder.
+    if is_part and folder.existing(["config.json"]):
+        # Report that this part's weights are missing, and do not try another folder.
         return ["config.json", "a file of weights (.safetensors or .bin)"]
     return []
 
 
-def _files_in_index(index: Path) -> list[str]:
-    weight_map = _read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise UsageError(f"{index} lists no shards. Fetch the model again.")
-    return sorted({str(name) for name in weight_map.values()})
+def _fetch(folder: Folder, names: Sequence[str]) -> ModelFiles:
+    """Fetch the named files, and the files of weights that an index among them lists."""
+    files = folder.fetch(names)
+    if files[-1].match("*.index.*json"):
+        weight_map = _read_json(files[-1]).get("weight_map")
+        if not isinstance(weight_map, dict) or not weight_map:
+            raise UsageError(f"{files[-1]} lists no files of weights. Fetch the model again.")
+        files += folder.fetch(sorted({str(name) for name in weight_map.values()}))
+    for file in files:
+        if file.suffix not in (".json", ".txt"):
+            _check_complete(file)
+    if folder.repo:
+        folder.record_commit(names[0])
+    return ModelFiles(folder.name, files[0].parent, files)
+
+
+def _check_complete(path: Path) -> None:
+    """Refuse a binary file that is truncated, or is only a Git LFS pointer. Only its ends are read."""
+    real = path.resolve()  # In the hub cache, deleting only the link would leave the damaged file.
+    advice = f"Delete {real} and fetch it again." if real != path.absolute() else "Fetch it again."
+    damaged = UsageError(f"{path} is truncated or damaged. {advice}")
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+        if start.startswith(b"version https://git-lfs"):
+            raise UsageError(f"{path} is only a Git LFS pointer. Run `git lfs pull` there.")
+        if path.suffix in SAFETENSORS:
+            safe_open(path, "numpy")
+        elif not start or (start.startswith(b"PK") and not zipfile.is_zipfile(path)):
+            raise damaged
+    except SafetensorError as error:
+        if "InvalidHeaderDeserialization" in str(error) or "unknown variant" in str(error):
+            raise UsageError(
+                f"safetensors {libraries.installed('safetensors')} cannot read the header of {path}. "
+                "If its tensors are of a new type, run `pip install -U safetensors`. If not, fetch it again."
+            ) from error
+        raise damaged from error
+    except OSError as error:
+        raise UsageError(f"Cannot read {path} ({cause_of(error)}). Check its permissions.") from error
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import xxhash
 from ..errors import UsageError, cause_of
 from .finding import ModelFiles
 
-# JSON keys that only say where, and by which version of a library, the model was saved.
+# These JSON keys only say where, and by which version of a library, the model was saved.
 _IGNORED_KEYS = {
     "_commit_hash",
     "_diffusers_version",
@@ -27,7 +27,7 @@ _IGNORED_KEYS = {
 
 
 def fingerprint(files: ModelFiles) -> str:
-    """32 hex digits that depend on the files' content alone. Reads every byte."""
+    """Hash the files' content to 32 hex digits. This reads every byte."""
     try:
         return xxhash.xxh3_128_hexdigest(b"".join(_digest(path) for path in files.files))
     except (OSError, ValueError) as error:
@@ -35,7 +35,7 @@ def fingerprint(files: ModelFiles) -> str:
 
 
 def signature(files: ModelFiles) -> str:
-    """A hash of the files' paths, sizes and times. While it is unchanged, so is the fingerprint."""
+    """Hash the files' paths, sizes and times. While this hash is unchanged, so is the fingerprint."""
     facts = []
     for path in files.files:
         status = path.stat()
@@ -51,6 +51,6 @@ def _digest(path: Path) -> bytes:
                 hasher.update(block)
             return hasher.digest()
         content = json.load(file)
-    if isinstance(content, dict) and path.name != "vocab.json":  # there, every key is a token
+    if isinstance(content, dict) and path.name != "vocab.json":  # In a vocabulary, every key is a token.
         content = {key: value for key, value in content.items() if key not in _IGNORED_KEYS}
     return xxhash.xxh3_128_digest(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())

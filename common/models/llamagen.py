@@ -32,7 +32,7 @@ def load_tokenizer(
     device: torch.device | str,
     dtype: torch.dtype,
 ) -> Any:
-    """A VQModel for inference. Its codebook is float32 whatever `dtype` is, and not yet normalised.
+    """Load a VQModel for inference. Its codebook is float32 whatever `dtype` is, and not yet normalised.
 
     Do not call its `quantize`: LlamaGen L2-normalises the vectors and the codebook before it searches.
     To decode, give normalised entries to `decode(..., force_not_quantize=True)`.
@@ -47,11 +47,11 @@ def load_tokenizer(
 
     with torch.device("meta"):
         model = _build(_WIDTHS[vq_model], codebook_size, codebook_embed_dim)
-    renamed = {checkpoints.rename(name, _NAMES): tensor for name, tensor in stored.items()}
-    tensors = checkpoints.with_linear_attention(renamed)
-    if problem := checkpoints.mismatch(model, tensors):
-        raise _not_a_tokenizer(files, problem)
-    checkpoints.assign_weights(model, tensors, device, dtype)
+    tensors = {checkpoints.rename(name, _NAMES): tensor for name, tensor in stored.items()}
+    try:
+        checkpoints.assign_weights(model, tensors, device, dtype)
+    except ValueError as error:
+        raise _not_a_tokenizer(files, str(error)) from error
     model.quantize.embedding.weight.data = stored[_CODEBOOK].to(device, torch.float32, copy=True)
     return model
 
@@ -59,7 +59,7 @@ def load_tokenizer(
 def _build(widths: tuple[int, ...], codebook_size: int, codebook_embed_dim: int) -> Any:
     from diffusers import VQModel
 
-    plain = len(widths) - 1  # only the coarsest level has attention
+    plain = len(widths) - 1  # Only the coarsest level has attention.
     return VQModel(
         down_block_types=["DownEncoderBlock2D"] * plain + ["AttnDownEncoderBlock2D"],
         up_block_types=["AttnUpDecoderBlock2D"] + ["UpDecoderBlock2D"] * plain,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import posixpath
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,11 +16,10 @@ from .finding import ModelFiles
 if TYPE_CHECKING:
     import torch
 
-_SUFFIXES = (*checkpoints.SAFETENSORS, ".ckpt", ".pt", ".pth", ".bin")
-_PREFIXES = ("first_stage_model.", "vae.", "")  # the first two in a checkpoint of a whole pipeline
-# The model's own tensors, not a loss or an EMA copy. The last two are Qwen-Image's quant convs.
+_PREFIXES = ("first_stage_model.", "vae.", "")  # A whole pipeline's checkpoint has one of the first two.
+# These start the model's own tensors, unlike a loss or an EMA copy. The last two are Qwen-Image's.
 _PARTS = ("encoder.", "decoder.", "bn.", "latents_", "quant_conv.", "post_quant_conv.", "conv1.", "conv2.")
-_GROUPS = 32  # of GroupNorm. The weights do not show it, and Latent Diffusion always uses 32.
+_NORM_GROUPS = 32  # The weights do not show this number, and Latent Diffusion always uses 32.
 _KL_NAMES = [
     # Latent Diffusion and ComfyUI
     (r"^encoder\.down\.", "encoder.down_blocks."),
@@ -39,17 +37,11 @@ _KL_NAMES = [
 GIVE_CONFIG = "Give --vae-config: the model's diffusers config.json, or its folder or hub id."
 
 
-def is_single_file(source: str | Path) -> bool:
-    """Whether the source is a single file, here or on the hub."""
-    path = os.path.expanduser(source)
-    return os.path.isfile(path) or (path.endswith(_SUFFIXES) and not os.path.isdir(path))
-
-
 def locate(source: str | Path, config: str | Path | None, revision: str | None) -> ModelFiles:
     """Find the file and its config: the given config, else a config.json beside the file, else none."""
     weights = finding.locate_file(source, revision)
     if config is None:
-        found = _config_beside(source, weights.path, revision)
+        found = _config_beside(source, revision)
     elif os.path.isfile(found := Path(os.path.expanduser(config))):
         if found.suffix != ".json":
             raise UsageError(f"{config} is not a .json file. {GIVE_CONFIG}")
@@ -60,29 +52,23 @@ def locate(source: str | Path, config: str | Path | None, revision: str | None) 
     return ModelFiles(weights.name, weights.path, (found, weights.path)) if found else weights
 
 
-def _config_beside(source: str | Path, weights: Path, revision: str | None) -> Path | None:
-    if not os.path.isfile(os.path.expanduser(source)):
-        owner, repo, name = str(source).split("/", 2)
-        location = finding.open_repository(f"{owner}/{repo}", revision).under(posixpath.dirname(name))
-        if not location.fetch(location.existing(["config.json"])):
-            return None
-    path = weights.with_name("config.json")
+def _config_beside(source: str | Path, revision: str | None) -> Path | None:
+    found = finding.open_folder(os.path.dirname(source) or ".", revision).fetch_existing(["config.json"])
     # In a folder of mixed models, the config may belong to another model.
-    is_autoencoder = path.is_file() and b"Autoencoder" in path.read_bytes()
-    return path if is_autoencoder else None
+    return found[0] if found and b"Autoencoder" in found[0].read_bytes() else None
 
 
 def architecture(files: ModelFiles) -> dict[str, Any]:
-    """The file's config, checked against its tensors. Without one, infer it from the tensors' shapes."""
+    """Check the file's config against its tensors, and return it. If there is none, infer it from them."""
     shapes = checkpoints.read_shapes(files.path)
     own = _autoencoder_names(files, shapes)
     inferred = _config_from_shapes({new: shapes[own[old]] for old, new in _kl_names(own).items()})
     if len(files.files) == 1:
-        if inferred is None or any(width % _GROUPS for width in inferred["block_out_channels"]):
+        if inferred is None or any(width % _NORM_GROUPS for width in inferred["block_out_channels"]):
             raise UsageError(f"The shapes in {files.name} do not tell its architecture. {GIVE_CONFIG}")
         return inferred
     config = files.config
-    if inferred and "_class_name" not in config:  # the scale alone, or the file that --stats wrote
+    if inferred and "_class_name" not in config:  # It holds the scale alone, or --stats wrote it.
         return inferred | {"latents_mean": config.get("mean"), "latents_std": config.get("std")} | config
     for key in ("latent_channels", "block_out_channels"):
         if inferred and config.get(key, inferred[key]) != inferred[key]:
@@ -105,18 +91,15 @@ def load(
             model = cls.from_config(config)
         if any(name.startswith("encoder.stages.") for name in tensors):
             tensors = single_file_utils.convert_autoencoder_dc_checkpoint_to_diffusers(tensors)
-        elif any(name.startswith("encoder.downsamples.") for name in tensors):  # Qwen-Image took Wan's names
+        elif any(name.startswith("encoder.downsamples.") for name in tensors):  # Qwen-Image has Wan's names.
             tensors = single_file_utils.convert_wan_vae_to_diffusers(tensors)
         elif cls.__name__ in ("AutoencoderKL", "AutoencoderKLFlux2"):
-            renamed = {new: tensors[old] for old, new in _kl_names(tensors).items()}
-            tensors = checkpoints.with_linear_attention(renamed)
+            tensors = {new: tensors[old] for old, new in _kl_names(tensors).items()}
+        if "bn.running_mean" in tensors:
+            tensors.setdefault("bn.num_batches_tracked", torch.tensor(0))  # Some copies drop this counter.
+        return checkpoints.assign_weights(model, tensors, device, dtype)
     except (TypeError, ValueError, IndexError, KeyError) as error:
-        raise _mismatch_error(files, cause_of(error)) from error
-    if "bn.running_mean" in tensors:
-        tensors.setdefault("bn.num_batches_tracked", torch.tensor(0))  # a counter, which some copies drop
-    if problem := checkpoints.mismatch(model, tensors):
-        raise _mismatch_error(files, problem)
-    return checkpoints.assign_weights(model, tensors, device, dtype)
+        raise _mismatch_error(files, cause_of(error).removeprefix("ValueError: ")) from error
 
 
 def _mismatch_error(files: ModelFiles, problem: str) -> UsageError:
@@ -140,8 +123,8 @@ def _kl_names(names: Iterable[str]) -> dict[str, str]:
     return {name: checkpoints.rename(name, flips + _KL_NAMES) for name in names}
 
 
-def _config_from_shapes(shapes: checkpoints.Shapes) -> dict[str, Any] | None:
-    """AutoencoderKL's config, or FLUX.2's, with no scale. None for another architecture."""
+def _config_from_shapes(shapes: dict[str, tuple[int, ...]]) -> dict[str, Any] | None:
+    """Infer the config of an AutoencoderKL or of FLUX.2, without a scale. Other architectures give None."""
     levels = _count(shapes, r"encoder\.down_blocks\.(\d+)\.resnets\.")
 
     def block_types(blocks: str, plain: str) -> list[str]:
@@ -158,11 +141,11 @@ def _config_from_shapes(shapes: checkpoints.Shapes) -> dict[str, Any] | None:
             "down_block_types": block_types("encoder.down_blocks", "DownEncoderBlock2D"),
             "up_block_types": block_types("decoder.up_blocks", "UpDecoderBlock2D"),
             "layers_per_block": _count(shapes, r"encoder\.down_blocks\.0\.resnets\.(\d+)\."),
-            "norm_num_groups": _GROUPS,
+            "norm_num_groups": _NORM_GROUPS,
             "mid_block_add_attention": "encoder.mid_block.attentions.0.to_q.weight" in shapes,
             "use_quant_conv": "quant_conv.weight" in shapes,
             "use_post_quant_conv": "post_quant_conv.weight" in shapes,
-            "scaling_factor": None,  # the class's default is SD's, which may be wrong here
+            "scaling_factor": None,  # The class's default is SD's scale, which may be wrong here.
         }
     except (KeyError, IndexError):
         return None

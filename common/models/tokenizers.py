@@ -1,23 +1,57 @@
-"""Make a tokenizer give the tokens that its model was published with.
+"""Load tokenizers so that they give the tokens that their models were published with.
 
-Those are what its tokenizer.json and transformers 4 give. transformers 5 keeps only the vocabulary, and
-builds the rest from the class. So HunyuanVideo's loses all spaces, and UMT5's has the wrong unknown token.
+Those tokens are what tokenizer.json and transformers 4 give. transformers 5 keeps only the vocabulary, and
+builds the rest from the class. There, HunyuanVideo loses all spaces, and UMT5 has the wrong unknown token.
 """
 
+from importlib import import_module
 from typing import Any
 
 from .. import libraries
+from ..errors import UsageError
 from .finding import ModelFiles
 
-# A sample's note. It also marks the captions that an older featcache stored with the wrong tokens.
+# These notes on samples also mark the captions that an older featcache stored with the wrong tokens.
 OTHER_TOKENS = (
     "Captions stored with the model's published tokens, which the installed pipeline would not give"
 )
 UNKNOWN_TOKENS = "Captions with characters that the tokenizer does not know"
 
 
+def load(files: ModelFiles) -> Any:
+    """Load a T5, UMT5 or CLIP tokenizer that pads and truncates on the right."""
+    import transformers
+
+    libraries.require("transformers")
+    vocabulary = files.files[-1].name
+    if vocabulary == "spiece.model":
+        try:
+            import_module("sentencepiece")
+            import_module("google.protobuf")
+        except ImportError:
+            raise UsageError(
+                f"{files.name} has only spiece.model. Run `pip install sentencepiece protobuf`."
+            ) from None
+    implied = {"spiece.model": "T5Tokenizer", "merges.txt": "CLIPTokenizer"}.get(vocabulary, "AutoTokenizer")
+    name = str(files.config.get("tokenizer_class") or implied).removesuffix("Fast")
+    options: dict[str, Any] = {"truncation_side": "right"}
+    if name == "CLIPTokenizer" and "model_max_length" not in files.config:
+        options["model_max_length"] = 77  # CLIP's number of positions
+    if name not in ("T5Tokenizer", "CLIPTokenizer"):
+        name = "AutoTokenizer"
+    elif libraries.is_older("transformers", "5.0"):
+        name += "Fast"  # In version 4, the plain name is a Python tokenizer that cannot read tokenizer.json.
+    with libraries.loading(f"the tokenizer of {files.name}", "transformers", files.config):
+        tokenizer = getattr(transformers, name).from_pretrained(
+            files.path, local_files_only=True, trust_remote_code=False, **options
+        )
+        follow_files(tokenizer, files)
+    tokenizer.padding_side = "right"
+    return tokenizer
+
+
 def follow_files(part: Any, files: ModelFiles) -> None:
-    """Change a loaded tokenizer, or a processor's, in place. It keeps its class and its special tokens."""
+    """Make a tokenizer, or a processor's, follow tokenizer.json. It keeps its class and special tokens."""
     import transformers
     from tokenizers import Tokenizer
 
@@ -37,11 +71,11 @@ def follow_files(part: Any, files: ModelFiles) -> None:
 
 
 def tokenizer_of(part: Any) -> Any:
-    """A processor holds one."""
+    """The part itself if it is a tokenizer, or the tokenizer inside it if it is a processor."""
     return getattr(part, "tokenizer", part)
 
 
-def fix_clips_text(tokenizer: Any) -> None:
+def clean_text_for_clip(tokenizer: Any) -> None:
     """CLIP was trained on ftfy's text, with straight quotation marks. transformers 5 does not apply ftfy."""
     import ftfy
 

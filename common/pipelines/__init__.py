@@ -25,7 +25,7 @@ from ..items import Item, Sample, Tensors
 from ..kernels.self_check import InFloat32, SelfCheck, WrongResult, errors
 from ..messages import log
 from ..models import pipeline_index
-from ..models.finding import advice_on_missing
+from ..models.finding import open_folder
 from ..models.tokenizers import OTHER_TOKENS
 from ..models.tokenizers import UNKNOWN_TOKENS as _UNKNOWN_TOKENS
 from .call import LENGTH, Unsupported, read_call
@@ -107,7 +107,7 @@ class TextPipeline:
         if "_class_name" not in index:
             raise UsageError(
                 f"--pipeline needs a diffusers pipeline, and {source} has no model_index.json. "
-                f"{advice_on_missing(source, revision)}"
+                f"{open_folder(source, revision).advice}"
             )
         self._side = TextSide(source, index, revision)
         self.name = self._side.name

@@ -63,8 +63,9 @@ class TextSide:
                     self._source, [part], kind="config", revision=self._revision
                 )
                 continue
-            names = [f"{part}/{name}" for name in _TOKENIZER_FILES]
-            files = finding.locate_optional(self._source, names, self._revision)
+            files = (
+                finding.open_folder(self._source, self._revision).under(part).fetch_existing(_TOKENIZER_FILES)
+            )
             # Without a vocabulary, transformers would build an empty one. ByT5 alone needs none.
             if not files or not (class_name == "ByT5Tokenizer" or files[-1].name in _VOCABULARY_FILES):
                 raise UsageError(f"{self._source}/{part} has no vocabulary. Give a complete pipeline.")
@@ -91,7 +92,7 @@ class TextSide:
         for part in parts if as_published else ():
             tokenizers.follow_files(parts[part], self.tokenizers[part])
             if is_clip(parts[part]):
-                tokenizers.fix_clips_text(parts[part])
+                tokenizers.clean_text_for_clip(parts[part])
         return parts
 
     def configs(self) -> dict[str, tuple[Any, Any]]:

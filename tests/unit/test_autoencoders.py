@@ -441,7 +441,7 @@ def test_single_files_that_cannot_be_used(folder_of, tmp_path):
         ("sd.safetensors", tmp_path / "absent.json", "absent.json does not exist"),
         ("sd.safetensors", tmp_path / "v1.yaml", "not a .json file"),
         ("sd.safetensors", tmp_path, "has no config"),
-        ("cut.safetensors", sd, "lacks decoder.conv_out.bias and 3 more"),
+        ("cut.safetensors", sd, "lack decoder.conv_out.bias and 3 more"),
         ("dc.safetensors", sd, "does not fit"),
         (sd, sd, "--vae-config is for a single file"),
     ]:

@@ -108,7 +108,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def new_run():
-    finding.open_repository.cache_clear()
+    finding._open_repository.cache_clear()
     if hasattr(utils, "reset_sessions"):  # older versions read HF_HUB_OFFLINE once for each session
         utils.reset_sessions()
 
@@ -172,7 +172,7 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, subfolder, kind, n
 def test_ranks_that_start_together_download_once_quietly_and_without_torch(hub):
     hub.start_together, hub.delay = threading.Barrier(3), 0.3
     code = (
-        "import sys; from common import autoencoders; from common._weights.fingerprint import fingerprint;"
+        "import sys; from common import autoencoders; from common.models.fingerprint import fingerprint;"
         f"print(fingerprint(autoencoders.describe('{REPO}').files), 'torch' in sys.modules)"
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

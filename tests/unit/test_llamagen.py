@@ -127,9 +127,9 @@ def test_other_checkpoints_are_refused(checkpoint, tmp_path):
     for content, message in [
         ({"model": {"tok_embeddings.weight": torch.zeros(2, 2)}}, "not a LlamaGen tokenizer.*--vq-ckpt"),
         ([1, 2], "not a LlamaGen tokenizer"),
-        ({"model": dict(list(whole.items())[1:])}, "lacks encoder.conv_in.weight"),
-        ({"model": whole | {"quant_conv.bias": torch.zeros(3)}}, r"quant_conv.bias has shape \(3,\)"),
-        ({"model": whole | {"extra": torch.zeros(3)}}, "no place for extra"),
+        ({"model": dict(list(whole.items())[1:])}, "lack encoder.conv_in.weight"),
+        ({"model": whole | {"quant_conv.bias": torch.zeros(3)}}, "another shape for quant_conv.bias"),
+        ({"model": whole | {"extra": torch.zeros(3)}}, "also hold extra"),
         ({"model": whole, "path": tmp_path}, "could run code"),
     ]:
         torch.save(content, path)

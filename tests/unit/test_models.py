@@ -226,7 +226,7 @@ def test_t5_is_chosen_by_its_config_and_keeps_wo_in_float32(tmp_path, kind, name
 
 
 def test_load_t5_refuses_other_models(sd):
-    with pytest.raises(UsageError, match="clip_text_model.*not a T5"):
+    with pytest.raises(UsageError, match="clip_text_model.*class T5EncoderModel"):
         models.load_t5(models.locate(sd, ["text_encoder"]), **CPU)
 
 
@@ -245,7 +245,7 @@ def test_the_listed_files_are_all_that_a_tokenizer_needs(flan, tmp_path):
     (tmp_path / "spiece.model").write_text("not listed, so not read")
     copy = models.locate(tmp_path, kind="tokenizer")
     assert fingerprint(copy) == fingerprint(flan)
-    assert models.load_tokenizer(copy)(CAPTIONS) == AutoTokenizer.from_pretrained("google/flan-t5-small")(
+    assert models.tokenizers.load(copy)(CAPTIONS) == AutoTokenizer.from_pretrained("google/flan-t5-small")(
         CAPTIONS
     )
 
@@ -255,7 +255,7 @@ def test_a_t5_tokenizer_with_only_spiece_model(flan, tmp_path, with_config):
     spiece = shutil.copy(hf_hub_download("google/flan-t5-small", "spiece.model"), tmp_path)
     if with_config:
         shutil.copy(flan.files[0], tmp_path)
-    ids = models.load_tokenizer(models.locate(tmp_path, kind="tokenizer"))(CAPTIONS).input_ids
+    ids = models.tokenizers.load(models.locate(tmp_path, kind="tokenizer"))(CAPTIONS).input_ids
     assert ids == sentencepiece.SentencePieceProcessor(model_file=spiece).encode(CAPTIONS, add_eos=True)
 
 
@@ -264,14 +264,14 @@ def test_a_clip_tokenizer_with_only_vocabulary_and_merges(sd, tmp_path):
         shutil.copy(sd / "tokenizer" / name, tmp_path)
     vocabulary = json.loads((tmp_path / "vocab.json").read_text())
     tokens = ["<|startoftext|>", "a</w>", "cat</w>", *["<|endoftext|>"] * 74]
-    tokenizer = models.load_tokenizer(models.locate(tmp_path, kind="tokenizer"))
+    tokenizer = models.tokenizers.load(models.locate(tmp_path, kind="tokenizer"))
     assert tokenizer("A cat", padding="max_length").input_ids == [vocabulary[token] for token in tokens]
 
     (tmp_path / "special_tokens_map.json").write_text('{"pad_token": "!"}')  # where SD 2 sets it
-    assert models.load_tokenizer(models.locate(tmp_path, kind="tokenizer")).pad_token_id == vocabulary["!"]
+    assert models.tokenizers.load(models.locate(tmp_path, kind="tokenizer")).pad_token_id == vocabulary["!"]
     (tmp_path / "vocab.json").write_text("{")
     with pytest.raises(UsageError, match="Cannot load the tokenizer"):
-        models.load_tokenizer(models.locate(tmp_path, kind="tokenizer"))
+        models.tokenizers.load(models.locate(tmp_path, kind="tokenizer"))
 
 
 def test_padding_and_truncation_are_on_the_right_whatever_the_config_says(mmdit, tmp_path):
@@ -279,7 +279,7 @@ def test_padding_and_truncation_are_on_the_right_whatever_the_config_says(mmdit,
     path.write_text(
         json.dumps(json.loads(path.read_text()) | {"padding_side": "left", "truncation_side": "left"})
     )
-    tokenizer = models.load_tokenizer(models.locate(path.parent, kind="tokenizer"))
+    tokenizer = models.tokenizers.load(models.locate(path.parent, kind="tokenizer"))
     ids = tokenizer(["cat", "a red boat"], max_length=3, padding="max_length", truncation=True).input_ids
     assert list(map(tokenizer.convert_ids_to_tokens, ids)) == [
         ["▁cat", "</s>", "<pad>"],
@@ -291,9 +291,9 @@ def test_finding_a_model_imports_no_heavy_library(sd, tmp_path):
     flux2 = stand_ins.vae(tmp_path, "flux2")
     code = f"""
 import sys
-from common import autoencoders, llamagen, models
-from common._weights import fingerprint as _fingerprint
-_fingerprint.fingerprint(models.locate({str(sd)!r}, ["tokenizer"], kind="tokenizer"))
+from common import autoencoders, models
+from common.models import fingerprint, llamagen, tokenizers
+fingerprint.fingerprint(models.locate({str(sd)!r}, ["tokenizer"], kind="tokenizer"))
 for source in {str(sd)!r}, {str(flux2)!r}, {str(flux2 / "diffusion_pytorch_model.safetensors")!r}:
     autoencoders.describe(source).scaling()
 print(sorted({{"torch", "diffusers", "transformers"}} & sys.modules.keys()))
@@ -317,7 +317,7 @@ def test_stand_ins_depend_on_their_seed_alone(tmp_path):
 
 
 def test_each_word_is_one_token_for_the_t5_stand_in(mmdit):
-    tokenizer = models.load_tokenizer(models.locate(mmdit, ["tokenizer_3"], kind="tokenizer"))
+    tokenizer = models.tokenizers.load(models.locate(mmdit, ["tokenizer_3"], kind="tokenizer"))
     assert tokenizer.tokenize(" ".join(stand_ins.WORDS)) == [f"▁{word}" for word in stand_ins.WORDS]
 
 

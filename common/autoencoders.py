@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # SD's configs are older than the key scaling_factor, and diffusers uses this value when it is missing.
 _SD_SCALE = 0.18215
-_MOST_BYTES_A_PIXEL = 8192  # that any family needs. Counting takes seconds, so a small input is not counted.
+_MOST_BYTES_A_PIXEL = 8192  # No autoencoder needs more memory for one pixel of its input.
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,9 @@ class Autoencoder:
     files: models.ModelFiles
     channels: int  # of a latent
     downscale: int  # pixels along each side of one latent cell
-    _config: dict[str, Any] = field(repr=False, compare=False)
-
-    @property
-    def frame_step(self) -> int:
-        """Frames in one latent frame, except the first, which has one. 0 if the model is for images only."""
-        return self._family.geometry(self._config).frame_step
+    frame_step: int  # frames in each latent frame after the first; 0 if the model is for images only
+    _config: _Config = field(repr=False, compare=False)
+    _family: _Family = field(repr=False, compare=False)
 
     @property
     def takes_fp16(self) -> bool:
@@ -74,14 +71,14 @@ class Autoencoder:
             )
         if not self.is_trained_on(frames):
             log.warning(f"CogVideoX is trained on 8k + 1 frames, and decodes {frames} as {frames + 3}.")
-        elif self._config.get("invert_scale_latents"):  # only version 1.5 has that setting
+        elif self._config.get("invert_scale_latents"):  # Only version 1.5 has this setting.
             log.warning(
                 "CogVideoX 1.5's transformer takes an even number of latent frames, and these are odd. "
                 "Your trainer must repeat the first, as its makers' does."
             )
 
     def is_trained_on(self, frames: int) -> bool:
-        """False for a number of frames that the autoencoder takes, but does not give back."""
+        """False for a number of frames that the autoencoder takes, but decodes as another number."""
         return self._config["_class_name"] != "AutoencoderKLCogVideoX" or frames % 8 == 1
 
     def scaling(self) -> dict[str, Any]:
@@ -99,14 +96,14 @@ class Autoencoder:
         return {"scaling_factor": scale, "shift_factor": shift, "latent_patch": self._family.patch}
 
     def load(self, device: torch.device | str, dtype: torch.dtype) -> Any:
-        """The stock diffusers model, ready for inference. On the meta device it needs only the config."""
+        """Load the stock diffusers model for inference. On the meta device, only the config is read."""
         import diffusers
         import torch
 
         name, family = self._config["_class_name"], self._family
         needed = next((new for key, new in family.newer.items() if self._config.get(key)), family.since)
         libraries.require("diffusers", needed, f"{self.files.name} ({name})")
-        if str(dtype) == "torch.float16" and not family.takes_fp16:
+        if dtype == torch.float16 and not family.takes_fp16:
             log.warning(
                 f"{self.files.name} is not made for fp16, so its latents may be wrong. "
                 "Use --dtype fp32 or bf16, with --overwrite if the cache was begun in fp16."
@@ -123,7 +120,7 @@ class Autoencoder:
         return model
 
     def peak_bytes(self, shape: tuple[int, ...], compute: Compute) -> int:
-        """The memory for the weights and one input of ([frames,] height, width), counted from the config."""
+        """Count, from the config, the memory for the weights and one input of ([frames,] height, width)."""
         import torch
 
         from .devices import peak_bytes
@@ -134,39 +131,30 @@ class Autoencoder:
             model = compute.accelerate_vae(self.load(compute.device, compute.dtype))
         finally:
             log.disabled = False
-
-        def encode() -> None:
-            on_host = torch.empty(1, dtype=torch.uint8, device="meta").expand(
-                1, *shape, 3
-            )  # It takes no room.
-            posterior(model, compute.pixels(on_host))
-
-        return sum(weight.nbytes for weight in model.parameters()) + peak_bytes(encode)
+        on_host = torch.empty(1, dtype=torch.uint8, device="meta").expand(1, *shape, 3)  # It takes no room.
+        activations = peak_bytes(lambda: posterior(model, compute.pixels(on_host)))
+        return sum(weight.nbytes for weight in model.parameters()) + activations
 
     def require_room(self, shape: tuple[int, ...], compute: Compute) -> None:
         """Refuse an input of ([frames,] height, width) that cannot fit the device even alone."""
         if math.prod(shape) * _MOST_BYTES_A_PIXEL < compute.memory:
-            return
+            return  # Counting takes seconds, and this input surely fits.
         try:
             needed = self.peak_bytes(shape, compute)
         except RuntimeError:  # An operation may be missing on the meta device. The run itself will tell.
             return
         if needed > compute.memory:
-            ways = [
-                "a smaller size",
-                *["fewer --frames"] * (len(shape) == 3),
-                *["no --no-fast"] * (not compute.fast),
-            ]
-            ways += ["--dtype bf16"] * (compute.dtype.itemsize > 2)
+            ways = {
+                "a smaller size": True,
+                "fewer --frames": len(shape) == 3,
+                "leaving out --no-fast": not compute.fast,
+                "--dtype bf16": compute.dtype.itemsize > 2,
+            }
             raise UsageError(
                 f"{self.files.name} needs at least {needed / 2**30:.3g} GiB for one input of "
                 f"{'×'.join(map(str, shape))}, and {compute.device} has {compute.memory / 2**30:.3g} GiB. "
-                f"Try {', '.join(ways)}, or a device with more memory."
+                f"Try {', '.join(way for way in ways if ways[way])}, or a device with more memory."
             )
-
-    @property
-    def _family(self) -> _Family:
-        return _FAMILIES[self._config["_class_name"]]
 
 
 def describe(
@@ -202,11 +190,13 @@ def describe(
     if (colours := settings.get("in_channels", settings.get("input_channels", 3))) != geometry.inputs:
         raise UsageError(f"{files.name} takes {colours} channels. Give an autoencoder for RGB images.")
     files = files if lazy else models.ModelFiles(files.name, files.path, files.files)
-    return Autoencoder(files, geometry.channels, geometry.downscale, settings)
+    return Autoencoder(
+        files, geometry.channels, geometry.downscale, geometry.frame_step, settings, _FAMILIES[name]
+    )
 
 
 def posterior(model: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The latents' mean and log-variance. The log-variance is None if the autoencoder is deterministic.
+    """Encode to the latents' mean and log-variance. The latter is None for a deterministic autoencoder.
 
     `pixels` has the model's device and type. Nothing here waits for the device.
     """
@@ -233,7 +223,7 @@ def decode(model: Any, latents: torch.Tensor) -> torch.Tensor:
     return (pixels.squeeze(2) if is_image else pixels)[:, :3].float().clamp(-1, 1)
 
 
-# What differs between the families of autoencoders. _FAMILIES, at the end, has a row for each.
+# The rest is what differs between the families of autoencoders. _FAMILIES has a row for each.
 
 _Config = dict[str, Any]
 _Factors = tuple[float | list[float], float | list[float]]  # shift, scale
@@ -243,7 +233,7 @@ class _Geometry(NamedTuple):
     channels: int
     downscale: int
     frame_step: int = 0
-    inputs: int = 3  # the channels that the config states for RGB
+    inputs: int = 3  # the number of input channels that the config states for RGB
 
 
 def _downscale_of(levels: list[Any]) -> int:
@@ -256,7 +246,7 @@ def _kl_geometry(config: _Config) -> _Geometry:
 
 
 def _wan_geometry(config: _Config) -> _Geometry:
-    patch = config.get("patch_size") or 1  # Wan 2.2 folds pixels into channels before its encoder
+    patch = config.get("patch_size") or 1  # Wan 2.2 folds pixels into channels before its encoder.
     downscale = patch * _downscale_of(config["dim_mult"])
     return _Geometry(config["z_dim"], downscale, 2 ** sum(config["temperal_downsample"]), 3 * patch**2)
 
@@ -311,10 +301,12 @@ def _ltx_factors(autoencoder: Autoencoder, config: _Config) -> _Factors:
 
 def _stored_vector(files: models.ModelFiles, name: str, length: int) -> list[float]:
     for path in files.files:
-        shapes = {} if path.suffix == ".json" else models.checkpoints.read_shapes(path)
-        for stored, shape in shapes.items():
-            if stored.removeprefix("vae.") == name and shape == (length,):
-                return models.checkpoints.read_vector(path, stored)
+        tensors = {} if path.suffix == ".json" else models.checkpoints.read_tensors(path)
+        for stored, tensor in tensors.items():
+            if stored.removeprefix("vae.") == name and tensor.shape == (length,):
+                if tensor.itemsize < 2:
+                    raise UsageError(f"{path} is quantised ({tensor.dtype}). Use the unquantised weights.")
+                return tensor.tolist()
     raise UsageError(
         f"{files.name} lacks {name}, which scales its latents. Check that the config is its own."
     )
@@ -331,7 +323,7 @@ def _in_chunks(model: Any, clips: torch.Tensor) -> torch.Tensor:
 
 
 def _one_by_one(model: Any, clips: torch.Tensor) -> torch.Tensor:
-    """For encoders that fail on a batch of images, each padded to three frames.
+    """Encode each clip alone. These encoders fail on a batch of images, each padded to three frames.
 
     CogVideoX cuts an input above 2 GiB along time, into pieces shorter than its kernels.
     HunyuanVideo's would pass 2³¹ values, the limit of some CUDA kernels. 1.5's mask fits no batch.
@@ -359,12 +351,12 @@ class _Family(NamedTuple):
     geometry: Callable[[_Config], _Geometry]
     scaling: Callable[[Autoencoder, _Config], _Factors] = _config_factors
     encode: Callable[[Any, torch.Tensor], torch.Tensor] = _in_one_pass  # gives mean and logvar, concatenated
-    deterministic: bool = False  # `encode` gives the mean alone
+    deterministic: bool = False  # If so, `encode` gives the mean alone.
     takes_fp16: bool = True
-    takes_clips: bool = False  # and an image only as a clip of one frame
+    takes_clips: bool = False  # If so, an image goes in as a clip of one frame.
     patch: int = 1  # the side of the patches over which the latents are scaled
     newer: Mapping[str, str] = {}  # keys of the config that need a later release
-    tiling: Mapping[str, Any] = {}  # diffusers' defaults that change the latents: pinned here, and recorded
+    tiling: Mapping[str, Any] = {}  # diffusers' defaults that change the latents, so are fixed and recorded
 
 
 _FAMILIES = {

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 MAX_PIXELS = 200_000_000
 
-# Raster formats only: Pillow would hand PostScript to an interpreter.
+# Only raster formats are read, as Pillow would hand PostScript to an interpreter.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "HEIF")
 _BITS_PER_SAMPLE, _PHOTOMETRIC, _ORIENTATION = 258, 262, 274
 
@@ -44,14 +44,14 @@ def _is_heic(file: str | os.PathLike[str] | IO[bytes]) -> bool:
 
 def orientation_of(image: Image.Image) -> int:
     """The EXIF orientation that is left to apply, from the metadata read so far. 1 is upright."""
-    if image.format == "TIFF":  # Pillow turns these as it loads them
+    if image.format == "TIFF":  # Pillow rotates a TIFF as it loads it.
         return 1
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             # PNG's own getexif would decode the pixels.
             orientation = int(Image.Image.getexif(image).get(_ORIENTATION, 1))
-    except Exception:  # broken metadata does not spoil the pixels
+    except Exception:  # Broken metadata does not spoil the pixels.
         return 1
     return orientation if 1 <= orientation <= 8 else 1
 
@@ -60,13 +60,13 @@ def upright(image: Image.Image, orientation: int) -> Image.Image:
     if orientation == 1:
         return image
     bare = image.copy()
-    bare.info.clear()  # exif_transpose would write the metadata again, and fail where it is broken
+    bare.info.clear()  # exif_transpose would write the metadata again, and fail where it is broken.
     bare.getexif()[_ORIENTATION] = orientation
     return ImageOps.exif_transpose(bare)
 
 
 def to_8_bits(image: Image.Image) -> Image.Image:
-    """Scale a 12- or 16-bit grey image, which Pillow would clip at 255. Other images pass."""
+    """Scale a 12- or 16-bit grey image, which Pillow would clip at 255. Other images are not changed."""
     if image.mode == "F":
         raise ValueError("floating-point samples have no known range; convert it to 8 or 16 bits")
     if not image.mode.startswith("I"):
@@ -84,7 +84,7 @@ def to_8_bits(image: Image.Image) -> Image.Image:
 
 
 def split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
-    """The colours, and the opacity unless it is full everywhere."""
+    """Split an image into its colours and its alpha channel. An opaque image gives None for the latter."""
     if image.mode not in ("P", "PA", "LA", "RGBA") and "transparency" not in image.info:
         return image, None
     image = image.convert("RGBA")
@@ -93,7 +93,7 @@ def split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
 
 
 def over_white(image: Image.Image, alpha: Image.Image | None) -> Image.Image:
-    """The image in RGB, with white showing through."""
+    """Convert the image to RGB, with white behind its transparent parts."""
     if alpha is not None:
         image = Image.merge("RGBA", (*image.convert("RGB").split(), alpha))
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)

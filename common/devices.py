@@ -1,10 +1,10 @@
-"""The device and number type that a recipe's model runs with, and settings for its kernels."""
+"""The device and number type that a model runs with, the memory that it needs, and the GPU's faults."""
 
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import psutil
 import torch
@@ -14,7 +14,9 @@ from torch.overrides import TorchFunctionMode
 from .errors import RunError, UsageError, cause_of
 from .messages import log
 
-_Model = TypeVar("_Model", bound=torch.nn.Module)
+# These versions of cuDNN give wrong results for large 3D convolutions in 16 bits (pytorch/pytorch#163539).
+_WRONG_CUDNN = range(90800, 91500)
+_WRONG_FROM_BYTES = 1 << 30  # The fault is known at 3.4 GiB. The smallest size that fails is not known.
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Compute:
     device: torch.device
     dtype: torch.dtype
     fast: bool
-    run_dtype: torch.dtype  # differs from `dtype` while a batch that overflowed is redone in float32
+    run_dtype: torch.dtype  # It differs from `dtype` while a batch that overflowed is redone in float32.
     fused: bool = True  # whether a fast path may use the fused convolutions
 
     @property
@@ -39,19 +41,23 @@ class Compute:
         if not self.fast:
             log.info("Encoder: the stock forward pass, as --no-fast asks.")
             return encoder
-        from . import fast_causal, fast_conv, fast_hunyuan
+        name = type(encoder).__name__
+        if name.startswith(("Wan", "QwenImage")):
+            from . import fast_causal
 
-        if fast_causal.is_causal(encoder):
             return fast_causal.accelerate_encoder(encoder)
-        if fast_hunyuan.is_hunyuan(encoder):
+        if name.startswith("HunyuanVideo"):
+            from . import fast_hunyuan
+
             return fast_hunyuan.accelerate_encoder(encoder)
+        from . import fast_conv
+
         return fast_conv.accelerate_encoder(encoder, fused=self.fused)
 
-    def accelerate_vae(self, vae: _Model) -> _Model:
+    def accelerate_vae(self, vae: Any) -> Any:
         """Apply `accelerate` to the encoder of any diffusers autoencoder. Call the result as before."""
-        encoder = getattr(vae, "encoder", None)
-        if isinstance(encoder, torch.nn.Module):
-            vae.encoder = self.accelerate(encoder)
+        if isinstance(getattr(vae, "encoder", None), torch.nn.Module):
+            vae.encoder = self.accelerate(vae.encoder)
         return vae
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -89,17 +95,13 @@ def matmul_precision(precision: Literal["highest", "high"]) -> Iterator[None]:
         torch.set_float32_matmul_precision(before)
 
 
-# pytorch/pytorch#163539 shows a wrong result for 3.4 GiB. Nobody has stated the smallest size that fails.
-_WRONG_CUDNN, _WRONG_FROM_BYTES = range(90800, 91500), 1 << 30
-
-
-def peak_bytes(compute: Callable[[], object]) -> int:
-    """The most memory that the new tensors of this call hold at once. They should be on the meta device.
+def peak_bytes(call: Callable[[], object]) -> int:
+    """Count the most memory that this call's new tensors hold at once. They should be on the meta device.
 
     A real device needs more, for the work space of its kernels.
     """
     with torch.no_grad(), _CountingTensors() as counter:
-        compute()
+        call()
     return counter.peak
 
 
@@ -118,7 +120,7 @@ class _CountingTensors(TorchFunctionMode):
 
 
 def refusing_wrong_cudnn(pixels: torch.Tensor) -> AbstractContextManager[object]:
-    """Keep from this cuDNN what it may get wrong: a large batch is split, and a large item is refused."""
+    """If this cuDNN has the fault, split a large batch in a `with` block, and refuse a large item."""
     is_suspect = pixels.is_cuda and torch.backends.cudnn.version() in _WRONG_CUDNN
     return _RefusingLargeConv3d() if is_suspect else nullcontext()
 
@@ -128,7 +130,7 @@ class _RefusingLargeConv3d(TorchFunctionMode):
         if func is not torch.conv3d or args[0].itemsize != 2 or args[1].shape[2:].numel() == 1:
             return func(*args, **kwargs or {})
         x, weight, *rest = args
-        item_bytes = max(x[0].nbytes, x[0].nbytes * weight.shape[0] // weight.shape[1])  # in, or out
+        item_bytes = max(x[0].nbytes, x[0].nbytes * weight.shape[0] // weight.shape[1])  # input or output
         if item_bytes > _WRONG_FROM_BYTES:
             minor, cuda = torch.backends.cudnn.version() % 10000 // 100, str(torch.version.cuda).split(".")[0]
             raise UsageError(
@@ -142,7 +144,7 @@ class _RefusingLargeConv3d(TorchFunctionMode):
 
 
 def stop_if_crashed(device: torch.device, what_happened: str, way_out: str) -> None:
-    """After an error such as an illegal memory access, every later CUDA call of the process fails too."""
+    """Stop the run if the GPU has crashed. After an illegal memory access, every later CUDA call fails."""
     try:
         if device.type == "cuda":
             torch.cuda.synchronize(device)

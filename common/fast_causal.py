@@ -7,24 +7,20 @@ each convolution saw last. This pass keeps that cache as the stock one does, so 
 Inside, activations are shaped (clips, frames, height, width, channels).
 """
 
-from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .kernels.coverage import log_path, needs_stock, number_types, why_no_triton, why_not_covered
+from . import kernels
+from .kernels import FastEncoder, layer_kind, log_path, pointwise, why_no_triton, why_not_covered
 from .kernels.self_check import Items, SelfCheck
-
-with suppress(ImportError):  # Triton is optional.
-    from .kernels import layers as kernels
-
-__all__ = ["accelerate_encoder", "is_causal"]
 
 _NAME = "Causal encoder"
 _HISTORY = 2  # earlier frames that a convolution sees
-_CLASS_PREFIXES = {"autoencoder_kl_wan": "Wan", "autoencoder_kl_qwenimage": "QwenImage"}
+_kind = partial(layer_kind, {"autoencoder_kl_wan": "Wan", "autoencoder_kl_qwenimage": "QwenImage"})
 _PLAIN_PARTS = (nn.Conv2d, nn.Identity, nn.ModuleList, nn.Sequential, nn.SiLU, nn.ZeroPad2d)
 _BLOCKS = ("Encoder3d", "MidBlock", "ResidualBlock", "ResidualDownBlock", "AttentionBlock", "AvgDown3D")
 # Kernel, stride, and the padding that the layer adds itself: left, right, top, bottom, before, after.
@@ -35,25 +31,18 @@ _CONVOLUTIONS = [
 ]
 
 
-def is_causal(encoder: nn.Module) -> bool:
-    """Whether this is the encoder of Wan or Qwen-Image, on either path."""
-    return isinstance(encoder, _FastEncoder) or _kind(encoder) == "Encoder3d"
-
-
 def accelerate_encoder(encoder: nn.Module) -> nn.Module:
     """Return a faster encoder that shares this one's weights, or this one if nothing is faster.
 
     Call it once the model is on its device and in its type. Calls that need gradients take the stock path.
     """
-    if isinstance(encoder, _FastEncoder):
+    if isinstance(encoder, FastEncoder):
         return encoder
-    if reason := why_not_covered(encoder, _is_covered):
-        log_path(_NAME, reason, "")
-        return encoder
-    no_triton = why_no_triton(next(encoder.parameters()).device)
+    reason = why_not_covered(encoder, _is_covered)
+    no_triton = reason or why_no_triton(next(encoder.parameters()).device)
     how = f"for still images only, since {no_triton}" if no_triton else "channels-last, with Triton kernels"
-    log_path(_NAME, None, how)
-    return _FastEncoder(encoder, triton=not no_triton)
+    log_path(_NAME, reason, how)
+    return encoder if reason else _FastEncoder(encoder, triton=not no_triton)
 
 
 class _Encoded(NamedTuple):
@@ -66,15 +55,11 @@ class _Encoded(NamedTuple):
         return [_channels_last(each) for each in (self.features, *(self.cache or ())) if each is not None]
 
 
-class _FastEncoder(nn.Module):
-    """The same layers under the same names, so that `state_dict` and `save_pretrained` see no change."""
-
-    def __init__(self, encoder: Any, *, triton: bool) -> None:
-        self.__dict__.update(vars(encoder))
-        self._stock = type(encoder).forward
+class _FastEncoder(FastEncoder):
+    def __init__(self, encoder: nn.Module, *, triton: bool) -> None:
+        super().__init__(encoder)
         self._triton = triton
         self._check = SelfCheck(_NAME, triton=triton, takes_pieces=True)
-        self._device_type = encoder.conv_in.weight.device.type
 
     def forward(
         self, x: Tensor, feat_cache: list[Tensor | None] | None = None, feat_idx: list[int] | None = None
@@ -82,31 +67,27 @@ class _FastEncoder(nn.Module):
         feat_idx = feat_idx or [0]
         past = None if feat_cache is None else feat_cache[feat_idx[0]]
         is_first_frame = x.dim() == 5 and x.shape[2] == 1 and past is None
-        if needs_stock(self, x, self._device_type) or not (is_first_frame or self._triton):
-            return self._stock(self, x, feat_cache, feat_idx)
+        if self.needs_stock(x) or not (is_first_frame or self._triton):
+            return self.stock_forward(self, x, feat_cache, feat_idx)
 
         def stock(clips: Items) -> _Encoded:
             cache = feat_cache and [frames if frames is None else frames[clips] for frames in feat_cache]
             position = feat_idx.copy()
-            return _Encoded(self._stock(self, x[clips].contiguous(), cache, position), cache, position[0])
+            return _Encoded(
+                self.stock_forward(self, x[clips].contiguous(), cache, position), cache, position[0]
+            )
 
         encoded = self._check.run(
             fast=lambda: _Pass(feat_cache, feat_idx[0], triton=self._triton).encode(self, x),
             stock=stock,
             items=len(x),
-            mode=(number_types(self, x), is_first_frame, 0 if past is None else past.shape[2]),
+            mode=(self.number_types(x), is_first_frame, 0 if past is None else past.shape[2]),
             device=x.device,
             compared=_Encoded.tensors,
         )
         if feat_cache and encoded.cache:
             feat_cache[:], feat_idx[0] = encoded.cache, encoded.position
         return encoded.features
-
-
-def _kind(module: nn.Module) -> str | None:
-    """A class's name without its Wan or QwenImage prefix. Older diffusers has neither class to import."""
-    prefix = _CLASS_PREFIXES.get(type(module).__module__.removeprefix("diffusers.models.autoencoders."))
-    return prefix and type(module).__name__.removeprefix(prefix)
 
 
 def _is_covered(name: str, m: Any) -> bool:
@@ -139,8 +120,8 @@ class _Pass:
     def __init__(self, cache: list[Tensor | None] | None, position: int, *, triton: bool) -> None:
         self.cache = cache and cache.copy()
         self.position = position
-        self.add_and_activate = kernels.add_and_activate if triton else _add_and_activate
-        self.attend = kernels.attend if triton else _attend
+        self.add_and_activate = kernels.layers.add_and_activate if triton else _add_and_activate
+        self.attend = kernels.layers.attend if triton else _attend
 
     def encode(self, encoder: Any, frames: Tensor) -> _Encoded:
         x = _Sum(
@@ -165,9 +146,9 @@ class _Pass:
         return _Sum(methods[str(kind)](self.total(x), layer))
 
     def residual_block(self, x: _Sum, block: Any) -> _Sum:
-        hidden = self.convolve(x, block.norm1, block.conv1)  # which leaves the whole sum in `x.values`
+        hidden = self.convolve(x, block.norm1, block.conv1)  # This leaves the whole sum in `x.values`.
         shortcut = block.conv_shortcut
-        residual = x.values if type(shortcut) is nn.Identity else _pointwise(x.values, shortcut)
+        residual = x.values if type(shortcut) is nn.Identity else pointwise(x.values, shortcut)
         hidden = self.convolve(_Sum(hidden, block.conv1.bias), block.norm2, block.conv2)
         return _Sum(hidden, block.conv2.bias, residual)
 
@@ -181,9 +162,9 @@ class _Pass:
     def attention(self, x: Tensor, layer: Any) -> Tensor:
         """Attention within each frame."""
         tokens = _rms_norm(x, layer.norm.gamma).to(x.dtype).flatten(0, 1).flatten(1, 2)
-        query, key, value = _pointwise(tokens, layer.to_qkv).chunk(3, -1)
+        query, key, value = pointwise(tokens, layer.to_qkv).chunk(3, -1)
         mixed = self.attend(query, key, value, x.shape[-1] ** -0.5)
-        return x + _pointwise(mixed, layer.proj).view_as(x)
+        return x + pointwise(mixed, layer.proj).view_as(x)
 
     def downsample(self, x: Tensor, layer: Any) -> Tensor:
         smaller = layer.resample(x.flatten(0, 1).permute(0, 3, 1, 2))
@@ -196,7 +177,7 @@ class _Pass:
         return x.contiguous()
 
     def convolve(self, x: _Sum, norm: Any, conv: nn.Conv3d) -> Tensor:
-        """The norm and SiLU, if there is a norm, and then a causal convolution without its bias."""
+        """Apply the norm and SiLU, if there is a norm, and then a causal convolution without its bias."""
         past = self.read_cache()
         clips, frames, *frame = x.values.shape
         history = 0 if past is None and frames == 1 else _HISTORY
@@ -242,10 +223,6 @@ def _channels_first(x: Tensor) -> Tensor:
     return x.permute(0, 4, 1, 2, 3)
 
 
-def _pointwise(x: Tensor, conv: Any) -> Tensor:
-    return F.linear(x, conv.weight.flatten(1), conv.bias)
-
-
 def _rms_norm(x: Tensor, gamma: Tensor) -> Tensor:
     return F.normalize(x.float(), dim=-1).mul_(gamma.flatten().float() * x.shape[-1] ** 0.5)
 
@@ -253,7 +230,7 @@ def _rms_norm(x: Tensor, gamma: Tensor) -> Tensor:
 def _add_and_activate(
     values: Tensor, bias: Tensor | None, residual: Tensor | None, gamma: Tensor | None, out: Tensor | None
 ) -> None:
-    """`kernels.add_and_activate`, without Triton."""
+    """`kernels.layers.add_and_activate`, without Triton."""
     for term in (bias, residual):
         if term is not None:
             values += term
@@ -262,5 +239,5 @@ def _add_and_activate(
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """`kernels.attend`, without Triton."""
+    """`kernels.layers.attend`, without Triton."""
     return F.scaled_dot_product_attention(query[:, None], key[:, None], value[:, None], scale=scale)[:, 0]

@@ -10,9 +10,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -23,18 +22,12 @@ from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.unets.unet_2d_blocks import AttnDownEncoderBlock2D, DownEncoderBlock2D, UNetMidBlock2D
 from torch import Tensor, nn
 
-from . import libraries
-from .kernels.coverage import log_path, needs_stock, number_types, why_no_triton, why_not_covered
+from . import kernels, libraries
+from .kernels import FastEncoder, log_path, pointwise, why_no_triton, why_not_covered
 from .kernels.self_check import Items, SelfCheck
 
-fused_conv: Any = None
-with suppress(ImportError):  # Triton is optional.
-    from .kernels import layers as kernels
-
-    if not libraries.is_older("triton", "3.6"):  # Before it, the kernels' matrix products do not overlap.
-        from .kernels import fused_conv
-
-__all__ = ["accelerate_encoder"]
+if TYPE_CHECKING:
+    from .kernels.layers import Measured
 
 _NAME = "Image encoder"
 _TILE_SPAN = 512  # the most pixels of an image that a tile spans
@@ -48,7 +41,7 @@ def accelerate_encoder(encoder: nn.Module, *, fused: bool = True) -> nn.Module:
     Call it once the model is on its device and in its type. Calls that need gradients take the stock path.
     Without `fused`, cuDNN computes all the convolutions.
     """
-    if isinstance(encoder, _FastEncoder):
+    if isinstance(encoder, FastEncoder):
         return encoder
     # A CPU gets no channels-last path, as PyTorch's GroupNorm loses precision in that layout there.
     reason = why_not_covered(encoder, _is_covered) or why_no_triton(next(encoder.parameters()).device)
@@ -57,37 +50,33 @@ def accelerate_encoder(encoder: nn.Module, *, fused: bool = True) -> nn.Module:
     return encoder if reason else _FastEncoder(encoder, fused=fused)
 
 
-class _FastEncoder(Encoder):
-    """The same layers under the same names, so that `state_dict` and `save_pretrained` see no change."""
-
+class _FastEncoder(FastEncoder, Encoder):
     def __init__(self, encoder: Encoder, *, fused: bool) -> None:
-        self.__dict__.update(vars(encoder))
+        super().__init__(encoder)
         self._may_fuse = fused
         self._check = SelfCheck(_NAME, triton=True)
         self._fused_check = SelfCheck(
             _NAME, triton=True, path="the fused path", instead="cuDNN's convolutions", flag="--no-fused"
         )
         self._downscale = 2 ** sum(isinstance(layer, Downsample2D) for layer in _layers(encoder))
-        self._device_type = encoder.conv_in.weight.device.type
 
     def forward(self, sample: Tensor) -> Tensor:
-        forward = super().forward
-        if sample.dim() != 4 or needs_stock(self, sample, self._device_type):
-            return forward(sample)
-        types, sides = number_types(self, sample), sample.shape[2:]
+        if sample.dim() != 4 or self.needs_stock(sample):
+            return self.stock_forward(self, sample)
+        types, sides = self.number_types(sample), sample.shape[2:]
         # The power of two in each side decides which layers get an odd side or a partial tile.
         mode = (types, *(math.gcd(side, _TILE_SPAN) for side in sides))
 
         def stock(items: Items) -> Tensor:
-            return forward(sample[items].contiguous())
+            return self.stock_forward(self, sample[items].contiguous())
 
         def run(check: SelfCheck, encode: Callable[[Encoder, Tensor], Tensor], **more: Any) -> Tensor:
             fast = partial(encode, self, sample)
             return check.run(fast, stock, len(sample), mode, sample.device, compared=_channels_last, **more)
 
         unfused = partial(run, self._check, _encode)
-        suits = sample.shape[1] == 3 and not any(side % self._downscale for side in sides)
-        if self._may_fuse and suits and set(types) == {torch.float16} and _can_fuse(self):
+        has_fusable_shape = sample.shape[1] == 3 and not any(side % self._downscale for side in sides)
+        if self._may_fuse and has_fusable_shape and set(types) == {torch.float16} and _can_fuse(self):
             return run(self._fused_check, _encode_fused, fallback=unfused)
         return unfused()
 
@@ -101,12 +90,19 @@ def _can_fuse(encoder: Any) -> bool:
     weight = encoder.conv_in.weight
     widths = {layer.out_channels for layer in _layers(encoder) if isinstance(layer, ResnetBlock2D)}
     return (
-        fused_conv is not None
-        and weight.dtype == torch.float16
+        weight.dtype == torch.float16
         and encoder.conv_in.in_channels == 3
-        and widths | {encoder.conv_in.out_channels} <= set(fused_conv.CHANNELS)
-        and fused_conv.runs_on(weight.device)
+        and widths | {encoder.conv_in.out_channels}
+        <= {128, 256, 512}  # The kernels' tiles need these widths.
+        and not libraries.is_older("triton", "3.6")  # Before it, the kernels' matrix products do not overlap.
+        and _runs_fused(weight.device)
     )
+
+
+def _runs_fused(device: torch.device) -> bool:
+    """True on sm_90, which the tiles are made for, and on a CPU, where Triton's interpreter runs them."""
+    is_nvidia = torch.version.hip is None  # AMD has a capability of 9.0 too.
+    return device.type != "cuda" or (is_nvidia and torch.cuda.get_device_capability(device) == (9, 0))
 
 
 def _is_covered(name: str, m: Any) -> bool:
@@ -135,9 +131,9 @@ def _is_covered(name: str, m: Any) -> bool:
 
 
 def _encode(encoder: Encoder, images: Tensor) -> Tensor:
-    """`Encoder.forward`. Activations are (images, height, width, channels), rotated: see `_downsample`."""
+    """Compute `Encoder.forward` on (images, height, width, channels). `_downsample` says why it rotates."""
     rotated = images.flip(2, 3).permute(0, 2, 3, 1).contiguous()
-    x = kernels.measure(_convolve(rotated, encoder.conv_in), encoder.conv_in.bias)
+    x = kernels.layers.measure(_convolve(rotated, encoder.conv_in), encoder.conv_in.bias)
     for layer in _layers(encoder):
         if isinstance(layer, ResnetBlock2D):
             x = _resnet(x, layer)
@@ -145,21 +141,21 @@ def _encode(encoder: Encoder, images: Tensor) -> Tensor:
             x = _attention(x, layer)
         else:
             x = _downsample(x, layer)
-    out = _convolve(kernels.normalise(x, encoder.conv_norm_out, in_place=True), encoder.conv_out)
+    out = _convolve(kernels.layers.normalise(x, encoder.conv_norm_out, in_place=True), encoder.conv_out)
     return out.add_(encoder.conv_out.bias).flip(1, 2).permute(0, 3, 1, 2).contiguous()
 
 
 def _encode_fused(encoder: Encoder, images: Tensor) -> Tensor:
-    """`Encoder.forward`, for sides that stay even wherever they are halved. Nothing is rotated."""
-    x = fused_conv.stem(images, encoder.conv_in)
+    """Compute `Encoder.forward` for sides that stay even wherever they are halved. Nothing is rotated."""
+    x = kernels.fused_conv.stem(images, encoder.conv_in)
     for layer in _layers(encoder):
         if isinstance(layer, ResnetBlock2D):
             x = _fused_resnet(x, layer)
         elif isinstance(layer, Attention):
             x = _attention(x, layer)
         else:
-            x = fused_conv.convolve(x.values, layer.conv)
-    activated = kernels.normalise(x, encoder.conv_norm_out, in_place=True)
+            x = kernels.fused_conv.convolve(x.values, layer.conv)
+    activated = kernels.layers.normalise(x, encoder.conv_norm_out, in_place=True)
     return encoder.conv_out(activated.permute(0, 3, 1, 2)).contiguous()
 
 
@@ -181,10 +177,10 @@ def _convolve(x: Tensor, conv: nn.Conv2d, padding: tuple[int, int] | None = None
     # Rotating the weights at each call is cheap, and leaves no copy that could go stale.
     weight = conv.weight.flip(2, 3).contiguous(memory_format=torch.channels_last)
     out = F.conv2d(x.permute(0, 3, 1, 2), weight, None, conv.stride, padding or conv.padding)
-    return out.permute(0, 2, 3, 1).contiguous()  # No copy, if the convolution kept the layout.
+    return out.permute(0, 2, 3, 1).contiguous()  # This copies nothing if cuDNN kept the layout.
 
 
-def _downsample(x: kernels.Measured, layer: Downsample2D) -> kernels.Measured:
+def _downsample(x: Measured, layer: Downsample2D) -> Measured:
     """The stock layer copies the tensor to pad its right and bottom, then convolves with stride 2.
 
     With the image and the weights rotated by 180 degrees, that padding is on the left and top, which is all
@@ -192,31 +188,31 @@ def _downsample(x: kernels.Measured, layer: Downsample2D) -> kernels.Measured:
     """
     height, width = x.values.shape[1:3]
     padding = (1 - height % 2, 1 - width % 2)
-    return kernels.measure(_convolve(x.values, layer.conv, padding), layer.conv.bias)
+    return kernels.layers.measure(_convolve(x.values, layer.conv, padding), layer.conv.bias)
 
 
-def _resnet(x: kernels.Measured, block: ResnetBlock2D) -> kernels.Measured:
-    hidden = _convolve(kernels.normalise(x, block.norm1), block.conv1)
-    hidden = kernels.normalise(
-        kernels.measure(hidden, block.conv1.bias, store=False), block.norm2, in_place=True
+def _resnet(x: Measured, block: ResnetBlock2D) -> Measured:
+    hidden = _convolve(kernels.layers.normalise(x, block.norm1), block.conv1)
+    hidden = kernels.layers.normalise(
+        kernels.layers.measure(hidden, block.conv1.bias, store=False), block.norm2, in_place=True
     )
     hidden = _convolve(hidden, block.conv2)
     if block.conv_shortcut is None:
-        return kernels.measure(hidden, block.conv2.bias, x.values)
+        return kernels.layers.measure(hidden, block.conv2.bias, x.values)
     bias = block.conv2.bias + block.conv_shortcut.bias
-    return kernels.measure(hidden, bias, _convolve(x.values, block.conv_shortcut))
+    return kernels.layers.measure(hidden, bias, _convolve(x.values, block.conv_shortcut))
 
 
-def _fused_resnet(x: kernels.Measured, block: ResnetBlock2D) -> kernels.Measured:
-    hidden = fused_conv.normalise_and_convolve(x, block.norm1, block.conv1)
-    residual, shortcut = x.values, block.conv_shortcut
-    if shortcut is not None:
-        residual = F.linear(residual, shortcut.weight.flatten(1), shortcut.bias)
-    return fused_conv.normalise_and_convolve(hidden, block.norm2, block.conv2, residual, keep=False)
+def _fused_resnet(x: Measured, block: ResnetBlock2D) -> Measured:
+    hidden = kernels.fused_conv.normalise_and_convolve(x, block.norm1, block.conv1)
+    residual = x.values if block.conv_shortcut is None else pointwise(x.values, block.conv_shortcut)
+    return kernels.fused_conv.normalise_and_convolve(hidden, block.norm2, block.conv2, residual, keep=False)
 
 
-def _attention(x: kernels.Measured, layer: Attention) -> kernels.Measured:
-    tokens = kernels.normalise(x, layer.group_norm, silu=False).flatten(1, 2)
-    mixed = kernels.attend(layer.to_q(tokens), layer.to_k(tokens), layer.to_v(tokens), layer.scale)
+def _attention(x: Measured, layer: Attention) -> Measured:
+    tokens = kernels.layers.normalise(x, layer.group_norm, silu=False).flatten(1, 2)
+    mixed = kernels.layers.attend(layer.to_q(tokens), layer.to_k(tokens), layer.to_v(tokens), layer.scale)
     projection = layer.to_out[0]
-    return kernels.measure(F.linear(mixed, projection.weight).view_as(x.values), projection.bias, x.values)
+    return kernels.layers.measure(
+        F.linear(mixed, projection.weight).view_as(x.values), projection.bias, x.values
+    )

@@ -7,31 +7,25 @@ the earlier ones without a mask. The norms of version 1.5 see one pixel, so its 
 frames at a time. Those of HunyuanVideo see all frames. Activations are (clips, channels, frames, h, w).
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .kernels.coverage import log_path, needs_stock, number_types, why_not_covered
+from .kernels import FastEncoder, layer_kind, log_path, pointwise, why_not_covered
 from .kernels.self_check import SelfCheck
 
-__all__ = ["accelerate_encoder", "is_hunyuan"]
-
 _NAME = "Hunyuan encoder"
-_STEP = 4  # frames
+_STEP = 4  # A convolution takes this many frames at a time.
 _CORNER_FRAMES, _CORNER_SIDE = 1 + 2 * _STEP, 256
-_MOST_COMPARED = 2**21  # pixels of a clip, for which the stock pass needs up to 5 GiB
-_CLASS_PREFIXES = {
-    "autoencoder_kl_hunyuan_video": "HunyuanVideo",
-    "autoencoder_kl_hunyuanvideo15": "HunyuanVideo15",
-}
+_MOST_COMPARED = 2**21  # A clip of this many pixels is compared whole. Its stock pass needs up to 5 GiB.
+_kind = partial(
+    layer_kind,
+    {"autoencoder_kl_hunyuan_video": "HunyuanVideo", "autoencoder_kl_hunyuanvideo15": "HunyuanVideo15"},
+)
 _PLAIN_PARTS = (nn.Conv3d, nn.GroupNorm, nn.Linear, nn.ModuleList, nn.SiLU)
-
-
-def is_hunyuan(encoder: nn.Module) -> bool:
-    """Whether this is the encoder of HunyuanVideo or of version 1.5, on either path."""
-    return isinstance(encoder, _FastEncoder) or _kind(encoder) == "Encoder3D"
 
 
 def accelerate_encoder(encoder: nn.Module) -> nn.Module:
@@ -39,31 +33,27 @@ def accelerate_encoder(encoder: nn.Module) -> nn.Module:
 
     Call it once the model is on its device and in its type. Calls that need gradients take the stock path.
     """
-    if isinstance(encoder, _FastEncoder):
+    if isinstance(encoder, FastEncoder):
         return encoder
     reason = why_not_covered(encoder, _is_covered)
     log_path(_NAME, reason, "four frames at a time")
     return encoder if reason else _FastEncoder(encoder)
 
 
-class _FastEncoder(nn.Module):
-    """The same layers under the same names, so that `state_dict` and `save_pretrained` see no change."""
-
-    def __init__(self, encoder: Any) -> None:
-        self.__dict__.update(vars(encoder))
-        self._stock = type(encoder).forward
+class _FastEncoder(FastEncoder):
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__(encoder)
         self._check = SelfCheck(_NAME, takes_pieces=True)
-        self._device_type = encoder.conv_in.conv.weight.device.type
 
     def forward(self, x: Tensor) -> Tensor:
-        if needs_stock(self, x, self._device_type) or x.dim() != 5 or x.shape[2] % _STEP != 1:
-            return self._stock(self, x)
+        if self.needs_stock(x) or x.dim() != 5 or x.shape[2] % _STEP != 1:
+            return self.stock_forward(self, x)
         # The stock pass may not fit a large clip. Then both paths get a corner of its first frames.
         is_small = x.shape[2:].numel() <= _MOST_COMPARED
         part = x if is_small else x[:, :, :_CORNER_FRAMES, :_CORNER_SIDE, :_CORNER_SIDE]
 
         def stock(clips: list[int]) -> list[Tensor]:
-            return [torch.cat([self._stock(self, part[clip, None]) for clip in clips]).movedim(1, -1)]
+            return [torch.cat([self.stock_forward(self, part[clip, None]) for clip in clips]).movedim(1, -1)]
 
         def compare(result: Tensor, clips: list[int]) -> bool:
             ours = result[clips] if is_small else _encode(self, part[clips])
@@ -72,19 +62,13 @@ class _FastEncoder(nn.Module):
         return self._check.run_comparing(
             fast=lambda: _encode(self, x),
             compare=compare,
-            fallback=lambda: self._stock(self, x),
+            fallback=lambda: self.stock_forward(self, x),
             items=len(x),
-            mode=(number_types(self, x), min(x.shape[2], _CORNER_FRAMES), is_small),
+            mode=(self.number_types(x), min(x.shape[2], _CORNER_FRAMES), is_small),
             device=x.device,
             compared=lambda latents: [latents],
             fallback_fits=is_small,
         )
-
-
-def _kind(module: nn.Module) -> str | None:
-    """A class's name without its prefix. Older diffusers has neither class to import."""
-    prefix = _CLASS_PREFIXES.get(type(module).__module__.removeprefix("diffusers.models.autoencoders."))
-    return prefix and type(module).__name__.removeprefix(prefix)
 
 
 def _is_covered(name: str, m: Any) -> bool:
@@ -103,7 +87,7 @@ def _is_covered(name: str, m: Any) -> bool:
 
 
 def _encode(encoder: Any, clips: Tensor) -> Tensor:
-    streams = hasattr(encoder, "group_size")  # version 1.5
+    streams = hasattr(encoder, "group_size")  # Only version 1.5 has this.
     state = _Pass(streams, is_still=clips.shape[2] == 1)
     if not streams:
         return state.convolve(state.blocks(encoder, clips), encoder.conv_norm_out, encoder.conv_out)
@@ -153,14 +137,14 @@ class _Pass:
         norm, out = (layer.norm, layer.proj_out) if _kind(layer) else (layer.group_norm, layer.to_out[0])
         mixed = []
         for frame in norm(x).flatten(3).permute(2, 0, 3, 1):  # (clips, pixels, channels)
-            query, *own = (_pointwise(frame, each)[:, None] for each in (layer.to_q, layer.to_k, layer.to_v))
+            query, *own = (pointwise(frame, each)[:, None] for each in (layer.to_q, layer.to_k, layer.to_v))
             seen = [self.past[layer]] if layer in self.past else []
             key, value = self.past[layer] = torch.cat([*seen, torch.stack(own)], 3)
-            mixed.append(_pointwise(F.scaled_dot_product_attention(query, key, value), out))
+            mixed.append(pointwise(F.scaled_dot_product_attention(query, key, value), out))
         return torch.cat(mixed, 1).permute(0, 3, 1, 2).unflatten(3, x.shape[3:])
 
     def convolve(self, x: Tensor, norm: nn.Module | None, layer: Any) -> Tensor:
-        """The norm and SiLU, if there is a norm, and then a causal convolution."""
+        """Apply the norm and SiLU, if there is a norm, and then a causal convolution."""
         if norm is not None:
             x = F.silu(norm(x), inplace=True)
         conv, stride = layer.conv, layer.conv.stride[0]
@@ -190,9 +174,5 @@ class _Pass:
 
 
 def _steps(x: Tensor) -> list[Tensor]:
-    """The first frame, and then four frames at a time."""
+    """Split a clip into its first frame, and then four frames at a time."""
     return [x[:, :, :1], *(x[:, :, start : start + _STEP] for start in range(1, x.shape[2], _STEP))]
-
-
-def _pointwise(x: Tensor, layer: Any) -> Tensor:
-    return F.linear(x, layer.weight.flatten(1), layer.bias)

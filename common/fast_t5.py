@@ -14,16 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .devices import attention_for_any_shape, upload_together
-from .kernels.coverage import log_path, why_not_covered
+from .kernels import log_path, why_not_covered
 from .kernels.self_check import SelfCheck
 
-__all__ = ["FastT5"]
-
 _NAME = "T5"
-_MAX_BIAS = 2**27  # entries of the (captions, heads, queries, keys) attention bias held at once
+_MAX_BIAS = 2**27  # The attention bias, (captions, heads, queries, keys), may have this many entries.
 _ALIGNMENT = 16  # The memory-efficient attention kernel copies a bias whose rows are not aligned.
 
-_BASIC = (nn.Embedding, nn.Dropout, nn.ModuleList)
+_PLAIN_PARTS = (nn.Embedding, nn.Dropout, nn.ModuleList)
 _COVERED = re.compile(
     r"(UM)?T5(EncoderModel|Stack|Block|LayerSelfAttention|Attention|LayerFF|LayerNorm|Dense(Gated)?ActDense)"
 )
@@ -82,6 +80,7 @@ class FastT5:
 
 
 def _why_stock(model: Any) -> str | None:
+    """Say why this model must take the stock pass, or return None."""
     if reason := why_not_covered(model, _is_covered):
         return reason
     for name, module in model.named_modules():
@@ -99,7 +98,7 @@ def _is_covered(name: str, module: Any) -> bool:
         return False
     of_t5 = _COVERED.fullmatch(kind.__name__) and kind.__module__.startswith("transformers.")
     linear = kind is nn.Linear and module.bias is None
-    return bool(of_t5 or linear or kind in _BASIC or name.endswith(".act"))
+    return bool(of_t5 or linear or kind in _PLAIN_PARTS or name.endswith(".act"))
 
 
 def _is_right_padded(mask: Tensor) -> bool:
@@ -118,7 +117,7 @@ def _bias_range(encoder: Any) -> int:
 
 
 def _distinct_rows(ids: Tensor, lengths: Tensor, bias_range: int) -> Tensor:
-    """How many of each caption's rows can differ.
+    """Count the rows of each caption that can differ.
 
     No row attends to padding. So padding rows that hold the same token, and lie `bias_range` or more past
     the last real one, see the same keys under the same bias in every layer: they are equal.
@@ -130,7 +129,7 @@ def _distinct_rows(ids: Tensor, lengths: Tensor, bias_range: int) -> Tensor:
 
 
 def _all_equal(lengths: Tensor) -> bool:
-    """If so, all captions share one attention bias, as when FLUX gives no mask."""
+    """Captions of one length share one attention bias, as when FLUX gives no mask."""
     return bool((lengths == lengths[0]).all())
 
 
@@ -152,7 +151,7 @@ class _Packing(NamedTuple):
 
 
 def _pack(ids: Tensor, lengths: Tensor, rows: Tensor, device: torch.device) -> _Packing:
-    """Plan on the CPU. A slot past its caption's end repeats that caption's last row."""
+    """Work out the indices on the CPU. A slot past its caption's end repeats that caption's last row."""
     lengths, rows = lengths[:, None], rows[:, None]
     query, key, position = (torch.arange(n) for n in (int(rows.max()), _key_slots(lengths), ids.shape[1]))
     real, padding = query < lengths, (query >= lengths) & (query < rows)
@@ -172,7 +171,7 @@ def _pack(ids: Tensor, lengths: Tensor, rows: Tensor, device: torch.device) -> _
 
 
 def _encode(encoder: Any, packing: _Packing) -> Tensor:
-    """The encoder's stack, on packed rows."""
+    """Run the encoder's layers on the packed rows."""
     # In fp16 the `wo` layers are float32, and so is the residual stream that they write to.
     hidden = encoder.embed_tokens(packing.ids).to(encoder.block[0].layer[-1].DenseReluDense.wo.weight.dtype)
     tanh_gelu = encoder.config.dense_act_fn == "gelu_new"
@@ -207,10 +206,10 @@ def _bias(attention: Any, packing: _Packing) -> Tensor:
 
 
 def _attend(x: Tensor, attention: Any, bias: Tensor, packing: _Packing) -> Tensor:
-    in_place = packing.real_rows == packing.queries.numel() == packing.keys.numel()  # nothing is padding
+    is_dense = packing.real_rows == packing.queries.numel() == packing.keys.numel()  # There is no padding.
 
     def padded(rows: Tensor, index: Tensor) -> Tensor:
-        slots = rows.unflatten(0, index.shape) if in_place else F.embedding(index, rows)
+        slots = rows.unflatten(0, index.shape) if is_dense else F.embedding(index, rows)
         return slots.unflatten(2, (attention.n_heads, -1)).transpose(1, 2)
 
     real = x[: packing.real_rows]  # Padding is never attended to, so it needs no keys or values.
@@ -218,7 +217,7 @@ def _attend(x: Tensor, attention: Any, bias: Tensor, packing: _Packing) -> Tenso
     key, value = padded(attention.k(real), packing.keys), padded(attention.v(real), packing.keys)
     mixed = F.scaled_dot_product_attention(query, key, value, attn_mask=bias, scale=1.0)
     mixed = mixed.transpose(1, 2).reshape(-1, attention.inner_dim)
-    return mixed if in_place else F.embedding(packing.slots, mixed)
+    return mixed if is_dense else F.embedding(packing.slots, mixed)
 
 
 def _expand(x: Tensor, dense: Any, tanh_gelu: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""Tensors to the bytes of .pt, .npy, .npz and .png files, and back. Loading unpickles only tensors."""
+"""Convert tensors to the bytes of .pt, .npy, .npz and .png files, and back. Only tensors are unpickled."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
+from PIL import Image
 
 if TYPE_CHECKING:
     import torch
@@ -34,27 +35,26 @@ def npz(arrays: Mapping[str, torch.Tensor | np.ndarray], *, compress: bool = Fal
 
 
 def png(pixels: torch.Tensor | np.ndarray) -> bytes:
-    """uint8 (H, W, 3), uncompressed, which is quickest to write and to read."""
-    from PIL import Image
-
+    """Store uint8 (H, W, 3) without compression, which is quickest to write and to read."""
     return _written(partial(Image.fromarray(_plain(pixels)).save, format="PNG", compress_level=0))
 
 
 def load(data: bytes) -> Tensors:
-    """Read any of the four formats, told apart by content. A single array gets the name "array"."""
+    """Read any of those formats, or safetensors, by its content. A single array gets the name "array"."""
+    import safetensors.torch
     import torch
 
     buffer = io.BytesIO(data)
     if data.startswith(np.lib.format.MAGIC_PREFIX):
         return {"array": torch.from_numpy(np.load(buffer, allow_pickle=False))}
     if data.startswith(b"\x89PNG"):
-        from PIL import Image
-
-        Image.open(io.BytesIO(data), formats=["PNG"]).verify()  # decoding does not verify the checksums
+        Image.open(io.BytesIO(data), formats=["PNG"]).verify()  # Decoding does not verify the checksums.
         return {"array": torch.from_numpy(np.array(Image.open(buffer, formats=["PNG"])))}
+    if data[8:10] == b'{"':  # safetensors starts with the length of its JSON header, and then that header.
+        return safetensors.torch.load(data)
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         is_npz = all(name.endswith(".npy") for name in archive.namelist())
-        if not is_npz and (damaged := archive.testzip()):  # torch.load does not verify the checksums
+        if not is_npz and (damaged := archive.testzip()):  # torch.load does not verify the checksums.
             raise ValueError(f"{damaged} does not match its checksum")
     if is_npz:
         return {name: torch.from_numpy(array) for name, array in np.load(buffer, allow_pickle=False).items()}

@@ -1,4 +1,4 @@
-"""Decodes image files to RGB pixels, whatever their mode, orientation or file extension."""
+"""Decode image files to RGB pixels, whatever their mode, orientation or file extension."""
 
 import io
 import math
@@ -20,19 +20,14 @@ from .hashes import open_input
 from .items import Item, Sample
 from .options import ImageOptions
 
-MAX_PIXELS = decoding.MAX_PIXELS
 MAX_ASPECT_RATIO = 100
-CROP = "_featcache_crop"  # a cropped image's attribute: the pixels that were cut at top, left and right
-REDUCED = "_featcache_reduced"  # a JPEG's attribute: its full width and height, and the factor that it lost
+# A cropped image has this attribute. It holds the pixels that were cut at the top, the left and the right.
+CROP = "_featcache_crop"
+# A JPEG that was decoded at a reduced scale has this one. It holds the full width and height, and the factor.
+REDUCED = "_featcache_reduced"
 
-_PNG_TAIL_BYTES = 1 << 17  # a PNG may have its metadata after the pixels
-_PROFILE_MODES = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}
-_SAME_COLOUR = 3  # levels out of 255; the many sRGB profiles differ a little
-_SIDES_SWAPPED = (
-    "Warning: the list has height and width swapped, so much of the image is cut away "
-    "(--clean-list FILE fixes them; then run with that list)"
-)
-_EXIF_IGNORED = "Warning: EXIF orientation ignored (--exif apply turns them upright)"
+_PNG_TAIL_BYTES = 1 << 17  # A PNG may have its metadata after the pixels.
+_SAME_COLOUR = 3  # The many sRGB profiles differ by up to this many levels out of 255.
 
 ShapeFor = Callable[[float], tuple[int, int]]  # from an image's height / width to its crop's height and width
 
@@ -51,16 +46,16 @@ class Decoder:
     min_side: int = 1
 
     def __post_init__(self) -> None:
-        libraries.require("PIL")  # or an old Pillow's errors would look like bad images
+        libraries.require("PIL")  # An old Pillow's errors would look like bad images.
 
     @property
     def settings(self) -> dict[str, object]:
         exif = "ignore" if self.options.raw_pixels else self.options.exif or self.default_exif
-        icc = {"icc": "apply"} if self.options.icc == "apply" else {}  # older records have no such setting
+        icc = {"icc": "apply"} if self.options.icc == "apply" else {}  # Older records lack this key.
         return {"exif": exif, "raw_pixels": self.options.raw_pixels, **icc}
 
     def prepare(self, transform: Callable[[Image.Image], Image.Image]) -> Callable[[Item, bytes], Sample]:
-        """A recipe's `prepare`, for the common case that the transform needs only the image."""
+        """Make a recipe's `prepare`, for the common case that the transform needs only the image."""
         return lambda item, data: self.sample(data, transform)
 
     def sample(
@@ -71,22 +66,25 @@ class Decoder:
         listed_ratio: float = 0.0,
         shape_for: ShapeFor | None = None,
     ) -> Sample:
-        """A sample whose "pixels" are uint8 (H, W, 3). `listed_ratio` is its height / width in a list.
+        """Make a sample whose "pixels" are uint8 (H, W, 3). `listed_ratio` is a list's height / width.
 
         With `shape_for`, a JPEG is decoded at a half, a quarter or an eighth, if it still covers that shape.
         """
         sample = Sample({})
-        image = self._decode(data, sample, shape_for)
+        image = self._decode(data, sample.notes, shape_for)
         if listed_ratio and (listed_ratio - 1) * (image.height - image.width) < 0:
-            sample.notes.append(_SIDES_SWAPPED)
+            sample.notes.append(
+                "Warning: the list has height and width swapped, so much of the image is cut away "
+                "(--clean-list FILE fixes them; then run with that list)"
+            )
         sample.metadata["original_size"] = full_size(image)[::-1]
         sample.arrays["pixels"] = np.asarray(cropped := transform(image))
-        if cut := getattr(cropped, CROP, None):  # any later step of one's own makes an image without it
+        if cut := getattr(cropped, CROP, None):  # A step of your own after the crop drops this attribute.
             sample.metadata["crop_top_left"] = list(cut[:2])
         return sample
 
     def size(self, path: str | os.PathLike[str]) -> tuple[int, int]:
-        """The (width, height) that a file decodes to, from its header alone where possible."""
+        """Find the (width, height) that a file decodes to, from its header alone where possible."""
         with open_input(os.fspath(path)) as file, _as_bad_item():
             file.seek(max(0, os.fstat(file.fileno()).st_size - _PNG_TAIL_BYTES))
             has_late_exif = b"exif" in file.read().lower()
@@ -98,39 +96,36 @@ class Decoder:
         return (image.height, image.width) if turned else image.size
 
     def image(self, data: bytes) -> Image.Image:
-        """The image before any transform."""
-        return self._decode(data, Sample({})).convert("RGB")
+        """Decode the image, without any transform."""
+        return self._decode(data, []).convert("RGB")
 
-    def _decode(self, data: bytes, sample: Sample, shape_for: ShapeFor | None = None) -> Image.Image:
+    def _decode(self, data: bytes, notes: list[str], shape_for: ShapeFor | None = None) -> Image.Image:
         if not data:
             raise BadItem("the file is empty")
         with _as_bad_item():
             stored = decoding.open_image(io.BytesIO(data))
             _check_size(*stored.size, self.min_side)
-            is_16_bit = _has_16_bits(stored)
-            if stored.format != "MPO" and getattr(stored, "is_animated", False):  # an MPO is a photo
-                sample.notes.append("Animations, of which only the first frame is encoded")
+            if stored.format != "MPO" and getattr(stored, "is_animated", False):  # An MPO is a photo.
+                notes.append("Animations, of which only the first frame is encoded")
+            if _has_16_bits(stored) and not self.options.raw_pixels:
+                notes.append("16-bit samples scaled to 8 bits")
             reduced = shape_for and stored.format in ("JPEG", "MPO") and self._reduce(stored, shape_for)
             stored.load()
             if self.options.raw_pixels:
                 return stored
             image = decoding.to_8_bits(stored)
-        if is_16_bit:
-            sample.notes.append("16-bit samples scaled to 8 bits")
-            sample.unlike_original = image is not stored
         image, alpha = decoding.split_alpha(image)
         if profile := stored.info.get("icc_profile"):
-            image = self._with_profile(image, profile, sample)
+            image = self._with_profile(image, profile, notes)
         if alpha is not None:
-            sample.notes.append("Transparency laid over white")
-            sample.unlike_original = True
-        image = self._oriented(decoding.over_white(image, alpha), decoding.orientation_of(stored), sample)
+            notes.append("Transparency laid over white")
+        image = self._oriented(decoding.over_white(image, alpha), decoding.orientation_of(stored), notes)
         if reduced:
             setattr(image, REDUCED, reduced)
         return image
 
     def _reduce(self, jpeg: Image.Image, shape_for: ShapeFor) -> tuple[int, int, int] | None:
-        """Choose the scale at which libjpeg decodes. Gives the value of REDUCED, or None for full size."""
+        """Choose the scale at which libjpeg decodes. Return the value of REDUCED, or None at full size."""
         orientation = decoding.orientation_of(jpeg) if self.settings["exif"] == "apply" else 1
         width, height = jpeg.size[::-1] if orientation > 4 else jpeg.size
         rows, columns = shape_for(height / width)
@@ -141,41 +136,36 @@ class Decoder:
             return None
         return width, height, factor
 
-    def _with_profile(self, image: Image.Image, profile: bytes, sample: Sample) -> Image.Image:
+    def _with_profile(self, image: Image.Image, profile: bytes, notes: list[str]) -> Image.Image:
         try:
             convert = _to_srgb(profile, image.mode == "CMYK")
-        except (ValueError, TypeError):  # a damaged TIFF tag need not even be bytes
-            sample.notes.append("Colour profile ignored, as it cannot be read")
+        except (ValueError, TypeError, OSError, ImageCms.PyCMSError):  # A damaged tag need not even be bytes.
+            notes.append("Colour profile ignored, as it cannot be read")
             return image
         if convert and self.options.icc == "apply":
-            sample.notes.append("Colours converted to sRGB")
-            sample.unlike_original = True
+            notes.append("Colours converted to sRGB")
             return convert(image)
         if convert:
-            sample.notes.append("Colour profile ignored (--icc apply converts to sRGB)")
+            notes.append("Colour profile ignored (--icc apply converts to sRGB)")
         return image
 
-    def _oriented(self, image: Image.Image, orientation: int, sample: Sample) -> Image.Image:
+    def _oriented(self, image: Image.Image, orientation: int, notes: list[str]) -> Image.Image:
         if orientation != 1 and self.settings["exif"] == "apply":
-            sample.notes.append("EXIF orientation applied")
-            sample.unlike_original = True
+            notes.append("EXIF orientation applied")
             return decoding.upright(image, orientation)
         if orientation != 1 and self.options.exif is None:
-            sample.notes.append(_EXIF_IGNORED)
+            notes.append("Warning: EXIF orientation ignored (--exif apply turns them upright)")
         return image
 
 
-@lru_cache(64)  # a data set has few profiles
+@lru_cache(64)  # A data set has few profiles.
 def _to_srgb(profile: bytes, is_cmyk: bool) -> Callable[[Image.Image], Image.Image] | None:
-    """The conversion from an ICC profile, or None if it changes nothing. A bad profile raises ValueError."""
-    try:
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        mode = _PROFILE_MODES.get(source.profile.xcolor_space)
-        if mode is None or (mode == "CMYK") != is_cmyk:
-            raise ValueError("the profile is for other channels than the image has")
-        transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
-    except (OSError, ImageCms.PyCMSError) as error:
-        raise ValueError(str(error)) from None
+    """Build the conversion from an ICC profile, or return None if it would change nothing."""
+    source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+    mode = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}.get(source.profile.xcolor_space)
+    if mode is None or (mode == "CMYK") != is_cmyk:
+        raise ValueError("the profile is for other channels than the image has")
+    transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
 
     def convert(image: Image.Image) -> Image.Image:
         return transform.apply(image.convert(mode))
@@ -191,21 +181,21 @@ def _as_bad_item() -> Iterator[None]:
     """Turn what Pillow raises for a bad file into the item's failure."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # they are about metadata that we do not read
+            warnings.simplefilter("ignore")  # They are about metadata that we do not read.
             yield
     except UnidentifiedImageError:
         raise BadItem("not an image, or its header is damaged") from None
     except Image.DecompressionBombError:
-        raise BadItem(f"more than the limit of {MAX_PIXELS // 10**6} megapixels") from None
+        raise BadItem(f"more than the limit of {decoding.MAX_PIXELS // 10**6} megapixels") from None
     except BadItem:
         raise
-    except Exception as error:  # a damaged file can make a decoder raise anything
+    except Exception as error:  # A damaged file can make a decoder raise anything.
         raise BadItem(f"cannot be decoded: {error}") from None
 
 
 def _has_16_bits(unloaded: Image.Image) -> bool:
     """Pillow gives 16-bit colour images an 8-bit mode, so only their decoder's arguments show it."""
-    if unloaded.format == "BMP":  # there, 16 bits are a whole pixel
+    if unloaded.format == "BMP":  # In a BMP, 16 bits are a whole pixel.
         return False
     return unloaded.mode.startswith("I") or any(
         ";16" in str(tile[3]) for tile in getattr(unloaded, "tile", ())
@@ -214,8 +204,8 @@ def _has_16_bits(unloaded: Image.Image) -> bool:
 
 def _check_size(width: int, height: int, min_side: int) -> None:
     size = f"{width} x {height} pixels"
-    if width * height > MAX_PIXELS:
-        raise BadItem(f"{size} is more than the limit of {MAX_PIXELS // 10**6} megapixels")
+    if width * height > decoding.MAX_PIXELS:
+        raise BadItem(f"{size} is more than the limit of {decoding.MAX_PIXELS // 10**6} megapixels")
     if min(width, height) < min_side:
         raise BadItem(f"{size} has a side under {min_side} px")
     if max(width, height) > MAX_ASPECT_RATIO * min(width, height):

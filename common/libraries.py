@@ -13,7 +13,7 @@ from packaging.version import Version
 from .errors import UsageError, cause_of, is_out_of_memory
 
 # The minimum versions in requirements.txt. A copied script may run where that file was never installed.
-OLDEST = {
+_OLDEST = {
     "torch": "2.4",
     "diffusers": "0.31",
     "transformers": "4.46",
@@ -33,7 +33,7 @@ def is_older(library: str, version: str) -> bool:
 
 def require(library: str, version: str = "", what: str = "featcache") -> None:
     """Refuse a library older than `version`, which `what` needs. The default is featcache's own minimum."""
-    version = version or OLDEST[library]
+    version = version or _OLDEST[library]
     if is_older(library, version):
         package = "pillow" if library == "PIL" else library
         raise UsageError(
@@ -64,7 +64,7 @@ def loading(what: str, library: str, config: dict[str, Any]) -> Iterator[None]:
     try:
         with quiet(library):
             yield
-    except Exception as error:  # a bad file can raise any type, even plain Exception
+    except Exception as error:  # A bad file can raise any type, even a plain Exception.
         if isinstance(error, UsageError) or is_out_of_memory(error):
             raise
         # The error does not tell a bad file from a file that is newer than the library.
@@ -77,7 +77,7 @@ def loading(what: str, library: str, config: dict[str, Any]) -> Iterator[None]:
 
 
 def upgrade_advice(library: str, config: dict[str, Any]) -> str:
-    """What to do if a newer version of the library saved this config; else ''."""
+    """Say what to do if a newer version of the library saved this config. Otherwise return nothing."""
     saved_by = str(config.get("_diffusers_version") or config.get("transformers_version"))
     if not (release := re.match(r"\d+\.\d+", saved_by)) or not is_older(library, release[0]):
         return ""

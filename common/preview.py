@@ -12,7 +12,7 @@ from PIL import Image
 from .recipe import Cached
 
 _ROWS = 4
-_STRIP = 5  # frames
+_FRAMES_SHOWN = 5
 _CELL_INCHES = 3.0
 _POINTS = ((0.5, 0.5), (0.25, 0.25), (0.75, 0.7))  # x and y, as fractions of the unpadded image
 _DOT = {"boxstyle": "circle", "facecolor": "red", "edgecolor": "white"}
@@ -24,7 +24,10 @@ def reconstructions(
     original: Callable[[bytes], Image.Image],
     decode: Callable[[Cached], tuple[np.ndarray, torch.Tensor]],
 ) -> Figure:
-    """`decode` gives the crop, uint8 (H, W, 3), and the decoded cache, (3, H, W) in [-1, 1]."""
+    """Draw each input, its crop and its decoded latent.
+
+    `decode` gives the crop as uint8 (H, W, 3), and the decoded latent as (3, H, W) in [-1, 1].
+    """
     rows = list(islice(cached, _ROWS))
     figure, cells = _grid(len(rows), 3, "Each input, its crop, and the cache decoded")
     for row, (left, middle, right) in zip(rows, cells, strict=True):
@@ -40,15 +43,17 @@ def reconstructions(
 
 @torch.no_grad()
 def strips(cached: Iterator[Cached], decode: Callable[[Cached], torch.Tensor]) -> Figure:
-    """Evenly spaced frames of each clip, above the decoded cache, which `decode` gives as (3, T, H, W)."""
+    """Draw some frames of each clip above its decoded latent, which `decode` gives as (3, T, H, W)."""
     rows = list(islice(cached, _ROWS // 2))
-    figure, cells = _grid(2 * len(rows), _STRIP, "Frames of each clip, and below them the cache decoded")
+    figure, cells = _grid(
+        2 * len(rows), _FRAMES_SHOWN, "Frames of each clip, and below them the cache decoded"
+    )
     for axes in cells.flat:
         axes.set_axis_off()
     for row, upper, lower in zip(rows, cells[::2], cells[1::2], strict=True):
         frames = row.sample.arrays["pixels"]
-        decoded = decode(row)[:, -len(frames) :]  # for 8k + 5 frames, CogVideoX adds three at the start
-        numbers = np.linspace(0, len(frames) - 1, min(_STRIP, len(frames))).round().astype(int)
+        decoded = decode(row)[:, -len(frames) :]  # For 8k + 5 frames, CogVideoX adds three at the start.
+        numbers = np.linspace(0, len(frames) - 1, min(_FRAMES_SHOWN, len(frames))).round().astype(int)
         for column, number in enumerate(numbers):
             name = "" if column else _name(row)
             _show(upper[column], frames[number], f"{name}\nframe {number + 1} of {len(frames)}")
@@ -57,7 +62,7 @@ def strips(cached: Iterator[Cached], decode: Callable[[Cached], torch.Tensor]) -
 
 
 def heat_maps(cached: Iterator[Cached]) -> Figure:
-    """For a few marked points, their rows of the stored "map", laid over the image."""
+    """Mark a few points of each image, and draw their rows of the stored "map" over it."""
     rows = list(islice(cached, _ROWS))
     figure, cells = _grid(len(rows), 1 + len(_POINTS), "What each marked point attends to (yellow: most)")
     for row, (first, *others) in zip(rows, cells, strict=True):
@@ -80,7 +85,7 @@ def heat_maps(cached: Iterator[Cached]) -> Figure:
 
 
 def token_lengths(captions: Iterable[tuple[int, bool]], max_length: int) -> Figure:
-    """`captions` gives, for each, the tokens stored and whether it was truncated."""
+    """Draw a histogram. `captions` gives each caption's number of tokens, and whether it was truncated."""
     lengths, truncated = zip(*islice(captions, 2000), strict=True)
     figure = Figure(figsize=(9, 4.5), layout="constrained")
     axes = figure.subplots()

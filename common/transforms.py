@@ -1,4 +1,4 @@
-"""Crops, pixel for pixel as the originals make them, and aspect-ratio buckets. Each crop is an RGB image.
+"""Crops and aspect-ratio buckets. Each crop is an RGB image, equal to the one that its trainer makes.
 
 With `fast`, torch resizes instead of Pillow. It is several times faster, but a few values round differently.
 A JPEG that was decoded at a reduced scale gets the sizes and the corners that it would get at full size.
@@ -10,10 +10,39 @@ import warnings
 from PIL import Image
 
 from . import libraries
+from .decoding import MAX_PIXELS
 from .errors import BadItem, UsageError
-from .images import CROP, MAX_PIXELS, REDUCED, full_size
+from .images import CROP, REDUCED, full_size
 
-_LANCZOS_FROM = 2048  # PixArt changes its filter at this size
+_LANCZOS_FROM = 2048  # PixArt changes its filter at this size.
+
+# PixArt's training buckets, from height / width to (height, width). Those in diffusers are for sampling.
+# PixArt rounds the ratios, and matches against the rounded ones.
+# fmt: off
+_BASE_256 = {
+    0.25: (128, 512), 0.26: (128, 496), 0.27: (128, 480), 0.28: (128, 464), 0.32: (144, 448),
+    0.33: (144, 432), 0.35: (144, 416), 0.4: (160, 400), 0.42: (160, 384), 0.48: (176, 368),
+    0.5: (176, 352), 0.52: (176, 336), 0.57: (192, 336), 0.6: (192, 320), 0.68: (208, 304),
+    0.72: (208, 288), 0.78: (224, 288), 0.82: (224, 272), 0.88: (240, 272), 0.94: (240, 256),
+    1.0: (256, 256), 1.07: (256, 240), 1.13: (272, 240), 1.21: (272, 224), 1.29: (288, 224),
+    1.38: (288, 208), 1.46: (304, 208), 1.67: (320, 192), 1.75: (336, 192), 2.0: (352, 176),
+    2.09: (368, 176), 2.4: (384, 160), 2.5: (400, 160), 2.89: (416, 144), 3.0: (432, 144),
+    3.11: (448, 144), 3.62: (464, 128), 3.75: (480, 128), 3.88: (496, 128), 4.0: (512, 128),
+}
+_BASE_2880 = {
+    0.25: (1408, 5760), 0.26: (1408, 5568), 0.27: (1408, 5376), 0.28: (1408, 5184), 0.32: (1600, 4992),
+    0.33: (1600, 4800), 0.34: (1600, 4672), 0.4: (1792, 4480), 0.42: (1792, 4288), 0.47: (1920, 4096),
+    0.49: (1920, 3904), 0.51: (1920, 3776), 0.55: (2112, 3840), 0.59: (2112, 3584), 0.68: (2304, 3392),
+    0.72: (2304, 3200), 0.78: (2496, 3200), 0.83: (2496, 3008), 0.89: (2688, 3008), 0.93: (2688, 2880),
+    1.0: (2880, 2880), 1.07: (2880, 2688), 1.12: (3008, 2688), 1.21: (3008, 2496), 1.28: (3200, 2496),
+    1.39: (3200, 2304), 1.47: (3392, 2304), 1.7: (3584, 2112), 1.82: (3840, 2112), 2.03: (3904, 1920),
+    2.13: (4096, 1920), 2.39: (4288, 1792), 2.5: (4480, 1792), 2.92: (4672, 1600), 3.0: (4800, 1600),
+    3.12: (4992, 1600), 3.68: (5184, 1408), 3.82: (5376, 1408), 3.95: (5568, 1408), 4.0: (5760, 1408),
+}
+# fmt: on
+# Other sizes get the ratios of cameras and screens, and some in between, as portrait and as landscape.
+_LONG_SIDES = (1.1, 1.25, 4 / 3, 1.5, 1.6, 16 / 9, 2, 2.2, 2.4, 2.7, 3, 3.5, 4)
+_RATIOS = sorted([1, *_LONG_SIDES, *(1 / ratio for ratio in _LONG_SIDES)])
 
 
 def adm_crop(image: Image.Image, size: int, *, fast: bool = False) -> Image.Image:
@@ -32,11 +61,11 @@ def resize_longest(image: Image.Image, size: int, *, fast: bool = False) -> Imag
     scale = size / max(image.size)
     width, height = (max(1, round(side * scale)) for side in image.size)
     resized = _resize(image, width, height, Image.Resampling.BICUBIC, fast)
-    return _rgb(resized.crop((0, 0, size, size)))  # a crop past the edge is filled with zeros
+    return _rgb(resized.crop((0, 0, size, size)))  # A crop past the edge is filled with zeros.
 
 
 def pixart_crop(image: Image.Image, size: int, *, fast: bool = False) -> Image.Image:
-    """torchvision's Resize(size), then CenterCrop(size)."""
+    """PixArt's crop, which is torchvision's Resize(size) and then CenterCrop(size)."""
     width, height = (int(size * side / min(image.size)) for side in image.size)
     resample = Image.Resampling.LANCZOS if size >= _LANCZOS_FROM else Image.Resampling.BILINEAR
     return _centre(_resize(_rgb(image), width, height, resample, fast), size, size)
@@ -64,6 +93,48 @@ def mirror(image: Image.Image) -> Image.Image:
     return mirrored
 
 
+def bucket_table(base_size: int, *, multiple: int | None = None) -> dict[float, tuple[int, int]]:
+    """Map each height / width to a (height, width), for buckets of about base_size² pixels.
+
+    PixArt's five sizes get its tables. For any other size, each side is a multiple of `multiple`, which is
+    two latent cells. The same holds if PixArt's sides are not a whole number of latent cells.
+    """
+    if base_size in (256, 512, 1024, 2048, 2880):
+        base, factor = (_BASE_2880, 1) if base_size == 2880 else (_BASE_256, base_size // 256)
+        pixart = {ratio: (height * factor, width * factor) for ratio, (height, width) in base.items()}
+        if multiple is None or not any(2 * side % multiple for shape in pixart.values() for side in shape):
+            return pixart
+    if multiple is None:
+        raise UsageError(
+            f"PixArt has no buckets for size {base_size}. Use 256, 512, 1024, 2048 or 2880, "
+            "or --layout webdataset, which takes any."
+        )
+
+    def side(pixels: float) -> int:
+        return max(1, round(pixels / multiple)) * multiple
+
+    shapes = [(side(base_size * ratio**0.5), side(base_size / ratio**0.5)) for ratio in _RATIOS]
+    return {height / width: (height, width) for height, width in shapes}
+
+
+def nearest_bucket(buckets: dict[float, tuple[int, int]], ratio: float) -> float:
+    """The key of the bucket for an image of this height / width."""
+    return min(buckets, key=lambda key: abs(key - ratio))
+
+
+def bucket_shape(buckets: dict[float, tuple[int, int]], ratio: float) -> tuple[int, int]:
+    """The (height, width) of the bucket for an image of this height / width."""
+    return buckets[nearest_bucket(buckets, ratio)]
+
+
+def parse_size(size: str) -> tuple[int, int]:
+    """Read the value of --size as (height, width)."""
+    match = re.fullmatch(r"([1-9]\d{0,3})[xX×]([1-9]\d{0,3})", size.strip())
+    if not match or max(int(match[1]), int(match[2])) > 8192:
+        raise UsageError(f"--size {size}: write height x width, each up to 8192, as in 480x832.")
+    return int(match[1]), int(match[2])
+
+
 def _rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
@@ -89,7 +160,7 @@ def _resize(
 
     # Pillow and torch both keep four bytes for a pixel, so with three each would convert the image.
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about the read-only bytes: we only read them, and a copy is slow
+        warnings.simplefilter("ignore")  # torch warns of read-only bytes, but nothing writes to them.
         pixels = torch.frombuffer(image.tobytes("raw", "RGBX"), dtype=torch.uint8)
     pixels = pixels.view(1, image.height, image.width, 4).permute(0, 3, 1, 2)
     for _ in range(halvings):
@@ -119,74 +190,3 @@ def _crop(image: Image.Image, left: int, top: int, width: int, height: int) -> I
     cropped = image.crop((left, top, left + width, top + height))
     setattr(cropped, CROP, (top, left, image.width - left - width))
     return cropped
-
-
-# PixArt's training buckets, from height / width to (height, width). Those in diffusers are for sampling.
-# PixArt rounds the ratios, and matches against the rounded ones.
-# fmt: off
-_BASE_256 = {
-    0.25: (128, 512), 0.26: (128, 496), 0.27: (128, 480), 0.28: (128, 464), 0.32: (144, 448),
-    0.33: (144, 432), 0.35: (144, 416), 0.4: (160, 400), 0.42: (160, 384), 0.48: (176, 368),
-    0.5: (176, 352), 0.52: (176, 336), 0.57: (192, 336), 0.6: (192, 320), 0.68: (208, 304),
-    0.72: (208, 288), 0.78: (224, 288), 0.82: (224, 272), 0.88: (240, 272), 0.94: (240, 256),
-    1.0: (256, 256), 1.07: (256, 240), 1.13: (272, 240), 1.21: (272, 224), 1.29: (288, 224),
-    1.38: (288, 208), 1.46: (304, 208), 1.67: (320, 192), 1.75: (336, 192), 2.0: (352, 176),
-    2.09: (368, 176), 2.4: (384, 160), 2.5: (400, 160), 2.89: (416, 144), 3.0: (432, 144),
-    3.11: (448, 144), 3.62: (464, 128), 3.75: (480, 128), 3.88: (496, 128), 4.0: (512, 128),
-}
-_BASE_2880 = {
-    0.25: (1408, 5760), 0.26: (1408, 5568), 0.27: (1408, 5376), 0.28: (1408, 5184), 0.32: (1600, 4992),
-    0.33: (1600, 4800), 0.34: (1600, 4672), 0.4: (1792, 4480), 0.42: (1792, 4288), 0.47: (1920, 4096),
-    0.49: (1920, 3904), 0.51: (1920, 3776), 0.55: (2112, 3840), 0.59: (2112, 3584), 0.68: (2304, 3392),
-    0.72: (2304, 3200), 0.78: (2496, 3200), 0.83: (2496, 3008), 0.89: (2688, 3008), 0.93: (2688, 2880),
-    1.0: (2880, 2880), 1.07: (2880, 2688), 1.12: (3008, 2688), 1.21: (3008, 2496), 1.28: (3200, 2496),
-    1.39: (3200, 2304), 1.47: (3392, 2304), 1.7: (3584, 2112), 1.82: (3840, 2112), 2.03: (3904, 1920),
-    2.13: (4096, 1920), 2.39: (4288, 1792), 2.5: (4480, 1792), 2.92: (4672, 1600), 3.0: (4800, 1600),
-    3.12: (4992, 1600), 3.68: (5184, 1408), 3.82: (5376, 1408), 3.95: (5568, 1408), 4.0: (5760, 1408),
-}
-# fmt: on
-# For other sizes: the ratios of cameras and screens, and some in between, as portrait and as landscape.
-_LONG_SIDES = (1.1, 1.25, 4 / 3, 1.5, 1.6, 16 / 9, 2, 2.2, 2.4, 2.7, 3, 3.5, 4)
-_RATIOS = sorted([1, *_LONG_SIDES, *(1 / ratio for ratio in _LONG_SIDES)])
-
-
-def bucket_table(base_size: int, *, multiple: int | None = None) -> dict[float, tuple[int, int]]:
-    """From height / width to (height, width), for buckets of about base_size² pixels.
-
-    PixArt's five sizes get its tables. For any other size, each side is a multiple of `multiple`, which is
-    two latent cells. The same holds if PixArt's sides are not a whole number of latent cells.
-    """
-    if base_size in (256, 512, 1024, 2048, 2880):
-        base, factor = (_BASE_2880, 1) if base_size == 2880 else (_BASE_256, base_size // 256)
-        pixart = {ratio: (height * factor, width * factor) for ratio, (height, width) in base.items()}
-        if multiple is None or not any(2 * side % multiple for shape in pixart.values() for side in shape):
-            return pixart
-    if multiple is None:
-        raise UsageError(
-            f"PixArt has no buckets for size {base_size}. Use 256, 512, 1024, 2048 or 2880, "
-            "or --layout webdataset, which takes any."
-        )
-
-    def side(pixels: float) -> int:
-        return max(1, round(pixels / multiple)) * multiple
-
-    shapes = [(side(base_size * ratio**0.5), side(base_size / ratio**0.5)) for ratio in _RATIOS]
-    return {height / width: (height, width) for height, width in shapes}
-
-
-def nearest_bucket(buckets: dict[float, tuple[int, int]], ratio: float) -> float:
-    """The key of the bucket for an image of this height / width."""
-    return min(buckets, key=lambda key: abs(key - ratio))
-
-
-def bucket_shape(buckets: dict[float, tuple[int, int]], ratio: float) -> tuple[int, int]:
-    """The (height, width) of that bucket."""
-    return buckets[nearest_bucket(buckets, ratio)]
-
-
-def parse_size(size: str) -> tuple[int, int]:
-    """The (height, width) that --size gives."""
-    match = re.fullmatch(r"([1-9]\d{0,3})[xX×]([1-9]\d{0,3})", size.strip())
-    if not match or max(int(match[1]), int(match[2])) > 8192:
-        raise UsageError(f"--size {size}: write height x width, each up to 8192, as in 480x832.")
-    return int(match[1]), int(match[2])

@@ -1,17 +1,14 @@
-"""Decodes video files to the frames that the ffmpeg program shows. Only this module needs PyAV."""
-
-from __future__ import annotations
+"""Decode video files to the frames that the ffmpeg program shows. Only this module needs PyAV."""
 
 import io
-import math
 import os
 import re
 import struct
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -32,16 +29,16 @@ _MAX_HOURS = 4
 _MAX_CLIP_BYTES = 1 << 30  # in all the frames of one sample
 _MAX_HEADERS = 100_000  # so that a file with nothing but headers cannot stall a worker
 
-# Only these: FFmpeg would read a text file of any name as a playlist, and open the files that it lists.
+# Only these are opened, as FFmpeg would read a text file of any name as a playlist, and open the
+# files that it lists.
 _CONTAINERS = "mov,matroska,avi,gif,mpegts,mpeg,flv,ogg,asf"
-# How JPEG, PNG, WebP, AVIF, HEIC, BMP, TIFF and PPM begin.
+# JPEG, PNG, WebP, AVIF, HEIC, BMP, TIFF and PPM files start with these bytes.
 _STILL = re.compile(
     rb"\xff\xd8|\x89PNG|RIFF....WEBP|....ftyp(avi[fs]|mif1|hei[cx])|BM|II[*+]|MM\0[*+]|P[1-6]", re.DOTALL
 )
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG, as H.273 numbers them
-_SHORT = "Shorter than --frames, so cut to the largest count that the autoencoder takes"
 
-_Timed = tuple[Any, Fraction, Fraction]  # a frame, its start and its end
+_Timed = tuple[Any, Fraction, Fraction]  # a frame, and the seconds at which it starts and ends
 
 
 def is_still(data: bytes) -> bool:
@@ -74,38 +71,49 @@ class ClipReader:
             )
 
     def sample(self, item: Item, data: bytes) -> Sample:
-        """A sample whose "pixels" are uint8 (T, H, W, 3). Without `data`, the video is the item's file."""
+        """Make a sample whose "pixels" are uint8 (T, H, W, 3). Without `data`, the item's file is read."""
         notes: set[str] = set()
         with _as_bad_item(), io.BytesIO(data) if data or not item.path else open_input(item.path) as file:
             pixels, rate = self._read(file, notes)
         if len(pixels) < self.frames:
             pixels = pixels[: len(pixels) - (len(pixels) - 1) % self.step]
-            notes.add(_SHORT)
+            notes.add("Shorter than --frames, so cut to the largest count that the autoencoder takes")
         if not self.is_trained_on(len(pixels)):
             notes.add("Clips with a number of frames that the model is not trained on")
         pixels = pixels[:, :, ::-1].copy() if self.flip else pixels
         return Sample({"pixels": pixels}, sorted(notes), metadata={"fps": float(rate)} if rate else {})
 
     def _read(self, file: BinaryIO, notes: set[str]) -> tuple[np.ndarray, Any]:
-        """The frames, and their rate if it is known."""
+        """Return the frames, and their rate if it is known."""
         with _open(file) as container:
             stream = _video_stream(container)
             with closing(_decoded(container, stream, notes)) as timed:
-                chosen = _resampled(timed, self.fps, notes) if self.fps else (frame for frame, *_ in timed)
-                if (first := next(chosen, None)) is None:
-                    raise BadItem("its video stream holds no frame")
-                converter = _FrameConverter(first, stream.sample_aspect_ratio or Fraction(1), self.shape_for)
-                pixels = np.empty((self.frames, *converter.size, 3), np.uint8)
-                for count, frame in enumerate(islice(chain([first], chosen), self.frames), 1):
-                    pixels[count - 1] = converter.convert(frame)
-            return pixels[:count], self.fps or stream.guessed_rate
+                frames = _resampled(timed, self.fps) if self.fps else (frame for frame, *_ in timed)
+                pixels = self._to_pixels(islice(frames, self.frames), stream.sample_aspect_ratio or 1, notes)
+            return pixels, self.fps or stream.guessed_rate
+
+    def _to_pixels(self, frames: Iterator[Any], pixel_aspect: Fraction | int, notes: set[str]) -> np.ndarray:
+        """Turn frames into upright RGB with square pixels, resized and cropped to the first frame's shape."""
+        previous = None
+        for number, frame in enumerate(frames):
+            if previous is None:
+                rotation = _rotation_filters(frame)
+                shape = self.shape_for(float(_shown_ratio(frame, pixel_aspect, rotation)))
+                pixels = np.empty((self.frames, *shape, 3), np.uint8)
+            if previous is None or _format(frame) != _format(previous):  # A screen recording can change it.
+                graph = _filter_graph(frame, pixel_aspect, rotation, *shape)
+            if frame is previous:
+                notes.add("Frames repeated to reach --fps")
+            graph.push(frame)
+            pixels[number], previous = graph.pull().to_ndarray(), frame
+        return pixels[: number + 1]
 
 
 @contextmanager
 def _as_bad_item() -> Iterator[None]:
     """Fail the item if FFmpeg raises, or if it logs that it skipped a damaged part of an .mkv or .webm."""
     av.logging.set_level(max(av.logging.get_level() or 0, av.logging.ERROR))
-    av.logging.set_skip_repeated(False)  # or a second file with the same damage would pass
+    av.logging.set_skip_repeated(False)  # Otherwise a second file with the same damage would pass.
     with av.logging.Capture() as log:
         try:
             yield
@@ -131,7 +139,7 @@ def _open(file: BinaryIO) -> Any:
 
 
 def _video_stream(container: Any) -> Any:
-    """The stream that ffmpeg would choose: the default one, or else the largest."""
+    """Choose a stream as ffmpeg does: the default one, or else the largest."""
     flags = av.stream.Disposition
     streams = [each for each in container.streams.video if not each.disposition & flags.attached_pic]
     if not streams:
@@ -142,7 +150,7 @@ def _video_stream(container: Any) -> Any:
     if (hours := (container.duration or 0) / av.time_base / 3600) > _MAX_HOURS:
         raise BadItem(f"{hours:.1f} hours is more than the limit of {_MAX_HOURS}; cut it into clips")
     _check_size(stream.codec_context.width, stream.codec_context.height)
-    stream.codec_context.thread_count = 1  # every core has a worker already
+    stream.codec_context.thread_count = 1  # Every core has a worker already.
     return stream
 
 
@@ -154,8 +162,8 @@ def _check_size(width: int, height: int) -> None:
 
 
 def _decoded(container: Any, stream: Any, notes: set[str]) -> Generator[_Timed, None, None]:
-    """Each frame with the times, in seconds, at which it starts and ends."""
-    end = Fraction(0)
+    """Yield each frame with its start and end. There is at least one."""
+    number, end = -1, Fraction(0)
     for number, frame in enumerate(container.decode(stream)):
         if frame.is_corrupt:
             raise BadItem(f"frame {number} is damaged")
@@ -170,6 +178,8 @@ def _decoded(container: Any, stream: Any, notes: set[str]) -> Generator[_Timed, 
         start = end if stamp is None else stamp * stream.time_base
         end = start + (frame.duration * stream.time_base or 1 / (stream.guessed_rate or Fraction(25)))
         yield frame, start, end
+    if number < 0:
+        raise BadItem("its video stream holds no frame")
 
 
 def _is_transparent(frame: Any, stream: Any) -> bool:
@@ -179,94 +189,71 @@ def _is_transparent(frame: Any, stream: Any) -> bool:
     return any(name.lower() == "alpha_mode" and value == "1" for name, value in stream.metadata.items())
 
 
-def _resampled(timed: Iterable[_Timed], fps: float, notes: set[str]) -> Iterator[Any]:
-    """FFmpeg's fps filter: each tick gets the last frame whose time rounds to it, or to an earlier one."""
-    rate = Fraction(fps).limit_denominator(1001)
-
-    def with_last_ticks() -> Iterator[tuple[Any, int]]:
-        held = None
-        for frame, start, end in timed:
-            if held is None:
-                origin = start
-            else:
-                yield held, _nearest((start - origin) * rate)
-            held, held_end = frame, end
-        if held is not None:
-            yield held, max(1, _nearest((held_end - origin) * rate))
-
-    tick = 0
-    for frame, until in with_last_ticks():
-        for repeat in range(until - tick):
-            if repeat:
-                notes.add("Frames repeated to reach --fps")
-            yield frame
-        tick = max(tick, until)
+def _resampled(timed: Iterator[_Timed], fps: float) -> Iterator[Any]:
+    """Resample as FFmpeg's fps filter does: each tick gets the last frame whose time rounds to it or less."""
+    rate, tick = Fraction(fps).limit_denominator(1001), 0
+    shown, origin, end = next(timed)
+    for frame, start, end in timed:  # noqa: B007
+        while (start - origin) * rate >= tick + 0.5:
+            yield shown
+            tick += 1
+        shown = frame
+    while not tick or (end - origin) * rate >= tick + 0.5:
+        yield shown
+        tick += 1
 
 
-def _nearest(number: Fraction) -> int:
-    return math.floor(number + Fraction(1, 2))
+def _format(frame: Any) -> str:
+    """Describe a frame in the syntax of FFmpeg's buffer filter."""
+    colours = f"pix_fmt={frame.format.name}:colorspace={frame.colorspace}:range={frame.color_range}"
+    return f"video_size={frame.width}x{frame.height}:time_base=1/1000:{colours}"
 
 
-class _FrameConverter:
-    """Turns a video's frames into upright RGB with square pixels, resized and cropped to `size`."""
-
-    def __init__(
-        self, first: Any, pixel_aspect: Fraction, shape_for: Callable[[float], tuple[int, int]]
-    ) -> None:
-        self._turns = _turns(first)
-        self._pixel_aspect = pixel_aspect
-        self.size = shape_for(float(self._ratio(first)))
-        self._graph: Any = None
-        self._format: tuple[Any, ...] = ()
-
-    def convert(self, frame: Any) -> np.ndarray:
-        format = frame.width, frame.height, frame.format.name, frame.colorspace, frame.color_range
-        if format != self._format:  # it can change within a recording of a call or a screen
-            self._graph, self._format = self._filters(frame), format
-        self._graph.push(frame)
-        return self._graph.pull().to_ndarray()
-
-    def _ratio(self, frame: Any) -> Fraction:
-        stored = frame.height / (frame.width * self._pixel_aspect)
-        return 1 / stored if "transpose" in self._turns else stored
-
-    def _filters(self, frame: Any) -> Any:
-        _check_size(frame.width, frame.height)
-        (height, width), ratio = self.size, self._ratio(frame)
-        cover = max(width, int(height / ratio)), max(height, int(width * ratio))
-        _check_size(*cover)
-        across, down = cover[::-1] if "transpose" in self._turns else cover
-        # At an odd width, FFmpeg has no SIMD code for packed RGB. Planar RGB gives the same values faster.
-        in_planes = across % 2 and across != frame.width
-        graph = av.filter.Graph()
-        source = f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1000"
-        graph.link_nodes(
-            graph.add("buffer", f"{source}:colorspace={frame.colorspace}:range={frame.color_range}"),
-            graph.add("setparams", "color_trc=unknown"),  # no curve is converted, but some would be refused
-            graph.add("scale", f"w={across}:h={down}:flags=bicubic:threads=1"),
-            *([graph.add("format", "gbrp"), graph.add("scale", "threads=1")] if in_planes else []),
-            graph.add("format", "rgb24"),
-            *map(graph.add, self._turns),
-            graph.add("crop", f"{width}:{height}:{(cover[0] - width) // 2}:{(cover[1] - height) // 2}"),
-            graph.add("buffersink"),
-        ).configure()
-        return graph
+def _shown_ratio(frame: Any, pixel_aspect: Fraction | int, rotation: list[str]) -> Fraction:
+    """The height / width that a player shows the frame with."""
+    stored = Fraction(frame.height, frame.width) / pixel_aspect
+    return 1 / stored if "transpose" in rotation else stored
 
 
-def _turns(frame: Any) -> list[str]:
+def _filter_graph(
+    frame: Any, pixel_aspect: Fraction | int, rotation: list[str], height: int, width: int
+) -> Any:
+    """Build the filters that resize, convert, rotate and crop frames of this one's format."""
+    _check_size(frame.width, frame.height)
+    ratio = _shown_ratio(frame, pixel_aspect, rotation)
+    cover = max(width, int(height / ratio)), max(height, int(width * ratio))
+    _check_size(*cover)
+    across, down = cover[::-1] if "transpose" in rotation else cover
+    # At an odd width, FFmpeg has no SIMD code for packed RGB. Planar RGB gives the same values faster.
+    in_planes = across % 2 and across != frame.width
+    graph = av.filter.Graph()
+    graph.link_nodes(
+        graph.add("buffer", _format(frame)),
+        graph.add("setparams", "color_trc=unknown"),  # No curve is converted, but some would be refused.
+        graph.add("scale", f"w={across}:h={down}:flags=bicubic:threads=1"),
+        *([graph.add("format", "gbrp"), graph.add("scale", "threads=1")] if in_planes else []),
+        graph.add("format", "rgb24"),
+        *map(graph.add, rotation),
+        graph.add("crop", f"{width}:{height}:{(cover[0] - width) // 2}:{(cover[1] - height) // 2}"),
+        graph.add("buffersink"),
+    ).configure()
+    return graph
+
+
+def _rotation_filters(frame: Any) -> list[str]:
     """The filters that do what the frame's display matrix says: (x, y) goes to (ax + cy, bx + dy)."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return []
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
     if (a or d) and (b or c):
-        raise BadItem("it is to be shown turned by an angle that is no multiple of 90 degrees")
+        raise BadItem("it is rotated by an angle that is no multiple of 90 degrees")
     needed = {"transpose": b or c, "hflip": a + c < 0, "vflip": b + d < 0}
     return [name for name, is_needed in needed.items() if is_needed]
 
 
 def _missing_end(file: BinaryIO) -> str:
-    """Why the file seems truncated, or "". FFmpeg would play a truncated file as a shorter clip."""
+    """Say why the file seems truncated, or return "". FFmpeg would play some such files as shorter clips."""
     size = file.seek(0, os.SEEK_END)
     head = _read_at(file, 0, 128)
     if head.startswith(b"GIF8"):
@@ -289,6 +276,7 @@ def _matroska_end(head: bytes) -> int:
 
 
 def _riff_end(file: BinaryIO) -> int:
+    """Find where an AVI's last RIFF chunk ends."""
     end = 0
     for _ in range(_MAX_HEADERS):
         header = _read_at(file, end + end % 2, 8)
@@ -299,7 +287,7 @@ def _riff_end(file: BinaryIO) -> int:
 
 
 def _mp4_end(file: BinaryIO) -> int:
-    """Where the last box with frames or their index ends. Cameras append other data after it."""
+    """Find where the last box with frames or their index ends. Cameras append other data after it."""
     position = end = 0
     for _ in range(_MAX_HEADERS):
         header = _read_at(file, position, 16)
@@ -315,7 +303,5 @@ def _mp4_end(file: BinaryIO) -> int:
 
 
 def _read_at(file: BinaryIO, position: int, count: int) -> bytes:
-    if position > file.seek(0, os.SEEK_END):
-        return b""
-    file.seek(position)
+    file.seek(min(position, file.seek(0, os.SEEK_END)))  # A damaged length can be too large for `seek`.
     return file.read(count)

@@ -1,19 +1,13 @@
 """A faster product of normalised attention maps: fused normalisation, and products in half precision."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import wraps
 
 import torch
 from torch import Tensor
 
-from .coverage import log_path, why_no_triton
+from . import log_path, why_no_triton
 from .self_check import SelfCheck
-
-with suppress(ImportError):  # Triton is optional.
-    from . import attention as kernels
-
-__all__ = ["accelerate_maps"]
 
 _NAME, _HOW = "Attention maps", "fused normalisation, with Triton kernels"
 
@@ -21,10 +15,8 @@ _NAME, _HOW = "Attention maps", "fused normalisation, with Triton kernels"
 # A row sums to at most 1, so no partial sum of a product exceeds the gain's square, which fits in float16.
 _GAIN = 128.0
 
-_Maps = Callable[[Tensor, Tensor, float, float], Tensor]
 
-
-def accelerate_maps(plain: _Maps) -> _Maps:
+def accelerate_maps(plain: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Return a faster `plain(query, key, scale, thr)`, or `plain` itself where Triton cannot run.
 
     `query` and `key` are (heads, N, d). For each head, `plain` takes softmax(scale * q kᵀ), divides each
@@ -58,12 +50,14 @@ def accelerate_maps(plain: _Maps) -> _Maps:
 
 
 def _product_of_maps(query: Tensor, key: Tensor, scale: float, thr: float) -> Tensor:
+    from .attention import normalised_maps  # It needs Triton, which is optional.
+
     if key.shape != query.shape:
         raise ValueError(f"query is {tuple(query.shape)} but key is {tuple(key.shape)}")
     dtype = torch.float32 if query.dtype == torch.float32 else torch.float16  # bf16 has too few digits.
-    maps = kernels.normalised_maps(query, key, scale, thr, _GAIN, dtype)
+    maps = normalised_maps(query, key, scale, thr, _GAIN, dtype)
     product = next(maps)
     for factor in maps:
-        # Accumulates in float32. Unlike `@`, the in-place form is left alone by autocast.
+        # This sums in float32. Unlike `@`, the in-place form is left alone by autocast.
         product = torch.empty_like(product).addmm_(product, factor, beta=0, alpha=1 / _GAIN)
     return product.div_(_GAIN).half()

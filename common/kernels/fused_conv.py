@@ -12,7 +12,6 @@ so that the moments need few shuffles. Sizes and options are run-time arguments,
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor, nn
@@ -20,8 +19,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import launch
 from .layers import Measured, affine_of, normalise
-
-CHANNELS = (128, 256, 512)  # the layer widths that the tiles support
 
 
 class _Tile(NamedTuple):
@@ -35,7 +32,7 @@ class _Tile(NamedTuple):
     stages: int
 
 
-# The fastest of those tried on an H100.
+# These tiles were the fastest of those tried on an H100. They suit layers of 128, 256 or 512 channels.
 _STEM = _Tile(2, 64, 128, 32, 4, 3)
 _DIRECT = _Tile(8, 16, 128, 64, 4, 3)
 _WINOGRAD = _Tile(4, 32, 128, 64, 8, 4)  # Its rows are pairs of rows.
@@ -219,14 +216,6 @@ def _weight_terms_kernel(weights, out, inputs, BLOCK: tl.constexpr):
         tl.store(at + 3 * inputs, ((top + middle + bottom) / 2).to(out.dtype.element_ty))
         tl.store(at + 6 * inputs, ((top - middle + bottom) / 2).to(out.dtype.element_ty))
         tl.store(at + 9 * inputs, bottom.to(out.dtype.element_ty))
-
-
-def runs_on(device: torch.device) -> bool:
-    """True on sm_90, which the tiles are made for, and on a CPU, where Triton's interpreter runs them."""
-    if device.type != "cuda":
-        return True
-    is_nvidia = torch.version.hip is None  # AMD has a 9.0 too.
-    return is_nvidia and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def stem(images: Tensor, conv: nn.Conv2d) -> Measured:

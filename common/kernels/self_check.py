@@ -15,14 +15,14 @@ from . import compile_ahead
 
 _16_BIT = (torch.float16, torch.bfloat16)
 # These operations do not round. Converting their input would copy gigabytes of weights.
-_EXACT = ("embedding", "cuda", "is_floating_point", "__get__")
-# Each pair is for a whole item, and for its worst position.
+_EXACT_OPERATIONS = ("embedding", "cuda", "is_floating_point", "__get__")
+# Each of these pairs holds one limit for a whole item, and one for its worst position.
 _TIMES_TOLERANCE = (1, 5)
 _TIMES_STOCK_ERROR = (5, 10)  # Two correct passes round differently, and one item can be unlucky.
-_MAX_ERROR = (0.5, float("inf"))  # However badly the stock pass rounds. Zeros have an error of only 1.
+_MAX_ERROR = (0.5, float("inf"))  # This holds however badly the stock pass rounds: zeros have an error of 1.
 _COMPARE_EVERY = 300  # calls
-_MOST_PIECES = 100  # of one clip
-_UNLUCKY_CALLS = 2  # in a row. About one correct item in a few hundred rounds badly enough to fail.
+_MOST_PIECES = 100  # One clip takes at most this many calls.
+_ALLOWED_FAILURES = 2  # in a row, since one correct item in a few hundred rounds badly enough to fail
 _Result = TypeVar("_Result")
 Items = slice | list[int]
 
@@ -32,7 +32,7 @@ class InFloat32(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.__name__ in _EXACT:
+        if func.__name__ in _EXACT_OPERATIONS:
             return func(*args, **kwargs)
         func = Tensor.float if func in (Tensor.half, Tensor.bfloat16) else func
         return func(*map(_to_float32, args), **{name: _to_float32(value) for name, value in kwargs.items()})
@@ -51,7 +51,8 @@ class WrongResult(Exception):
 class SelfCheck:
     """Runs a fast path until it fails or gives a wrong result. Then it warns, and stays on the fallback.
 
-    `flag` is the one that turns this path off. With `takes_pieces`, calls in a row may be parts of one clip.
+    `name`, `path` and `instead` are for the warning, and `flag` is the flag that turns this path off.
+    With `takes_pieces`, consecutive calls may be pieces of one clip.
     """
 
     def __init__(
@@ -66,7 +67,7 @@ class SelfCheck:
         takes_pieces: bool = False,
     ) -> None:
         self._path, self._instead, self._flag, self._tolerance = f"{name}: {path}", instead, flag, tolerance
-        self._uncompiled = triton
+        self._needs_compiling = triton
         self._confirm_every = _MOST_PIECES if takes_pieces else 1
         self.failed = False
         self._passed: set[Hashable] = set()
@@ -111,28 +112,29 @@ class SelfCheck:
     ) -> _Result:
         """Like `run`, with your own `compare`. It raises WrongResult, or returns False if it cannot tell.
 
-        It gets three items of the first call in each `mode`, and one item every few hundred calls.
-        No other call waits for the device. Unless `fallback_fits`, only a failed path gives way to it.
+        `compare` gets three items of the first call in each `mode`, and one item every few hundred calls.
+        No other call waits for the device. If the fallback may not fit in memory, pass `fallback_fits=False`.
+        It is then used only once the fast path has failed for good.
         """
         if self.failed:
             return fallback()
         mode = mode, torch.empty(0, dtype=torch.half).dtype  # A pass under `InFloat32` is a mode of its own.
         chosen, problem = self._items_to_compare(items, is_new=mode not in self._passed), ""
         try:
-            if self._uncompiled:
-                self._uncompiled = False
+            if self._needs_compiling:
+                self._needs_compiling = False
                 compile_ahead(fast)
             result = fast()
             if not chosen or device.type == "meta":
                 return result
             if device.type == "cuda":
-                torch.cuda.synchronize(device)  # or the stock pass would get the blame for a crash
+                torch.cuda.synchronize(device)  # Otherwise a crash would seem to come from the stock pass.
             if compare(result, chosen):
                 self._passed.add(mode)
                 self._failures = 0
                 return result
         except WrongResult as error:
-            if mode in self._passed and self._may_be_unlucky(compared(result), compared(fast())):
+            if mode in self._passed and self._may_be_rounding(compared(result), compared(fast())):
                 log.warning(
                     "%s %s, for one item. That may be rounding, so more are compared.", self._path, error
                 )
@@ -156,7 +158,7 @@ class SelfCheck:
         log.warning("%s %s. Using %s from here on.", self._path, problem, self._instead)
 
     def _items_to_compare(self, items: int, *, is_new: bool) -> list[int]:
-        """After a failure, the same place is compared in a batch that comes soon."""
+        """Choose this call's items. After a failure, the same position is compared in a batch soon after."""
         self._calls += 1
         if not self._failures:
             self._item = self._random.randrange(items)
@@ -165,12 +167,12 @@ class SelfCheck:
         every = self._confirm_every if self._failures else _COMPARE_EVERY
         return [] if self._calls % every else [self._item % items]
 
-    def _may_be_unlucky(self, result: Sequence[Tensor], again: Sequence[Tensor]) -> bool:
+    def _may_be_rounding(self, result: Sequence[Tensor], again: Sequence[Tensor]) -> bool:
         """Whether rounding can explain a failure of a path that has passed. A race gives another result."""
         self._failures += 1
         pairs = zip(result, again, strict=True)
         repeats = all(torch.equal(one.nan_to_num(), other.nan_to_num()) for one, other in pairs)
-        return repeats and self._failures <= _UNLUCKY_CALLS
+        return repeats and self._failures <= _ALLOWED_FAILURES
 
     def compare(
         self, result: Sequence[Tensor], stock: Callable[[list[int]], Sequence[Tensor]], chosen: list[int]
@@ -196,7 +198,7 @@ class SelfCheck:
             ours = ours.maximum(errors([tensor[row, None] for tensor in result], exact))
             stocks = stocks.maximum(errors([tensor[row, None] for tensor in expected], exact))
         allowed = (stocks * torch.tensor(_TIMES_STOCK_ERROR)).minimum(torch.tensor(_MAX_ERROR))
-        if not (is_close | (ours <= allowed)).all():  # NaN fails too
+        if not (is_close | (ours <= allowed)).all():  # NaN fails too.
             raise WrongResult(
                 f"differs from float32 by {ours[0]:.1e} ({ours[1]:.1e} at the worst position), "
                 f"and the stock one by {stocks[0]:.1e} ({stocks[1]:.1e})"
@@ -205,7 +207,7 @@ class SelfCheck:
 
 
 def errors(results: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
-    """The largest relative error of an item, and of a position. Each is in the L2 norm."""
+    """Measure the largest relative L2 error of an item, and that of a position."""
     if [tensor.shape for tensor in results] != [tensor.shape for tensor in expected]:
         return torch.full((2,), float("inf"))
     found = []

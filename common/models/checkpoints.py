@@ -1,7 +1,5 @@
 """Read files of weights safely, and put their tensors into a diffusers model."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import pickle
@@ -10,17 +8,15 @@ import warnings
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from safetensors import safe_open
+import torch
+from safetensors.torch import load_file
 
 from .. import libraries
 from ..errors import UsageError, cause_of
 from . import describe_mismatch
 from .finding import SAFETENSORS
-
-if TYPE_CHECKING:
-    import torch
 
 # Training checkpoints hold these harmless objects beside their tensors. An empty class replaces Lightning's.
 _HARMLESS: list[Any] = [
@@ -42,9 +38,6 @@ _TAMING_LAYERS = [
 
 def read_tensors(path: Path) -> dict[str, torch.Tensor]:
     """Read every tensor of a checkpoint. They are memory-mapped if the format allows it."""
-    import torch
-    from safetensors.torch import load_file
-
     libraries.require("torch")
     if path.suffix in SAFETENSORS:
         return load_file(path)
@@ -69,26 +62,6 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
             content = content[key]
     entries = content.items() if isinstance(content, Mapping) else ()
     return {str(name): value for name, value in entries if isinstance(value, torch.Tensor)}
-
-
-def read_shapes(path: Path) -> dict[str, tuple[int, ...]]:
-    """Read every tensor's shape. A safetensors file is read without torch."""
-    if path.suffix not in SAFETENSORS:
-        return {name: tuple(tensor.shape) for name, tensor in read_tensors(path).items()}
-    with safe_open(path, "numpy") as file:
-        return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-
-
-def read_vector(path: Path, name: str) -> list[float]:
-    """Read one small floating-point tensor. torch is imported only for a pickle, or for bfloat16."""
-    if path.suffix in SAFETENSORS:
-        with safe_open(path, "numpy") as file:
-            stored = file.get_slice(name).get_dtype()
-            if stored in ("F64", "F32", "F16"):
-                return file.get_tensor(name).tolist()
-        if stored != "BF16":
-            raise UsageError(f"{path} is quantised ({stored}). Use the unquantised weights.")
-    return read_tensors(path)[name].tolist()
 
 
 def rename(name: str, rules: Iterable[tuple[str, str]]) -> str:

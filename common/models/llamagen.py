@@ -1,14 +1,11 @@
 """Load LlamaGen's image tokenizer, which is a diffusers VQModel with other names for its tensors."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
+import torch
 
 from ..errors import UsageError
 from . import ModelFiles, checkpoints
-
-if TYPE_CHECKING:
-    import torch
 
 _WIDTHS = {"VQ-16": (128, 128, 256, 256, 512), "VQ-8": (128, 256, 256, 512)}
 _CODEBOOK = "quantize.embedding.weight"
@@ -37,7 +34,6 @@ def load_tokenizer(
     Do not call its `quantize`: LlamaGen L2-normalises the vectors and the codebook before it searches.
     To decode, give normalised entries to `decode(..., force_not_quantize=True)`.
     """
-    import torch
 
     if vq_model not in _WIDTHS:
         raise UsageError(f"There is no tokenizer {vq_model!r}. Give --vq-model {' or '.join(_WIDTHS)}.")

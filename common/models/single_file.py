@@ -1,20 +1,17 @@
 """Load an autoencoder from one file: find its tensors, rename them for diffusers, and infer its config."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
 
 from .. import libraries
 from ..errors import UsageError, cause_of
 from . import checkpoints, finding
 from .finding import ModelFiles
-
-if TYPE_CHECKING:
-    import torch
 
 _PREFIXES = ("first_stage_model.", "vae.", "")  # A whole pipeline's checkpoint has one of the first two.
 # These start the model's own tensors, unlike a loss or an EMA copy. The last two are Qwen-Image's.
@@ -60,9 +57,8 @@ def _config_beside(source: str | Path, revision: str | None) -> Path | None:
 
 def architecture(files: ModelFiles) -> dict[str, Any]:
     """Check the file's config against its tensors, and return it. If there is none, infer it from them."""
-    shapes = checkpoints.read_shapes(files.path)
-    own = _autoencoder_names(files, shapes)
-    inferred = _config_from_shapes({new: shapes[own[old]] for old, new in _kl_names(own).items()})
+    tensors = _with_kl_names(_read_autoencoder(files))
+    inferred = _config_from_shapes({name: tensor.shape for name, tensor in tensors.items()})
     if len(files.files) == 1:
         if inferred is None or any(width % _NORM_GROUPS for width in inferred["block_out_channels"]):
             raise UsageError(f"The shapes in {files.name} do not tell its architecture. {GIVE_CONFIG}")
@@ -80,12 +76,10 @@ def load(
     cls: Any, config: dict[str, Any], files: ModelFiles, device: torch.device | str, dtype: torch.dtype
 ) -> Any:
     """Build the model from the config and load the file's weights. They must fit exactly."""
-    import torch
     from diffusers.loaders import single_file_utils
 
     libraries.require("diffusers")
-    stored = checkpoints.read_tensors(files.path)
-    tensors = {short: stored[name] for short, name in _autoencoder_names(files, stored).items()}
+    tensors = _read_autoencoder(files)
     try:
         with libraries.quiet("diffusers"), torch.device("meta"):
             model = cls.from_config(config)
@@ -94,7 +88,7 @@ def load(
         elif any(name.startswith("encoder.downsamples.") for name in tensors):  # Qwen-Image has Wan's names.
             tensors = single_file_utils.convert_wan_vae_to_diffusers(tensors)
         elif cls.__name__ in ("AutoencoderKL", "AutoencoderKLFlux2"):
-            tensors = {new: tensors[old] for old, new in _kl_names(tensors).items()}
+            tensors = _with_kl_names(tensors)
         if "bn.running_mean" in tensors:
             tensors.setdefault("bn.num_batches_tracked", torch.tensor(0))  # Some copies drop this counter.
         return checkpoints.assign_weights(model, tensors, device, dtype)
@@ -107,23 +101,26 @@ def _mismatch_error(files: ModelFiles, problem: str) -> UsageError:
     return UsageError(f"{files.name} does not fit {config}: {problem}. {GIVE_CONFIG}")
 
 
-def _autoencoder_names(files: ModelFiles, names: Iterable[str]) -> dict[str, str]:
-    """Map each of the autoencoder's tensors from its name without the prefix to its name in the file."""
+def _read_autoencoder(files: ModelFiles) -> dict[str, torch.Tensor]:
+    """Read the autoencoder's own tensors from the file, and remove the prefix of their names."""
+    stored = checkpoints.read_tensors(files.path)
     for prefix in _PREFIXES:
-        own = {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
+        own = {
+            name.removeprefix(prefix): tensor for name, tensor in stored.items() if name.startswith(prefix)
+        }
         if any(name.startswith("encoder.") for name in own):
-            return {short: name for short, name in own.items() if short.startswith(_PARTS)}
+            return {name: tensor for name, tensor in own.items() if name.startswith(_PARTS)}
     raise UsageError(f"{files.name} holds no autoencoder. Give a VAE, or a checkpoint that has one.")
 
 
-def _kl_names(names: Iterable[str]) -> dict[str, str]:
-    """Map each name to AutoencoderKL's. Latent Diffusion numbers the decoder's blocks backwards."""
-    levels = _count(names, r"decoder\.up\.(\d+)\.")
+def _with_kl_names(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Give the tensors AutoencoderKL's names. Latent Diffusion numbers the decoder's blocks backwards."""
+    levels = _count(tensors, r"decoder\.up\.(\d+)\.")
     flips = [(rf"^decoder\.up\.{i}\.", f"decoder.up_blocks.{levels - 1 - i}.") for i in range(levels)]
-    return {name: checkpoints.rename(name, flips + _KL_NAMES) for name in names}
+    return {checkpoints.rename(name, flips + _KL_NAMES): tensor for name, tensor in tensors.items()}
 
 
-def _config_from_shapes(shapes: dict[str, tuple[int, ...]]) -> dict[str, Any] | None:
+def _config_from_shapes(shapes: dict[str, torch.Size]) -> dict[str, Any] | None:
     """Infer the config of an AutoencoderKL or of FLUX.2, without a scale. Other architectures give None."""
     levels = _count(shapes, r"encoder\.down_blocks\.(\d+)\.resnets\.")
 

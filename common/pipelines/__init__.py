@@ -15,6 +15,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
@@ -24,12 +25,10 @@ from ..errors import UsageError, cause_of
 from ..items import Item, Sample, Tensors
 from ..kernels.self_check import InFloat32, SelfCheck, WrongResult, errors
 from ..messages import log
-from ..models import pipeline_index
-from ..models.finding import open_folder
-from ..models.tokenizers import OTHER_TOKENS
-from ..models.tokenizers import UNKNOWN_TOKENS as _UNKNOWN_TOKENS
+from ..models.finding import locate, open_folder, pipeline_index
+from ..models.tokenizers import OTHER_TOKENS, UNKNOWN_TOKENS
 from .call import LENGTH, Unsupported, read_call
-from .replay import LENGTH_STEP, Replay, with_fast_t5
+from .replay import LENGTH_STEP, FastT5Module, Replay
 from .text_side import TextSide
 from .tracing import MOST_TOKENS, Trace, Tracer
 
@@ -37,8 +36,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from ..recipe import Cached, Encode
-
-__all__ = ["TextPipeline"]
 
 _TRUNCATED = "Captions truncated"
 
@@ -72,7 +69,7 @@ _PADDING: dict[str, Literal["zeros", "longest", "list", "left"] | None] = {
 }
 # A cache of these holds all its padding rows, unless it has the setting `trimmed_padding`.
 _TRIMMED_BY_SETTING = ("Flux2", "HunyuanImage", "LTX", "PixArtAlpha", "PixArtSigma", "Sana")
-# Unsupported pipelines that reading `__call__` would not detect, by the start of their name.
+# Pipelines whose names start so are not supported, though their `__call__` does not show it.
 _REFUSED = {
     "Cosmos": "it cannot be built without its guardrail models",
     "EasyAnimate": "its encode_prompt depends on the transformer's config",
@@ -81,10 +78,10 @@ _REFUSED = {
 }
 _TESTED_WITH = "0.43"
 _TOLERANCE = 2e-3  # float32's rounding error, after a deep network
-_MOST_ROUNDING = 0.5  # in 16 bits. Another caption's rows differ by more.
-_SAME_ROW = 0.05  # by which rounding may part two rows that have the same input
+_TOLERANCE_16_BIT = 0.5  # The rows of another caption differ by more.
+_SAME_ROW = 0.05  # Rounding can make two rows with the same input differ by this much.
 _TEST_CAPTION = "A Photo of <b>two</b> cats &amp; a dog,  at 3 o'clock."
-_QUOTING_CAPTION = 'A sign that says "open"'  # the newer Hunyuan models give quoted text to a second encoder
+_QUOTING_CAPTION = 'A sign that says "open"'  # Newer Hunyuan models give quoted text to a second encoder.
 
 
 class TextPipeline:
@@ -126,8 +123,10 @@ class TextPipeline:
                 f"{reason}.{advice if is_outdated else ''}"
             ) from reason
         self.settings |= {"trimmed_padding": True} if has_setting and trimmed_padding else {}
-        self._side.fetch_weights(lazy=lazy)
-        self.models = self._side.tokenizers | self._side.encoders
+        self._weights = {
+            part: locate(source, [part], revision=revision, lazy=lazy) for part in self._side.configs
+        }
+        self.models = self._side.tokenizers | self._weights
 
     def _inspect(self, max_length: int | None) -> None:
         """Find out how to call the pipeline, and what it returns."""
@@ -155,7 +154,7 @@ class TextPipeline:
             }
         except (Unsupported, UsageError):
             raise
-        except Exception as error:  # a pipeline that uses a part that it was not given
+        except Exception as error:  # The pipeline uses a part that it was not given.
             raise Unsupported(f"it does not run on its text side alone ({cause_of(error)})") from error
 
         if traces[0].other_tokens:
@@ -198,6 +197,7 @@ class TextPipeline:
                 raise Unsupported("given its results, its encode_prompt does not give them back") from error
 
     def prepare(self, item: Item, _data: bytes) -> Sample:
+        """Trace a caption. Its sample holds its text, and the tokens and rows that the fast path needs."""
         trace = self._tracer([item.text], Trace(narrow=True, labelled=True))
         replay = self._replays[len(trace.calls)] if self._replays else None
         mask = trace.calls[0].mask if self._padding == "left" else None
@@ -217,26 +217,29 @@ class TextPipeline:
         # Nearly all captions of one width get the same size, so they can share a batch.
         text_bytes = max(16 * width, 1 << len(text).bit_length())
         arrays = {
-            "mask": np.arange(width) < max(tokens, 1),  # its length sets the batch and the batch's size
-            "text": np.frombuffer(text.ljust(text_bytes, b"\xff"), np.uint8),  # a byte that UTF-8 never uses
+            "mask": np.arange(width) < max(tokens, 1),  # Its length chooses the batch, and the batch's size.
+            "text": np.frombuffer(text.ljust(text_bytes, b"\xff"), np.uint8),  # UTF-8 never uses this byte.
             **arrays,
         }
-        notes = {_TRUNCATED: truncated, _UNKNOWN_TOKENS: trace.unknown, OTHER_TOKENS: trace.other_tokens}
+        notes = {_TRUNCATED: truncated, UNKNOWN_TOKENS: trace.unknown, OTHER_TOKENS: trace.other_tokens}
         return Sample(arrays, [note for note, applies in notes.items() if applies])
 
     def require_room(self, compute: Compute) -> None:
         self._side.parts_on_host(compute, self._layers if compute.fast else {})
 
     def load(self, compute: Compute) -> Encode:
-        encoders = self._side.load_encoders(compute, self._layers if compute.fast else {})
+        encoders = self._side.load_encoders(self._weights, compute, self._layers if compute.fast else {})
         tokenizers = self._side.load_tokenizers()
         stock = partial(self._one_at_a_time, self._side.build(tokenizers | encoders), compute)
-        how = "trimmed batches" if self._padding else "batches"
-        how = how if compute.fast and self._replays else "one caption at a time"
+        batches = "trimmed batches" if self._padding else "batches"
+        how = batches if compute.fast and self._replays else "one caption at a time"
         log.info(f"{self.name}: its own encode_prompt, on {how}.")
         if not compute.fast:
             return stock
-        encoders = with_fast_t5(encoders)
+        encoders = {
+            part: FastT5Module(model) if type(model).__name__.endswith("T5EncoderModel") else model
+            for part, model in encoders.items()
+        }
         if self._skips_norm:
             encoders["text_encoder"].model.language_model.norm = torch.nn.Identity()
         if self._replays:
@@ -282,7 +285,7 @@ class TextPipeline:
             # The batch's own result is compared too, as a fault may show only in a large batch.
             for ours, limit in (
                 (caption(precise, row), _TOLERANCE),
-                (caption(result, in_batch), _MOST_ROUNDING),
+                (caption(result, in_batch), _TOLERANCE_16_BIT),
             ):
                 if not all(_is_close(ours[name], theirs[name], limit) for name in theirs):
                     raise WrongResult("differs from the pipeline's own result")
@@ -299,19 +302,17 @@ class TextPipeline:
         return _padded_batch(features, compute.run_dtype)
 
     def members(self, feature: Tensors) -> dict[str, bytes]:
-        """The member to add to a sample's tar. datasets/_prompts.py reads it."""
-        import safetensors.torch
-
+        """Make the member to add to a sample's tar. datasets/_prompts.py reads it."""
         tensors = self._at_full_length(feature) if self._stores_all else self._unpadded(feature)
         if self._padding == "left" and not self._stores_all:  # A reader that does not know of this fails.
             tensors = {f"{name}.tail": tensor for name, tensor in tensors.items()}
         rule = self.max_length if self._padding in ("zeros", "left") else self._padding
         padding = {name: rule for name in tensors if self._is_trimmed(name) and not self._stores_all}
-        # One entry, as the library writes several in no fixed order.
+        # The metadata has only one entry, as the library writes several in no fixed order.
         return {"prompt.safetensors": safetensors.torch.save(tensors, {"padding": json.dumps(padding)})}
 
     def save(self, _item: Item, feature: Tensors) -> bytes:
-        """A file for `pipe(**torch.load(file))`: a batch of one."""
+        """Make a file for `pipe(**torch.load(file))`, which holds a batch of one."""
         batch = {
             name: [tensor.clone()] if self._padding == "list" else tensor[None].clone()
             for name, tensor in self._at_full_length(feature).items()
@@ -328,6 +329,7 @@ class TextPipeline:
         return token_lengths(lengths, self.max_length)
 
     def _is_trimmed(self, name: str) -> bool:
+        """Whether the tensor of this name is computed without its padding rows."""
         return bool(self._padding) and "pooled" not in name and not name.endswith("_2")
 
     def _rows(self, results: dict[str, Any]) -> int:
@@ -364,11 +366,12 @@ class TextPipeline:
 
 
 def _calls_in(batch: Tensors) -> int:
+    """Count the encoder calls that each of the batch's captions needs."""
     return sum(name.startswith("ids ") for name in batch)
 
 
 def _padded_batch(features: list[Tensors], dtype: torch.dtype) -> Tensors:
-    """One batch for the loop, with each tensor's true number of rows beside it."""
+    """Pad the features into one batch for the loop, and add each tensor's true number of rows."""
     batch = {}
     for name in features[0]:
         tensors = [feature[name] for feature in features]
@@ -379,7 +382,7 @@ def _padded_batch(features: list[Tensors], dtype: torch.dtype) -> Tensors:
 
 
 def _without_repeats(embeds: torch.Tensor, rows: int) -> torch.Tensor:
-    """The last `rows` rows, if the first of them equals all earlier ones. In old libraries it does not."""
+    """Keep the last `rows` rows, if all earlier rows equal the first of them. Old libraries break this."""
     padding = embeds[None, : len(embeds) - rows + 1]
     _, worst_row = errors([padding], [padding[:, -1:].expand_as(padding)])
     return embeds[-rows:] if worst_row <= _SAME_ROW else embeds

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 LENGTH = "max_sequence_length"
-# One positive prompt, without a LoRA.
+# These arguments ask for one positive prompt, without a LoRA.
 _FIXED = {
     "do_classifier_free_guidance": False,
     "num_images_per_prompt": 1,
@@ -54,7 +54,7 @@ class PromptCall:
 
 
 def read_call(pipeline_class: Any, *, is_tested: bool) -> PromptCall:
-    """`is_tested` means that, with default arguments, nothing else in `__call__` changes the prompt."""
+    """Read the source of `__call__`. If `is_tested`, it is known to change the prompt in no other way."""
     if not hasattr(pipeline_class, "encode_prompt"):
         raise Unsupported("it has no encode_prompt")
     method = ast.parse(textwrap.dedent(inspect.getsource(pipeline_class.__call__)))
@@ -92,7 +92,7 @@ def read_call(pipeline_class: Any, *, is_tested: bool) -> PromptCall:
             arguments[name] = node.value
         elif source in defaults and source not in changed:
             arguments[name] = defaults[source]
-        elif not (is_tested and name == "image"):  # without a condition image, that one is None
+        elif not (is_tested and name == "image"):  # Without a condition image, `image` is None.
             raise Unsupported(f"its __call__ computes encode_prompt's {name} as it runs")
     arguments |= {name: value for name, value in _FIXED.items() if name in arguments}
     arguments |= {name: None for name in _PER_BATCH if name in arguments}

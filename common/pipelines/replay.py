@@ -14,11 +14,10 @@ from torch import Tensor
 from ..devices import Compute
 from ..fast_t5 import FastT5
 from ..items import Tensors
-from .distinct_rows import Output, hidden_states
-from .language_model import is_language_model
+from .language_model import Output, hidden_states, is_language_model
 from .tracing import Trace, origin_of, output_of, row_of
 
-LENGTH_STEP = 16  # lengths are rounded up to this, so that more captions can share a batch
+LENGTH_STEP = 16  # Lengths are rounded up to this, so that more captions can share a batch.
 
 
 class _Piece(NamedTuple):
@@ -41,7 +40,7 @@ class Replay:
         self._names = list(stored)
 
     def arrays(self, trace: Trace, stored: Tensors, skipped: int) -> dict[str, np.ndarray]:
-        """A caption's tokens, and the rows that each stored tensor takes. Masks are copied as they are.
+        """Collect a caption's tokens, and the rows that each stored tensor takes. Masks are only copied.
 
         The first `skipped` tokens and rows are left out. Rotary embeddings see only distances between tokens,
         so the other rows keep their values.
@@ -58,7 +57,7 @@ class Replay:
         counts = {f"{name} rows": np.array(len(arrays[name])) for name in stored if name in arrays}
         if trimmed := list(filter(self._is_trimmed, stored)):
             rows, widths = len(arrays["prompt_embeds"]), dict.fromkeys(trimmed, len(arrays["ids 0"]))
-            if "mask 0" in arrays:  # no real row depends on the masked tokens after the last
+            if "mask 0" in arrays:  # No real row depends on the padding after the last token.
                 tokens = 1 + max(arrays["mask 0"].nonzero()[0].max(initial=0), arrays["prompt_embeds"].max())
                 spare = -rows % LENGTH_STEP
                 widths = dict.fromkeys(trimmed, rows + spare) | dict.fromkeys(
@@ -69,7 +68,7 @@ class Replay:
         return arrays | counts
 
     def run(self, encoders: dict[str, Any], compute: Compute, batch: Tensors) -> Tensors:
-        """From stacked `arrays` to the stored tensors, padded, with each one's true number of rows."""
+        """Compute the padded tensors to store, and their true lengths, from a batch of `arrays`."""
         outputs = [
             self._encode(encoders[part], call, compute, batch) for call, part in enumerate(self._parts)
         ]
@@ -82,7 +81,7 @@ class Replay:
 
     def _encode(self, encoder: Any, call: int, compute: Compute, batch: Tensors) -> dict[Output, Tensor]:
         ids, mask = batch[f"ids {call}"], batch.get(f"mask {call}")
-        if isinstance(encoder, _FastT5Module):  # It wants its tokens on the CPU.
+        if isinstance(encoder, FastT5Module):  # It wants its tokens on the CPU.
             return dict(encoder(ids, mask))
         if mask is not None and is_language_model(encoder.config):
             wanted = {piece.output for each in self._pieces.values() for piece in each if piece.call == call}
@@ -97,7 +96,7 @@ class Replay:
     def _assemble(self, name: str, outputs: list[Any], compute: Compute, batch: Tensors) -> Tensor:
         pieces = self._pieces[name]
         values = [outputs[piece.call][piece.output] for piece in pieces]
-        if name not in batch:  # pooled, so it has no rows to pick
+        if name not in batch:  # It is pooled, so it has no rows to pick.
             return torch.cat(values, dim=-1).to(compute.run_dtype)
         taken = compute.upload(batch[name])[:, : int(batch[f"{name} rows"].max()), None]
         out = taken.new_zeros((*taken.shape[:2], self._widths[name]), dtype=compute.run_dtype)
@@ -109,7 +108,7 @@ class Replay:
 
 
 def _pieces(tensor: Tensor, is_trimmed: bool) -> list[_Piece]:
-    """The blocks of a labelled tensor, from left to right. Zeros belong to no block."""
+    """Find the blocks of a labelled tensor, from left to right. Zeros belong to no block."""
 
     def span(flags: Tensor) -> slice:
         return slice(int(flags.nonzero().min()), int(flags.nonzero().max()) + 1)
@@ -122,14 +121,7 @@ def _pieces(tensor: Tensor, is_trimmed: bool) -> list[_Piece]:
     return pieces
 
 
-def with_fast_t5(encoders: dict[str, Any]) -> dict[str, Any]:
-    return {
-        part: _FastT5Module(model) if type(model).__name__.endswith("T5EncoderModel") else model
-        for part, model in encoders.items()
-    }
-
-
-class _FastT5Module(torch.nn.Module):
+class FastT5Module(torch.nn.Module):
     """Wraps FastT5, so that a pipeline can call it as it calls the model."""
 
     def __init__(self, model: Any) -> None:

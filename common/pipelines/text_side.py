@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from copy import deepcopy
 from importlib import import_module
 from typing import Any
 
@@ -24,11 +25,11 @@ _TOKENIZER_FILES = (
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
     *_VOCABULARY_FILES,
 )
-_WORKING_BYTES = 2 << 30  # that a GPU needs beside the weights
+_WORKING_BYTES = 2 << 30  # A GPU needs this much beside the weights.
 
 
 class TextSide:
-    """`encoders` and `tokenizers` (processors too) give each part's files, under its name in the pipeline."""
+    """A pipeline's tokenizers and text encoders. Each dict's keys are the pipeline's names for its parts."""
 
     def __init__(self, source: str, index: dict[str, Any], revision: str | None) -> None:
         self.name = str(index["_class_name"])
@@ -39,17 +40,12 @@ class TextSide:
             for part, entry in index.items()
             if isinstance(entry, list) and len(entry) == 2 and not any(isinstance(n, int) for n in entry)
         }
-        self._classes: dict[str, Any] = {}
-        self.encoders: dict[str, ModelFiles] = {}
-        self._configs: dict[str, ModelFiles] = {}
-        self.tokenizers: dict[str, ModelFiles] = {}
-
-    def fetch_weights(self, *, lazy: bool) -> None:
-        """They can be tens of gigabytes, so they are fetched last, after all other checks."""
-        for part in self._configs:
-            self.encoders[part] = models.locate(self._source, [part], revision=self._revision, lazy=lazy)
+        self.classes: dict[str, Any] = {}
+        self.configs: dict[str, Any] = {}  # of the encoders
+        self.tokenizers: dict[str, ModelFiles] = {}  # and processors
 
     def fetch_all_but_weights(self) -> None:
+        """The weights can be tens of gigabytes, so they are fetched last, after all other checks."""
         for part, (library, class_name) in sorted(self._parts.items()):
             if not class_name or not part.startswith(("text_encoder", "tokenizer", "processor")):
                 continue
@@ -57,19 +53,17 @@ class TextSide:
                 raise UsageError(
                     f"--pipeline does not support {self.name}: its {part} is not a class of transformers."
                 )
-            self._classes[part] = _class_named("transformers", class_name, self._source)
+            self.classes[part] = _class_named("transformers", class_name, self._source)
             if part.startswith("text_encoder"):
-                self._configs[part] = models.locate(
-                    self._source, [part], kind="config", revision=self._revision
-                )
+                config = models.locate(self._source, [part], kind="config", revision=self._revision)
+                self.configs[part] = _from_pretrained(self.classes[part].config_class, config)
                 continue
-            files = (
-                finding.open_folder(self._source, self._revision).under(part).fetch_existing(_TOKENIZER_FILES)
-            )
-            # Without a vocabulary, transformers would build an empty one. ByT5 alone needs none.
+            folder = finding.open_folder(self._source, self._revision).under(part)
+            files = folder.fetch_existing(_TOKENIZER_FILES)
+            # Without a vocabulary, transformers would build an empty one. Only ByT5 needs none.
             if not files or not (class_name == "ByT5Tokenizer" or files[-1].name in _VOCABULARY_FILES):
-                raise UsageError(f"{self._source}/{part} has no vocabulary. Give a complete pipeline.")
-            self.tokenizers[part] = ModelFiles(f"{self._source}/{part}", files[0].parent, files)
+                raise UsageError(f"{folder.name} has no vocabulary. Give a complete pipeline.")
+            self.tokenizers[part] = ModelFiles(folder.name, files[0].parent, files)
 
     def build(self, parts: Mapping[str, Any]) -> Any:
         """Build the pipeline with these parts, and None for all others."""
@@ -79,36 +73,27 @@ class TextSide:
                 arguments[name] = self._index[name]
             elif name in self._parts or parameter.default is parameter.empty:
                 arguments[name] = parts.get(name)
-        if self.name == "HunyuanVideo15Pipeline":  # it cannot be built without one
+        if self.name == "HunyuanVideo15Pipeline":  # It cannot be built without an autoencoder.
             with torch.device("meta"):
                 arguments["vae"] = import_module("diffusers").AutoencoderKLHunyuanVideo15(layers_per_block=1)
         return self.pipeline_class(**arguments)
 
     def load_tokenizers(self, *, as_published: bool = True) -> dict[str, Any]:
-        """Without `as_published`, they are as the installed pipeline loads them."""
-        parts = {
-            part: _from_pretrained(self._classes[part], files) for part, files in self.tokenizers.items()
-        }
+        """Load the tokenizers. Without `as_published`, they are as the installed pipeline loads them."""
+        parts = {part: _from_pretrained(self.classes[part], files) for part, files in self.tokenizers.items()}
         for part in parts if as_published else ():
             tokenizers.follow_files(parts[part], self.tokenizers[part])
             if is_clip(parts[part]):
                 tokenizers.clean_text_for_clip(parts[part])
         return parts
 
-    def configs(self) -> dict[str, tuple[Any, Any]]:
-        """Each encoder's class and config."""
-        import transformers
-
-        return {
-            part: (self._classes[part], _from_pretrained(transformers.AutoConfig, files))
-            for part, files in self._configs.items()
-        }
-
-    def load_encoders(self, compute: Compute, layers: Mapping[str, int]) -> dict[str, Any]:
-        """`layers` says how many layers to load of each language model. Other encoders load whole."""
+    def load_encoders(
+        self, weights: Mapping[str, ModelFiles], compute: Compute, layers: Mapping[str, int]
+    ) -> dict[str, Any]:
+        """Load the encoders. `layers` says how many layers of each language model. Others load whole."""
         on_host, encoders = self.parts_on_host(compute, layers), {}
-        for part, files in self.encoders.items():
-            if self._classes[part].__name__.endswith("T5EncoderModel"):
+        for part, files in weights.items():
+            if self.classes[part].__name__.endswith("T5EncoderModel"):
                 encoders[part] = models.load_t5(files, compute.device, compute.dtype)
                 continue
             device = "cpu" if part in on_host else compute.device
@@ -125,12 +110,12 @@ class TextSide:
         return encoders
 
     def parts_on_host(self, compute: Compute, layers: Mapping[str, int]) -> list[str]:
-        """The language models whose layers must stay in host memory. What cannot fit even so is refused.
+        """List the language models whose layers must stay in host memory. Refuse what cannot fit even so.
 
         This reads only the configs. A process that runs out of host memory would be killed with no message.
         """
         with torch.device("meta"), libraries.quiet("transformers"):
-            empty = {part: self._empty(part, layers) for part in self._configs}
+            empty = {part: self._empty(part, layers) for part in self.configs}
         stacks = {
             part: decoder_in(model)[1].layers
             for part, model in empty.items()
@@ -147,7 +132,9 @@ class TextSide:
             getattr(empty[part].config, "torch_dtype", None) != compute.dtype for part in stacks
         )
         on_host = in_layers * (Ranks.from_environment().local_count if is_converted else 1)
-        is_retry = compute.dtype != compute.run_dtype  # in float32, which is optional
+        is_retry = (
+            compute.dtype != compute.run_dtype
+        )  # A batch is being redone in float32, which is optional.
         needs_host = whole + _WORKING_BYTES > compute.memory
         if needs_host and on_gpu and not is_retry and whole - in_layers < compute.memory and on_host < host:
             return list(stacks)
@@ -165,11 +152,11 @@ class TextSide:
         )
 
     def _class_of(self, part: str, layers: Mapping[str, int]) -> Any:
-        return shortened(self._classes[part], layers[part]) if part in layers else self._classes[part]
+        return shortened(self.classes[part], layers[part]) if part in layers else self.classes[part]
 
     def _empty(self, part: str, layers: Mapping[str, int]) -> Any:
-        cls = self._class_of(part, layers)
-        config = _from_pretrained(cls.config_class, self._configs[part])
+        """Build an encoder without its weights."""
+        cls, config = self._class_of(part, layers), deepcopy(self.configs[part])
         if cls.__name__.endswith("T5EncoderModel"):
             config.tie_word_embeddings = True  # as `load_t5` does
         return cls(config)
@@ -187,7 +174,7 @@ def _from_pretrained(cls: Any, files: ModelFiles) -> Any:
 def _class_named(library: str, name: str, source: str) -> Any:
     libraries.require(library)
     module = import_module(library)
-    import_module(f"{library}.utils.logging").set_verbosity_error()  # they warn of every long caption
+    import_module(f"{library}.utils.logging").set_verbosity_error()  # They would warn of every long caption.
     if not hasattr(module, name):
         raise UsageError(
             f"{source} needs {name}, which {library} {libraries.installed(library)} lacks. "

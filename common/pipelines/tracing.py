@@ -5,8 +5,6 @@ they were truncated, and the shapes of the results. The fake encoders can also o
 of a result says which output and which row it came from.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -30,7 +28,7 @@ def row_of(labels: torch.Tensor) -> torch.Tensor:
 
 
 def origin_of(labels: torch.Tensor) -> torch.Tensor:
-    """A number for each value's call and output, or 0 for none."""
+    """Number the call and the output that each value came from. A value from no encoder gets 0."""
     return labels.int() // MOST_TOKENS
 
 
@@ -52,50 +50,53 @@ class EncoderCall(NamedTuple):
 class Trace:
     """The first three fields tell the fake encoders what to output. Tracing fills in the others."""
 
-    narrow: bool = False  # the encoders' rows are two values wide, which is faster
-    labelled: bool = False
+    narrow: bool = False  # The encoders' rows are two values wide, which is faster.
+    labelled: bool = False  # The encoders output labels.
     layers: Mapping[str, int] = field(default_factory=dict)  # how many to keep, for each shortened encoder
     results: dict[str, Any] = field(default_factory=dict)
     calls: list[EncoderCall] = field(default_factory=list)
     limit: int = 0  # the main tokenizer's maximum length
     tokens: int = 0  # the caption's length before that tokenizer truncates it
-    truncated: bool = False  # by any tokenizer but a CLIP beside another
-    unknown: bool = False  # the caption has a token that the tokenizer does not know
-    other_tokens: bool = False  # the installed pipeline would tokenise or pad the caption differently
-    skips_norm: bool = False  # the pipeline takes the last hidden state from before the model's last norm
+    truncated: bool = False  # A tokenizer truncated the caption. A CLIP beside another does not count.
+    unknown: bool = False  # The caption has a token that the tokenizer does not know.
+    other_tokens: bool = False  # The installed pipeline would tokenise or pad the caption differently.
+    skips_norm: bool = False  # The pipeline takes the last hidden state from before the model's last norm.
 
 
 class Tracer:
+    """Runs a pipeline's `encode_prompt` with fake encoders."""
+
     def __init__(self, side: TextSide, call: PromptCall) -> None:
         self._call, self._trace, self._process = call, Trace(), os.getpid()
         tokenizers = side.load_tokenizers()
-        has_only_clips = all(map(is_clip, tokenizers.values()))  # beside another, CLIP is meant to truncate
+        has_only_clips = all(map(is_clip, tokenizers.values()))  # Beside another, CLIP is meant to truncate.
         for part, stock in side.load_tokenizers(as_published=False).items():
             ours = tokenizer_of(tokenizers[part])
             self._record_calls(ours, tokenizer_of(stock), is_main=has_only_clips or not is_clip(ours))
         self._encoders = {
-            part: _FakeEncoder(part, *entry, lambda: self._trace) for part, entry in side.configs().items()
+            part: _FakeEncoder(part, side.classes[part], config, lambda: self._trace)
+            for part, config in side.configs.items()
         }
         self._pipe = side.build(tokenizers | self._encoders)
 
     def __call__(self, captions: list[str], trace: Trace | None = None, **changes: Any) -> Trace:
         """Trace the first caption. Pass a new `trace` to choose what the fake encoders output."""
         if os.getpid() != self._process:
-            torch.set_num_threads(1)  # a forked worker would wait for ever on its parent's threads
+            torch.set_num_threads(1)  # A forked worker would wait for ever on its parent's threads.
         self._trace = trace or Trace()
         self._trace.results = self._call(self._pipe, captions, torch.device("cpu"), torch.float32, **changes)
         return self._trace
 
     def layers_read(self, caption: str) -> dict[str, int]:
-        """For each language model, the fewest layers that leave the results as they are."""
+        """Find, for each language model, the fewest layers that leave the results as they are."""
 
-        def results(**layers: int) -> dict[str, Any]:
-            return self([caption], Trace(narrow=True, labelled=True, layers=layers)).results
+        expected = self([caption], Trace(narrow=True, labelled=True)).results
 
         def are_enough(part: str, layers: int) -> bool:
             try:
-                torch.testing.assert_close(results(**{part: layers}), results(), rtol=0, atol=0)
-            except Exception:  # a hidden state that is None can cause any error
+                trace = self([caption], Trace(narrow=True, labelled=True, layers={part: layers}))
+                torch.testing.assert_close(trace.results, expected, rtol=0, atol=0)
+            except Exception:  # A hidden state that is None can cause any error.
                 return False
             return True
 
@@ -126,6 +127,16 @@ class Tracer:
             return result
 
         tokenizer.__class__ = type(type(tokenizer).__name__, (type(tokenizer),), {"__call__": recording})
+
+
+class _Output(NamedTuple):
+    """Stands for an encoder's output, which pipelines read by name or as `output[0]`."""
+
+    first: Any = None
+    last_hidden_state: Any = None
+    hidden_states: Any = None
+    pooler_output: Any = None
+    text_embeds: Any = None
 
 
 class _FakeEncoder(torch.nn.Module):
@@ -166,11 +177,3 @@ class _FakeEncoder(torch.nn.Module):
         pooled_width = self._text.projection_dim if self._projects else width
         pooled, projected = (each[:, 0, :1].repeat(1, pooled_width) for each in (pooled, projected))
         return _Output(projected if self._projects else last, last, tuple(states), pooled, projected)
-
-
-class _Output(NamedTuple):
-    first: Any = None
-    last_hidden_state: Any = None
-    hidden_states: Any = None
-    pooler_output: Any = None
-    text_embeds: Any = None

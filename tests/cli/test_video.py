@@ -72,7 +72,7 @@ def wan(models):
 def test_slots_grow_to_hold_a_clip_and_its_latent(tmp_path, monkeypatch, clip, wan):
     """What does not fit would cross by a pipe, and stall the launching thread."""
     for least in ("prepare._CHUNK_BYTES", "write.CHUNK_BYTES", "work.READ_BYTES"):
-        monkeypatch.setattr(f"common._stages.{least}", 1)
+        monkeypatch.setattr(f"common.loop.{least}", 1)
     monkeypatch.setattr("common.workers._ALIGNMENT_ROOM", 64)
     unpack = Slot.unpack
 
@@ -281,8 +281,7 @@ def test_wrong_usage(tmp_path, models, clip, kind, flags, message):
 
 def test_only_video_needs_pyav(tmp_path, monkeypatch, wan):
     monkeypatch.setitem(sys.modules, "av", None)
-    for name in ("video", "_video_frames"):
-        monkeypatch.delitem(sys.modules, f"common.{name}", raising=False)
+    monkeypatch.delitem(sys.modules, "common.video", raising=False)
     monkeypatch.delitem(vars(common), "video", raising=False)
     put(tmp_path / "in/still.png", image_bytes(noise(0, 32, 64)))
     assert "pip install av" in latents(data_path=tmp_path / "in", vae=wan, frames=5, status=2)

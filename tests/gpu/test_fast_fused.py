@@ -29,7 +29,7 @@ from common import fast_conv  # noqa: E402
 from common.kernels import fused_conv as fused  # noqa: E402
 from common.kernels import layers as kernels  # noqa: E402
 
-pytestmark = pytest.mark.skipif(not fused.runs_on(torch.device(DEVICE)), reason="needs sm_90")
+pytestmark = pytest.mark.skipif(not fast_conv._runs_fused(torch.device(DEVICE)), reason="needs sm_90")
 
 
 def layer(inputs, outputs, stride=1):

@@ -20,7 +20,7 @@ import torch
 from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from common.kernels import coverage
+from common import kernels
 
 from . import driver, tensors
 from .driver import machine
@@ -34,7 +34,7 @@ def pytest_configure():
     torch.accelerator.current_device_index = driver.current_device
     torch.accelerator.set_device_index = torch.cuda.set_device
     # A parameter that wraps another tensor would count as a quantised one.
-    coverage.type = lambda value: torch.nn.Parameter if isinstance(value, OnGpu) else type(value)
+    kernels.type = lambda value: torch.nn.Parameter if isinstance(value, OnGpu) else type(value)
     interpreter.GridExecutor.__call__ = _launch
     builder = interpreter.interpreter_builder  # It spends half of its time on checks that it then ignores.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -137,7 +137,7 @@ def test_only_float16_with_even_sides_and_the_usual_widths_is_fused(taken, dtype
 @pytest.mark.parametrize(("version", "how"), [("3.5.1", "channels-last"), ("3.6.0", "fused")])
 def test_the_fused_path_needs_triton_3_6(monkeypatch, caplog, version, how):
     monkeypatch.setattr(pytest.importorskip("triton"), "__version__", version)
-    monkeypatch.setattr("common.kernels.coverage.why_no_triton", lambda device: None)
+    monkeypatch.setattr("common.kernels.why_no_triton", lambda device: None)
     accelerate = runpy.run_path(fast_conv.__file__, run_name="common.imported_again")["accelerate_encoder"]
     with caplog.at_level(logging.INFO, "featcache"):
         accelerate(Encoder(3, 4, (DOWN,), (128,), 1).half())
@@ -149,10 +149,9 @@ def test_the_fused_path_needs_triton_3_6(monkeypatch, caplog, version, how):
     [((9, 0), None, True), ((8, 9), None, False), ((10, 0), None, False), ((9, 0), "6.2", False)],
 )
 def test_only_sm_90_is_fused(monkeypatch, capability, hip, fuses):
-    fused = pytest.importorskip("common.kernels.fused_conv")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch, "version", SimpleNamespace(hip=hip))
-    assert fused.runs_on(torch.device("cuda")) == fuses
+    assert fast_conv._runs_fused(torch.device("cuda")) == fuses
 
 
 def test_each_path_and_kind_of_size_is_compared_before_it_is_trusted(taken):
@@ -180,7 +179,7 @@ def test_autocast_is_compared_before_it_is_trusted(taken):
 def test_imports_need_no_triton_and_only_the_image_encoder_needs_diffusers():
     code = (
         "import sys; sys.modules['triton'] = None; "
-        "import common.fast_t5, common.fast_attention, common.fast_causal, common.fast_hunyuan; "
+        "import common.fast_t5, common.kernels.attention_maps, common.fast_causal, common.fast_hunyuan; "
         "assert 'diffusers' not in sys.modules; import common.fast_conv"
     )
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)

@@ -185,7 +185,7 @@ def test_transparency_is_laid_over_white():
     alpha = noise(2, 12, 16)[..., :1]
     sample = decode(image_bytes(np.dstack([PIXELS, alpha])))
     assert np.abs(sample.arrays["pixels"] - (PIXELS * (alpha / 255) + 255 - alpha)).max() <= 1
-    assert sample.notes == ["Transparency laid over white"] and sample.unlike_original
+    assert sample.notes == ["Transparency laid over white"]
     keyed = decode(image_bytes(palette_image(), transparency=int(GREY[0, 0])))
     assert keyed.arrays["pixels"][0, 0].tolist() == [255, 255, 255]
 

@@ -5,8 +5,7 @@ import torch
 import transformers
 
 from common import models
-from common.pipelines.distinct_rows import causal_mask, hidden_states
-from common.pipelines.language_model import shortened
+from common.pipelines.language_model import causal_mask, hidden_states, shortened
 
 SHAPE = {"hidden_size": 16, "intermediate_size": 32, "head_dim": 8, "vocab_size": 50, "pad_token_id": 0}
 HEADS = {"num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 1}

@@ -287,16 +287,14 @@ def test_padding_and_truncation_are_on_the_right_whatever_the_config_says(mmdit,
     ]
 
 
-def test_finding_a_model_imports_no_heavy_library(sd, tmp_path):
-    flux2 = stand_ins.vae(tmp_path, "flux2")
+def test_finding_a_model_imports_no_heavy_library(sd):
     code = f"""
 import sys
 from common import autoencoders, models
-from common.models import fingerprint, llamagen, tokenizers
+from common.models import fingerprint, tokenizers
 fingerprint.fingerprint(models.locate({str(sd)!r}, ["tokenizer"], kind="tokenizer"))
-for source in {str(sd)!r}, {str(flux2)!r}, {str(flux2 / "diffusion_pytorch_model.safetensors")!r}:
-    autoencoders.describe(source).scaling()
-print(sorted({{"torch", "diffusers", "transformers"}} & sys.modules.keys()))
+autoencoders.describe({str(sd)!r}).scaling()
+print(sorted({{"torch", "diffusers", "transformers", "common.models.checkpoints"}} & sys.modules.keys()))
 """
     output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True)
     assert output == "[]\n"

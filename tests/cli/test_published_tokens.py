@@ -37,7 +37,7 @@ def test_a_pipelines_tokens_are_those_of_its_file(stand_in, kind):
 def test_a_plain_t5s_and_umt5s_tokens_are_those_of_their_files(stand_in):
     for source in ("google/flan-t5-small", stand_in("Wan") / "tokenizer"):
         files = model_files.locate(source, kind="tokenizer")
-        assert_as_the_file(model_files.load_tokenizer(files), files.path)
+        assert_as_the_file(model_files.tokenizers.load(files), files.path)
 
 
 def test_a_pipeline_with_only_spiece_model_gets_sentencepieces_tokens(tmp_path, stand_in):

@@ -11,7 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from .errors import RunError, UsageError, cause_of
+from .errors import UsageError
 from .messages import log
 
 # These versions of cuDNN give wrong results for large 3D convolutions in 16 bits (pytorch/pytorch#163539).
@@ -141,15 +141,3 @@ class _RefusingLargeConv3d(TorchFunctionMode):
             func(some, weight, *rest, **kwargs or {}) for some in x.split(_WRONG_FROM_BYTES // item_bytes)
         ]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-
-def stop_if_crashed(device: torch.device, what_happened: str, way_out: str) -> None:
-    """Stop the run if the GPU has crashed. After an illegal memory access, every later CUDA call fails."""
-    try:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-    except RuntimeError as error:
-        cause = cause_of(error).partition(" Search for ")[0].partition(" CUDA kernel errors ")[0]
-        raise RunError(
-            f"{what_happened} ({cause}). Run again with {way_out}: finished items are kept."
-        ) from None

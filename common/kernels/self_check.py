@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..devices import stop_if_crashed
-from ..errors import RunError, cause_of, is_out_of_memory
+from ..errors import RunError, cause_of, is_out_of_memory, stop_if_crashed
 from ..messages import late_faults, log
 from . import compile_ahead
 

@@ -127,10 +127,6 @@ class Files:
 
     def load(self, data: bytes) -> Tensors:
         """The tensors in one file."""
-        if data[8:10] == b'{"':
-            from safetensors.torch import load
-
-            return load(data)
         return formats.load(data)
 
     def set_aside(self, key: str, *, keep: bool) -> None:

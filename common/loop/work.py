@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from ..devices import stop_if_crashed
 from ..distributed import signals
+from ..errors import stop_if_crashed
 from ..items import Sample, Task
 from ..messages import counted, log
 from .batch import Prefetcher, batches

@@ -185,9 +185,7 @@ class Writer(Workers):
         self.slot, self._cache = Slot(slot_bytes), cache
         self._may_have_old_copies = cache.journal.size() > 0  # A new cache need not look for them.
         self._outputs: dict[str, _Output] = {}
-        self._sealers = ThreadPoolExecutor(
-            _SEALING_THREADS
-        )  # Its threads start after the fork.
+        self._sealers = ThreadPoolExecutor(_SEALING_THREADS)  # Its threads start after the fork.
 
     def _write(self, parcel: Parcel) -> list[Outcome]:
         """A recipe's `save` runs in one thread, and only the waiting for the disk in several."""

@@ -21,9 +21,6 @@ if TYPE_CHECKING:
 
 __getattr__ = partial(submodule, __name__)
 
-MAX_ROW_CHARACTERS = json_rows.MAX_ROW_CHARACTERS
-MAX_NESTING = 64  # a row this deep is always read; beyond it, Python's recursion limit decides
-
 _Value = TypeVar("_Value")
 
 

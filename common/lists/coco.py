@@ -13,7 +13,7 @@ from typing import Any
 from .. import atomic, lists
 from ..errors import BadItem, UsageError
 from ..items import Item, Source
-from .json_rows import invalid_json, open_text
+from .json_rows import as_text, invalid_json
 
 
 def source(annotations: Path, image_root: Path, categories: Sequence[str] = ()) -> Source:
@@ -69,17 +69,14 @@ def _read(path: Path, *, slim: bool) -> dict[str, Any]:
         return fields
 
     try:
-        with open_text(path) as file:
-            dataset = json.load(file, object_hook=without_masks if slim else None)
+        with path.open("rb") as file, as_text(file, path) as text:
+            dataset = json.load(text.file, object_hook=without_masks if slim else None)
     except json.JSONDecodeError as error:
-        cause = invalid_json(error.msg, error.doc, error.pos)
-        raise UsageError(f"{path}, line {error.lineno}: {cause}. Fix it there.") from None
-    except UnicodeError as error:
-        raise UsageError(f"{path} is not valid text ({error}). Save it as UTF-8.") from None
+        raise UsageError(f"{path}, line {error.lineno}: {invalid_json(error)}. Fix it there.") from None
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    except RecursionError:
-        raise UsageError(f"{path} is nested too deeply to be a COCO file.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"Cannot read {path}: {invalid_json(error)}") from None
     if not isinstance(dataset, dict) or not isinstance(dataset.get("images"), list):
         raise UsageError(f'{path} has no "images" list. Give a COCO or LVIS annotation file.')
     return dataset

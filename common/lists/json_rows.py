@@ -1,6 +1,6 @@
-"""Streams the rows of a JSON list. `common/` and `datasets/` hold equal copies of this file.
+"""Streams the rows of a JSON array or of JSON Lines. `common/` and `datasets/` hold equal copies of this.
 
-A list is any sequence of JSON arrays and bare rows, which covers JSON Lines and files that were joined.
+A file that cannot be read raises ValueError, which names the line. A bad line of JSON Lines fails alone.
 """
 
 from __future__ import annotations
@@ -12,19 +12,63 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from typing import IO, Any, NamedTuple, TypeVar
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
 
 MAX_ROW_CHARACTERS = 4 << 20
-_WINDOW = 1 << 16
-_TOO_LONG = "the row is longer than the limit of 4 MiB"
 
 Row = dict[str, Any]
 _Parsed = TypeVar("_Parsed")
-# Joined files have a byte-order mark before each part, and DOS tools end a file with Ctrl-Z.
-_ROW_START = re.compile(r"[^\s,\ufeff\x1a]")
-_ROW_END = re.compile(r"[\s,\ufeff\x1a]*?([\n{\[]|\Z)")
-_ARRAY_OF_OBJECTS = re.compile(r"\[\s*[{\]]")
+_WINDOW = MAX_ROW_CHARACTERS + 1024  # This much of an array is read ahead, so the next row is whole.
+_TOO_LONG = "the row is longer than the limit of 4 MiB"
+_ARRAY_START = re.compile(r"\s*\[\s*")
+_AFTER_ROW = re.compile(r"\s*(,(?!\s*\])\s*|(?=\]))")  # a comma before another row, or the array's end
 _DECODER = json.JSONDecoder()
+
+
+# From bytes to text
+
+
+def encoding_of(start: bytes) -> str:
+    """The encoding that a text's byte-order mark names, or UTF-8 if it has no mark."""
+    encoding = json.detect_encoding(start)
+    return "utf-8" if encoding.endswith(("-le", "-be")) else encoding  # These are guesses without a mark.
+
+
+@contextmanager
+def as_text(file: io.BufferedReader, path: str | os.PathLike[str]) -> Iterator[TextFile]:
+    """Bytes that are not UTF-8 become surrogates, so that only their row fails."""
+    try:
+        yield TextFile(io.TextIOWrapper(file, encoding_of(file.peek(4)[:4]), "surrogateescape"), path)
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not valid text ({error}). Save it as UTF-8.") from None
+
+
+class TextFile:
+    """An open file that counts its lines. `line` is the number of the last line that was read."""
+
+    def __init__(self, file: io.TextIOWrapper, path: str | os.PathLike[str]) -> None:
+        self.file, self.path, self.line = file, os.fspath(path), 0
+
+    def __iter__(self) -> Iterator[str]:
+        # Iterating over the file itself would disable `tell`, and would not limit a line's length.
+        while text := self.file.readline(MAX_ROW_CHARACTERS + 1):
+            self.line += 1
+            if len(text) > MAX_ROW_CHARACTERS:
+                raise ValueError(f"{self.origin}: {_TOO_LONG}.")
+            if "\0" in text:
+                raise ValueError(
+                    f"{self.origin}: this is not UTF-8, as it has a zero byte. Save it as UTF-8."
+                )
+            # Joined files have a byte-order mark before each part, and DOS tools end a file with Ctrl-Z.
+            yield text.lstrip("\ufeff").rstrip("\x1a")
+
+    @property
+    def origin(self) -> str:
+        return f"{self.path}, line {self.line}"
+
+
+# From text to rows
 
 
 class ListedRow(NamedTuple):
@@ -34,12 +78,68 @@ class ListedRow(NamedTuple):
 
 
 def rows(path: str | os.PathLike[str]) -> Iterator[ListedRow]:
-    """Every row. A broken line is a row with a problem; a broken array raises ValueError, with the line."""
-    with open_text(path) as file:
+    """The rows of a list. Its content, and not its name, tells whether it is an array."""
+    with open(path, "rb") as file, as_text(file, path) as text:
+        is_array = _ARRAY_START.match(text.file.read(1 << 16))
+        text.file.seek(0)
+        yield from array_rows(text) if is_array else line_rows(text)
+
+
+def line_rows(text: TextFile) -> Iterator[ListedRow]:
+    for line in filter(str.strip, text):
         try:
-            yield from _Scanner(file, os.fspath(path)).rows()
-        except UnicodeError as error:
-            raise ValueError(f"{path} is not valid text ({error}). Save it as UTF-8.") from None
+            yield ListedRow(_DECODER.decode(line), text.origin)
+        except (ValueError, RecursionError) as error:
+            yield ListedRow(None, text.origin, f"not valid JSON ({getattr(error, 'msg', error)})")
+
+
+def array_rows(text: TextFile) -> Iterator[ListedRow]:
+    """It holds only a window of the file, so an array may have ten million rows."""
+    window = more = text.file.read(_WINDOW)
+    gap = _ARRAY_START.match(window)
+    if not gap:
+        raise ValueError(f"{text.path}, line 1: this is not a JSON array. Name JSON Lines .jsonl.")
+    text.line, number, start = 1 + gap[0].count("\n"), 1, gap.end()
+    while not window.startswith("]", start):
+        if more and len(window) - start < _WINDOW:
+            more = text.file.read(_WINDOW)
+            window, start = window[start:] + more, 0
+        origin = f"{text.origin}, row {number}"
+        try:
+            value, end = _array_row(window, start)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{origin}: {invalid_json(error)}. Fix the list there.") from None
+        yield ListedRow(value, origin)
+        text.line += window.count("\n", start, end)
+        number, start = number + 1, end
+    if window[start + 1 :].rstrip("\x1a").strip():
+        raise ValueError(f"{text.origin}: more text follows the array. Put all the rows into one array.")
+
+
+def _array_row(window: str, start: int) -> tuple[Any, int]:
+    """The row that starts here, and where the next row starts."""
+    try:
+        value, end = _DECODER.raw_decode(window, start)
+    except json.JSONDecodeError as error:
+        end = len(window) if error.msg.startswith("Unterminated") else error.pos
+        if end - start <= MAX_ROW_CHARACTERS:
+            raise
+    if end - start > MAX_ROW_CHARACTERS:
+        raise ValueError(_TOO_LONG)
+    if gap := _AFTER_ROW.match(window, end):
+        return value, gap.end()
+    raise json.JSONDecodeError("Expecting another row or ']'", window, end)
+
+
+def invalid_json(error: Exception) -> str:
+    """The parser's error and the text where it stopped, which shows a comment or an extra comma."""
+    if not isinstance(error, json.JSONDecodeError):
+        return (
+            "the JSON is nested deeper than Python can read" if type(error) is RecursionError else str(error)
+        )
+    found = error.doc[error.pos : error.pos + 80].strip().partition("\n")[0][:20]
+    place = ascii(found) if found else "the end, so the file may be cut short"
+    return f"not valid JSON ({error.msg.removesuffix(' at')} at {place})"
 
 
 def read_rows(path: str | os.PathLike[str], parse: Callable[[Row], _Parsed]) -> Iterator[_Parsed]:
@@ -56,16 +156,7 @@ def read_rows(path: str | os.PathLike[str], parse: Callable[[Row], _Parsed]) -> 
         warnings.warn(f"{path} has no rows", stacklevel=2)
 
 
-def open_text(path: str | os.PathLike[str]) -> IO[str]:
-    """Bytes that are not UTF-8 pass as surrogates, so that `text_field` fails their row and not the list."""
-    file = open(path, "rb")  # noqa: SIM115
-    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surrogateescape")
-
-
-def invalid_json(cause: str, text: str, place: int) -> str:
-    """The parser's error and the text where it stopped, which shows a comment or an extra comma."""
-    found = text[place : place + 20].partition("\n")[0]
-    return f"not valid JSON ({cause.removesuffix(' at')} at {ascii(found) if found else 'the end'})"
+# The fields of a row
 
 
 def as_object(value: Any) -> Row:
@@ -106,84 +197,3 @@ def number_field(row: Any, name: str) -> float | None:
     except (TypeError, ValueError, OverflowError):
         pass
     raise ValueError(f'"{name}" is {json.dumps(value):.40}, not a positive number')
-
-
-class _Scanner:
-    """A window on the file, which grows only for a long row, so ten million rows need not be in memory."""
-
-    def __init__(self, file: IO[str], name: str) -> None:
-        self._file, self._name = file, name
-        self._text, self._at, self._line = "", 0, 1
-        self._ended = False
-
-    def rows(self) -> Iterator[ListedRow]:
-        count, in_array, has_bare_rows = 0, False, False
-        while character := self._next_character():
-            # Among bare rows, "[" is as likely to begin a stray line of a log.
-            opens = character == "[" and (not has_bare_rows or _ARRAY_OF_OBJECTS.match(self._text, self._at))
-            if character == "]" if in_array else opens:
-                in_array = not in_array
-                self._at += 1
-                continue
-            count += 1
-            has_bare_rows |= not in_array
-            origin = f"{self._name}, line {self._line}" + (f", row {count}" if in_array else "")
-            value, end, problem = self._decode()
-            if not (problem or in_array or _ROW_END.match(self._text, end)):
-                problem = invalid_json("Extra data", self._text, end)
-            if problem == _TOO_LONG or (problem and in_array):
-                raise ValueError(f"{origin}: {problem}. Fix the list there.")
-            if problem:
-                self._skip_line()
-                yield ListedRow(None, origin, problem)
-            else:
-                self._advance(end)
-                yield ListedRow(value, origin)
-        if in_array:
-            raise ValueError(f"{self._name}, line {self._line}: the array has no end. Is the list cut short?")
-
-    def _decode(self) -> tuple[Any, int, str]:
-        """The value that starts here and where it ends, or else the problem."""
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-                if end < len(self._text) or self._ended:  # else a number may go on past the window
-                    return value, end, _TOO_LONG if end - self._at > MAX_ROW_CHARACTERS else ""
-            except json.JSONDecodeError as error:
-                reached = len(self._text) if error.msg.startswith("Unterminated") else error.pos
-                if reached - self._at > MAX_ROW_CHARACTERS:
-                    return None, 0, _TOO_LONG
-                # No token spans lines, so the window's edge can be the cause only on its last line.
-                may_be_cut = self._text.find("\n", error.pos) < 0 and len(self._text) - reached < _WINDOW
-                if self._ended or not may_be_cut:
-                    return None, 0, invalid_json(error.msg, self._text, error.pos)
-            except RecursionError:
-                return None, 0, "the row is nested deeper than Python can read"
-            except ValueError:
-                return None, 0, "a number in the row has more digits than Python reads"
-            self._read_more()
-
-    def _next_character(self) -> str:
-        """Move to the next row or bracket and return its first character, or "" at the end of the file."""
-        while True:
-            found = _ROW_START.search(self._text, self._at)
-            self._advance(found.start() if found else len(self._text))
-            if self._ended or len(self._text) - self._at >= _WINDOW:
-                return found[0] if found else ""
-            self._read_more()
-
-    def _skip_line(self) -> None:
-        while (end := self._text.find("\n", self._at)) < 0 and not self._ended:
-            self._at = len(self._text)
-            self._read_more()
-        self._at = len(self._text) if end < 0 else end
-
-    def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _read_more(self) -> None:
-        """Drop what is done, and at least double what is ahead."""
-        ahead = self._text[self._at :]
-        more = self._file.read(max(2 * _WINDOW, len(ahead)))
-        self._text, self._at, self._ended = ahead + more, 0, not more

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import pytest
 
@@ -16,13 +17,7 @@ ROWS = [
 ]
 ARRAY = json.dumps(ROWS, indent=2, ensure_ascii=False)
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-SHAPES = {
-    "array": ARRAY,
-    "lines": LINES,
-    "joined arrays": json.dumps(ROWS[:1]) + json.dumps(ROWS[1:]),
-    "lines, then an array": json.dumps(ROWS[0]) + "\n" + json.dumps(ROWS[1:], indent=1),
-    "pretty rows": "".join(json.dumps(row, indent=2) for row in ROWS),
-}
+SHAPES = {"array": ARRAY, "one line": json.dumps(ROWS), "lines": LINES}
 
 
 def read(tmp_path, content):
@@ -39,11 +34,9 @@ FORMS = {
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "blank lines": lambda text: "\n \n" + text.replace("\n", "\n\n"),
     "UTF-16": lambda text: text.encode("utf-16"),
-    "UTF-16 without BOM": lambda text: text.encode("utf-16-be"),
     "backslashes": lambda text: text.replace("/", "\\\\"),
     "numbers as strings": lambda text: text.replace("5.0", '"5.0"').replace("0.5", '" 0.5"'),
     "Ctrl-Z": lambda text: text + "\x1a",
-    "trailing commas": lambda text: text.replace("}\n", "},\n"),
     "80 levels": lambda text: text.replace('"height"', '"x": ' + "[" * 80 + "]" * 80 + ', "height"'),
     "sides that are not used": lambda text: text.replace('"width": 4', '"width": 0'),
     "no ratio": lambda text: text.replace('"ratio"', '"other"'),
@@ -65,14 +58,24 @@ def test_the_copies_are_equal(name):
     assert (ROOT / "common" / name).read_text() == (ROOT / f"datasets/_{name.rpartition('/')[2]}").read_text()
 
 
-@pytest.mark.parametrize("window", [16, 1 << 16])
 @pytest.mark.parametrize(
     "line",
-    ['{"a": ', '{"a": "cut', "001.jpg", '"a" b', "[WARN] x", "]", "x" * 99, "[" * 9999, "1" * 9999],
-    ids=range(9),
+    [
+        '{"a": ',
+        '{"a": "cut',
+        "001.jpg",
+        '"a" b',
+        "[WARN] x",
+        "]",
+        "x" * 99,
+        "[" * 9999,
+        "1" * 9999,
+        "{},",
+        "{}{}",
+    ],
+    ids=range(11),
 )
-def test_a_broken_line_is_one_row_so_that_later_rows_keep_their_numbers(tmp_path, monkeypatch, line, window):
-    monkeypatch.setattr(json_rows, "_WINDOW", window)
+def test_a_broken_line_is_one_row_so_that_later_rows_keep_their_numbers(tmp_path, line):
     first, bad, *rest = lists.rows(put(tmp_path / "list", f'"first"\n{line}\n{LINES}'))
     assert first.text(None) == "first" and bad.origin.endswith("line 2") and bad.problem
     assert [(row.index, row.value) for row in rest] == list(enumerate(ROWS, 2))
@@ -108,8 +111,12 @@ def test_a_bad_row_names_its_line_and_the_rest_are_read(tmp_path, form, row, pro
         ("[" * 100_000, "nested deeper"),
         ('{"prompt": "' + "x" * (5 << 20), "line 1: the row is longer"),
         ('[{"prompt": "' + "x" * (13 << 20), "row is longer"),
+        (f"{ARRAY}\n{ARRAY}", "line 23: more text follows the array"),
+        (ARRAY[:-2] + ",\n]", "line 16, row 3: not valid JSON .* at ','"),
+        (LINES.encode("utf-16-be"), "line 1: this is not UTF-8"),
+        (ARRAY.encode("utf-16")[:-1], "is not valid text"),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_a_list_that_cannot_be_read_is_refused(tmp_path, content, message):
     with pytest.raises(UsageError, match=message):
@@ -117,11 +124,23 @@ def test_a_list_that_cannot_be_read_is_refused(tmp_path, content, message):
 
 
 def test_rows_across_the_edges_of_the_window(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_rows, "_WINDOW", 20)
+    monkeypatch.setattr(json_rows, "_WINDOW", 200)
     rows = [{"path": f"{n}.png", "prompt": "x" * (n % 90), "ratio": 1} for n in range(500)]
     items = read(tmp_path, json.dumps(rows, indent=1))
     assert [(item.key, item.text) for item in items] == [(row["path"], row["prompt"]) for row in rows]
     assert items[-1].origin.endswith(f"line {2 + 5 * 499}, row 500")
+
+
+@pytest.mark.parametrize("form", ["[{}]", "{}"], ids=["array", "lines"])
+def test_a_list_is_never_held_whole(tmp_path, form):
+    rows = [json.dumps({"prompt": "x" * 6000})] * 10_000
+    path = put(tmp_path / "list", form.format(("\n" if form == "{}" else ",").join(rows)))
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in lists.rows(path)) == len(rows)
+        assert tracemalloc.get_traced_memory()[1] < 40 << 20
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(

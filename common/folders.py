@@ -57,12 +57,10 @@ def flat_folder(root: Path) -> Iterator[Item]:
     scan.report()
 
 
-def all_images(root: Path, companions: tuple[str, ...] = ()) -> Iterator[Item]:
-    """Every image under a folder, sorted. Files with the `companions` extensions are not reported."""
+def all_images(root: Path) -> Iterator[Item]:
+    """Every image under a folder, sorted."""
     scan = _Scan(root)
     yield from scan.images_under("", 0)
-    for extension in companions:
-        del scan.other_files[extension]
     scan.report()
 
 

@@ -1,18 +1,18 @@
 """Parquet files, as Hugging Face's datasets and pandas write them, streamed a page at a time."""
 
-import os
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import repeat
 from typing import Any
 
 import xxhash
 
+from ..atomic import is_url
 from ..errors import BadItem, UsageError, cause_of
 from ..messages import size as size_text
 from . import inputs
-from .names import path_under
-from .samples import TableRow, Wanted, choose_columns
+from .columns import Span, Table, TableRow
+from .samples import ReadOptions
 
 try:
     import pyarrow as pa
@@ -22,7 +22,7 @@ except ImportError:
 
 MAX_ROW_GROUP_BYTES = 2 << 30
 
-_MOST_CUTS = 64  # in one row group, because each piece is decoded from the start of the group
+_MOST_CUTS = 64  # of one row group, because each piece is decoded from the start of the group
 
 
 def embeds_files(path: str) -> bool:
@@ -34,11 +34,11 @@ def embeds_files(path: str) -> bool:
         return False
 
 
-class ParquetTable:
+class ParquetTable(Table):
     """A span is (first row, rows, first row group, rows to skip in it)."""
 
-    def __init__(self, path: str, wanted: Wanted) -> None:
-        self.path, self._reads_images = path, wanted.images
+    def __init__(self, path: str, options: ReadOptions) -> None:
+        self.path = path
         self._metadata: Any = None
         with self._opened() as file:
             self._metadata = file.metadata
@@ -47,10 +47,15 @@ class ParquetTable:
             self._types = {field.name: field.type for field in fields}
         embedded = [name for name, kind in self._types.items() if _is_file(kind)]
         binary = [name for name, kind in self._types.items() if _holds_bytes(kind)]
-        self.columns = choose_columns(path, list(self._types), wanted, self._examples, embedded, binary)
-        self.embeds = self.columns.image in embedded
+        super().__init__(path, options, list(self._types), embedded, binary)
 
-    def spans(self, size: int) -> Iterator[tuple[int, ...]]:
+    def examples(self, name: str) -> list[Any]:
+        if pa.types.is_integer(self._types[name]):
+            return [0]
+        batch = next(self._batches(range(min(1, self._metadata.num_row_groups)), [name], 100), None)
+        return [row[name] for row in (_as_rows(batch) if batch else ()) if row[name] not in (None, "")]
+
+    def spans(self, size: int) -> Iterator[Span]:
         """Whole row groups, with at least `size` rows in all. Only a large group without images is cut."""
         first = count = 0
         start = 0, 0
@@ -66,12 +71,12 @@ class ParquetTable:
         if count:
             yield first, count, *start
 
-    def rows(self, span: tuple[int, ...]) -> Iterator[TableRow]:
+    def rows(self, span: Span) -> Iterator[TableRow]:
         _, count, _, skip = span
         names = [name for name in self._types if name not in self.columns.unread]
-        if self.embeds and not self._reads_images and not self.may_name_files(span):
+        if self.embeds and not self.options.images and not self.may_name_files(span):
             names.remove(self.columns.image)
-        self._fetch_ahead(span, names)
+        self._prefetch(span, names)
         for batch in self._batches(self._groups(span), names, 16 if self.embeds else 1024):
             part = batch.slice(min(skip, len(batch)), count)
             skip, count = max(0, skip - len(batch)), count - len(part)
@@ -80,54 +85,55 @@ class ParquetTable:
                 return
         raise BadItem("the parquet file is damaged (it holds fewer rows than its footer says)")
 
-    def may_name_files(self, span: tuple[int, ...]) -> bool:
+    def may_name_files(self, span: Span) -> bool:
         """Where Hugging Face leaves out an image's bytes, it stores the path of its file."""
         if not self.embeds:
             return bool(self.columns.image)
-        chunks = (chunk for name, chunk in self._chunks(span) if name == f"{self.columns.image}.bytes")
-        if any(not chunk.is_stats_set or chunk.statistics.null_count != 0 for chunk in chunks):
-            return True
-        if inputs.is_url(self.path):
+        for name, chunk in self._chunks(span):
+            if name == f"{self.columns.image}.bytes":
+                known = chunk.statistics
+                if not chunk.is_stats_set or known.null_count != 0 or (known.has_min_max and not known.max):
+                    return True
+        # Other writers store empty bytes, which the footer does not count. The named file then exists.
+        column = f"{self.columns.image}.path"
+        if is_url(self.path) or column not in self._column_paths:
             return False
-        # Others write empty bytes, which the footer does not count. Then the file is there.
-        column, folder = f"{self.columns.image}.path", os.path.dirname(self.path)
-        batches = self._batches(self._groups(span), [column], 1024) if column in self._column_paths else ()
-        cells = (row[self.columns.image] for one in batches for row in _as_rows(one))
-        return any(inputs.exists(path_under(folder, cell["path"])) for cell in cells if cell["path"])
+        rows = (row for batch in self._batches(self._groups(span), [column], 1024) for row in _as_rows(batch))
+        return any(inputs.exists(self.path_of(name)) for name in map(self.image_name, rows) if name)
 
-    def stored_hash(self, span: tuple[int, ...]) -> int | None:
+    def rows_digest(self, span: Span) -> int:
         """Hash embedded images as they are stored, which is quicker than decoding the rows."""
         if not self.embeds:
-            return None
-        self._fetch_ahead(span, self._types)
+            return super().rows_digest(span)
+        self._prefetch(span, self._types)
         return self._hash(span)
 
-    def image_hashes(self, span: tuple[int, ...]) -> Iterator[int]:
-        if not (self.embeds and self._reads_images):
+    def image_hashes(self, span: Span) -> Iterator[int]:
+        if not (self.embeds and self.options.images):
             yield from repeat(0)
         for group in self._groups(span):
             if rows := self._metadata.row_group(group).num_rows:
                 yield from repeat(self._hash((0, rows, group, 0)), rows)
 
-    def _hash(self, span: tuple[int, ...]) -> int:
+    def _hash(self, span: Span) -> int:
         hasher = xxhash.xxh3_64()
         with inputs.open_file(self.path) as file:
             for name, chunk in self._chunks(span):
                 hasher.update(name.encode())
-                start, end = _place(chunk)
+                start, end = _byte_range(chunk)
                 file.seek(start)
                 while start < end and (block := file.read(min(end - start, 1 << 20))):
                     hasher.update(block)
                     start += len(block)
         return hasher.intdigest()
 
-    def _fetch_ahead(self, span: tuple[int, ...], names: Collection[str]) -> None:
-        """These columns, or all if the images are hashed."""
-        is_all, starts = self.embeds and self._reads_images, tuple(f"{name}." for name in names)
+    def _prefetch(self, span: Span, names: Collection[str]) -> None:
+        """Fetch these columns, or all columns if the images are hashed."""
+        is_all, starts = self.embeds and self.options.images, tuple(f"{name}." for name in names)
         chunks = (chunk for path, chunk in self._chunks(span) if is_all or f"{path}.".startswith(starts))
-        inputs.fetch_ahead(self.path, map(_place, chunks))
+        inputs.prefetch(self.path, map(_byte_range, chunks))
 
-    def _groups(self, span: tuple[int, ...]) -> Iterator[int]:
+    def _groups(self, span: Span) -> Iterator[int]:
         _, count, group, skip = span
         left = skip + count
         while left > 0:
@@ -135,7 +141,7 @@ class ParquetTable:
             left -= self._metadata.row_group(group).num_rows
             group += 1
 
-    def _chunks(self, span: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    def _chunks(self, span: Span) -> Iterator[tuple[str, Any]]:
         """Each column's name, and its part of each row group."""
         for group in map(self._metadata.row_group, self._groups(span)):
             yield from zip(self._column_paths, map(group.column, range(group.num_columns)), strict=False)
@@ -150,12 +156,6 @@ class ParquetTable:
                     )
                 yield from file.iter_batches(rows, [group], names, use_threads=False)
 
-    def _examples(self, name: str) -> list[Any]:
-        if pa.types.is_integer(self._types[name]):
-            return [0]
-        batch = next(self._batches(range(min(1, self._metadata.num_row_groups)), [name], 100), None)
-        return [row[name] for row in (_as_rows(batch) if batch else ()) if row[name] not in (None, "")]
-
     @contextmanager
     def _opened(self) -> Iterator[Any]:
         with inputs.open_file(self.path) as raw:
@@ -164,44 +164,39 @@ class ParquetTable:
             except MemoryError:
                 raise
             except (pa.ArrowException, OSError, UnicodeError) as error:
-                if getattr(error, "filename", None):  # an error of the server, not of the file
+                if getattr(error, "filename", None):  # This is an error of the server, not of the file.
                     raise
                 raise BadItem(f"the parquet file is damaged or cut short ({cause_of(error)})") from None
 
 
-def _place(chunk: Any) -> tuple[int, int]:
+def _byte_range(chunk: Any) -> tuple[int, int]:
     """Where a column's part of a row group starts and ends in the file."""
     start = max(0, chunk.dictionary_page_offset or chunk.data_page_offset)
     return start, start + chunk.total_compressed_size
 
 
 def _as_rows(batch: Any) -> list[dict[str, Any]]:
+    columns = {
+        name: list(map(_value, column))
+        for name, column in zip(batch.schema.names, batch.columns, strict=True)
+    }
+    return [{name: values[row] for name, values in columns.items()} for row in range(len(batch))]
+
+
+def _value(cell: Any) -> Any:
     """A cell that Python cannot hold, such as a date past 9999, counts as empty. Invalid text stays so."""
-
-    def value(cell: Any) -> Any:
-        with suppress(ValueError, OverflowError):
-            return cell.as_py()
-        return (
-            bytes(cell.as_buffer()).decode(errors="surrogateescape")
-            if "String" in type(cell).__name__
-            else None
-        )
-
-    columns = ([value(cell) for cell in column] for column in batch.columns)
-    return [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)] or [
-        {}
-    ] * len(batch)
-
-
-def _is_bytes(kind: Any) -> bool:
-    return "binary" in str(kind) and not kind.num_fields
+    try:
+        return cell.as_py()
+    except (ValueError, OverflowError):
+        is_text = "String" in type(cell).__name__
+        return bytes(cell.as_buffer()).decode(errors="surrogateescape") if is_text else None
 
 
 def _is_file(kind: Any) -> bool:
-    """Bytes, or Hugging Face's {bytes, path}."""
-    return _is_bytes(kind) or (
-        pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}
-    )
+    """Whether this type is bytes, or Hugging Face's {bytes, path}."""
+    if pa.types.is_struct(kind):
+        return {field.name for field in kind} == {"bytes", "path"}
+    return "binary" in str(kind) and not kind.num_fields
 
 
 def _holds_bytes(kind: Any) -> bool:

@@ -1,39 +1,47 @@
-"""Finding a sample's image and caption, among its files or a table's columns, and reading them."""
+"""What tars, trees and tables share: a sample as it was read, and the source that makes a task of it."""
 
 import json
+import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
-from ..errors import BadItem, UsageError
-from ..hashes import MAX_INPUT_BYTES, combine, hash_bytes
-from ..items import FilePart, Item, RowId
-from ..messages import remarks
-from . import inputs
-from .names import IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, VIDEO_EXTENSIONS, extension, is_video, listed
+from ..atomic import is_url
+from ..errors import BadItem, cause_of
+from ..hashes import MAX_INPUT_BYTES, Identity, combine, hash_bytes, hash_text, read_file
+from ..items import FilePart, Item, RowId, Source, Task
+from ..lists.json_rows import encoding_of
+from ..loop.counters import NO_CAPTION, NO_LABEL
+from .inputs import IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, VIDEO_EXTENSIONS, extension, listed, open_file
 
-VIDEO_WEIGHT = 32  # in a shard, a video counts as this many images, so a few hundred keep many ranks busy
+VIDEO_WEIGHT = 32  # In a shard, a video counts as this many images, so a few hundred keep many ranks busy.
 CAPTION_NAMES = ("text", "caption", "prompt")
 MAX_CAPTION_BYTES = 1 << 20
-CAPTION_TOO_LONG = "its caption is larger than the limit of 1 MiB"
-CAPTION_LEFT_OUT = "Warning: captions left out, as they are not UTF-8 text of at most 1 MiB"
-NONE = "none"  # as --image-column or --label-column
+# Every record of a shard's sample table is as wide as the widest, so one sample could make the table huge.
+MAX_MEMBERS = 100
+MAX_NAME_BYTES = 2048  # of a sample's key and suffixes together
 
-_LARGE_BYTES = 16 << 10
+_LARGE_BYTES = 16 << 10  # A writer reads a larger member from the input file.
+_CAPTION_TOO_LONG = "its caption is larger than the limit of 1 MiB"
+_CAPTION_LEFT_OUT = "Warning: captions left out, as they are not UTF-8 text of at most 1 MiB"
 
 
-class Wanted(NamedTuple):
+class ReadOptions(NamedTuple):
     """What a run asks of its source. Column names are in lower case."""
 
     image_column: str = ""
     caption_column: str = ""
-    prompts: bool = False
-    videos: bool = False
-    images: bool = True  # False: images and videos are neither read nor kept
-    caption: str | None = None  # for each sample that has none
     label_column: str = ""
+    prompts: bool = False  # The model reads captions, so a sample needs no image.
+    videos: bool = False
+    images: bool = True  # If False, images and videos are neither read nor kept.
+    caption: str | None = None  # for each sample that has none
+    shard_size: int = 1000
 
     @property
     def needs_captions(self) -> bool:
@@ -41,7 +49,7 @@ class Wanted(NamedTuple):
 
     @property
     def extensions(self) -> tuple[str, ...]:
-        """Best first: a .jpg beside a video is its thumbnail, and a .png beside a .jpg is its mask."""
+        """The best comes first: a .jpg beside a video is its thumbnail, and a .png beside a .jpg its mask."""
         return VIDEO_EXTENSIONS + IMAGE_EXTENSIONS if self.videos else IMAGE_EXTENSIONS
 
     @property
@@ -54,44 +62,235 @@ class Wanted(NamedTuple):
         found = [name for name in names if name.strip().lower() in self.caption_names]
         return [name for name in found if name.strip().lower() == self.caption_column] or found
 
-    def place_in(self, name: str) -> int:
-        """Which of the captions in that column or field is asked for, from 1. It is 0 if none is."""
-        return int(self.caption_column[len(name.strip()) + 1 :] or 0)
+    def caption_number(self, column: str) -> int:
+        """The 2 of --caption-column text.2, or 0 if the flag chooses none of this column's captions."""
+        return int(self.caption_column[len(column.strip()) + 1 :] or 0)
 
     def hashed_with(self, identity: int, *added: object) -> int:
         """Make a stamp or digest cover the column flags and `added`. Without either, it stays the same."""
-        added += (self.label_column,) * bool(self.label_column)
+        added += (self.label_column,) if self.label_column else ()
         if self.image_column or self.caption_column or added:
             return combine(identity, self.image_column, self.caption_column, *added)
         return identity
 
 
-class Packed(NamedTuple):
-    """One input inside a shard."""
+@dataclass(slots=True)
+class RawSample:
+    """One sample of a shard, before it is decoded."""
 
     key: str
-    members: Mapping[str, bytes]  # by suffix: "jpg", "txt" for the caption, "cls" for the label, "json"
-    image: str = ""  # the suffix of the image or video among them, if there is one
-    path: str = ""  # that member's own file, for a video, which is not read whole
-    problem: str = ""  # why it cannot be used
-    row_id: RowId | None = None  # None if the key alone tells the sample, as in a folder
+    members: dict[str, bytes] = field(
+        default_factory=dict
+    )  # by suffix; "txt" is the caption, "cls" the label
+    image: str = ""  # the suffix of the image or video, if there is one
+    video_path: str = ""  # A video in a file of its own is not among the members, as it is not read whole.
+    parts: dict[str, FilePart] = field(default_factory=dict)  # where the large members lie in the input
+    row_id: RowId | None = None  # It is None if the key alone identifies the sample, as in a folder.
     notes: tuple[str, ...] = ()  # for the summary to count
+    problem: str = ""  # why it cannot be used
+
+    @classmethod
+    def failed(cls, key: str, error: Exception) -> "RawSample":
+        return cls(key if len(key) <= 300 else f"{key[:60]}...{key[-20:]}", problem=cause_of(error))
+
+    def put(self, suffix: str, data: bytes) -> None:
+        self.members[suffix] = data
+        self.parts.pop(suffix, None)
+
+    def put_caption(self, cell: object, column: str, options: ReadOptions) -> None:
+        """Take the caption from a table's cell, or from a field of a .json. Either may hold a list."""
+        captions, number = cell if isinstance(cell, list) else [cell], options.caption_number(column)
+        if len(captions) < (number or 1):
+            raise BadItem(f'its "{column}" has no caption number {number or 1}')
+        caption = captions[(number or 1) - 1]
+        if not isinstance(caption, str):
+            raise BadItem(f'its caption "{column}" is {json.dumps(cell, default=str)[:40]}, not text')
+        if len(captions) > 1 and not number:
+            self.notes += (
+                "Lists of captions, of which the first is taken (--caption-column NAME.2 takes the second)",
+            )
+        self.put("txt", caption.encode(errors="surrogatepass"))  # Invalid text stays so, and fails later.
+
+    def put_caption_from_json(self, options: ReadOptions) -> None:
+        fields = self.json_fields()
+        found = options.captions_among(fields)
+        # --caption must not hide that there are several caption files, and that no flag chooses one.
+        has_files = any(suffix.endswith((".txt", *CAPTION_NAMES)) for suffix in self.members)
+        may_lack_caption = options.caption is not None and (options.caption_column or not has_files)
+        if may_lack_caption and all(fields[name] is None for name in found):
+            self.put("txt", b"")
+        elif len(found) == 1:
+            self.put_caption(fields[found[0]], found[0], options)
+        else:
+            caption = (
+                f'the caption "{options.caption_column}"' if options.caption_column else "a .txt caption"
+            )
+            within = f"; fields of its .json: {listed(fields)}" if fields else ""
+            raise BadItem(
+                f"the sample lacks {caption} (its members: {listed(self.members)}{within}; "
+                "--caption-column names one)"
+            )
+
+    def json_fields(self) -> dict[str, Any]:
+        try:
+            fields = json.loads(self.members.get("json", b"{}"))
+        except (ValueError, RecursionError) as error:
+            raise BadItem(f"its .json is not valid JSON ({error})") from None
+        if not isinstance(fields, dict):
+            raise BadItem("its .json is not an object with fields")
+        return fields
+
+    def caption_text(self) -> str:
+        caption = self.members.get("txt", b"")
+        if len(caption) > MAX_CAPTION_BYTES:
+            raise BadItem(_CAPTION_TOO_LONG)
+        with suppress(UnicodeError):
+            if "\0" not in (text := caption.decode(encoding_of(caption))):
+                return text.strip()
+        raise BadItem("its caption is not UTF-8, or UTF-16 with a byte-order mark; save it as UTF-8")
 
 
-class Unpacker(Protocol):
-    """Reads items that hold many inputs. It runs in worker processes."""
-
-    def unpack(self, shard: Item) -> Iterator[Packed]:
-        """The inputs, always in one order. BadItem or OSError fails the whole shard."""
-
-    def stamp(self, shard: Item) -> int:
-        """A hash of paths, sizes and times, which changes whenever the content may have."""
-
-    def digest(self, shard: Item) -> int:
-        """A hash of the content, wherever it lies."""
+# From a shard to its tasks
 
 
-# Samples made of files
+@dataclass(frozen=True, kw_only=True)
+class ShardSource(Source, ABC):
+    """Each item with a path is a shard of many samples. One without, such as the null prompt, is not.
+
+    A subclass reads one kind of input. This class adds what --caption and --no-images do.
+    """
+
+    options: ReadOptions
+    facts: dict[str, Any] = field(default_factory=dict)  # from the indexes of input shards; see `tars.facts`
+
+    holds_shards = True
+
+    @abstractmethod
+    def read(self, shard: Item) -> Iterator[RawSample]:
+        """The samples, always in one order. BadItem or OSError fails the whole shard."""
+
+    @abstractmethod
+    def shard_stamp(self, shard: Item) -> int: ...
+
+    @abstractmethod
+    def shard_digest(self, shard: Item) -> int: ...
+
+    @property
+    def reads(self) -> Literal["image", "text"]:
+        return "text" if self.options.prompts else "image"
+
+    def tasks(self, item: Item) -> Iterator[Task]:
+        return self._shard_tasks(item) if item.path else super().tasks(item)
+
+    def stamp(self, item: Item) -> int:
+        if not item.path:
+            return super().stamp(item)
+        stamp, images, caption = self.shard_stamp(item), self.options.images, self.options.caption
+        return stamp if images and caption is None else combine(stamp, images, repr(caption))
+
+    def digest(self, item: Item) -> int:
+        if not item.path:
+            return super().digest(item)
+        if not self.options.images:  # It then covers only what is read, so another photo changes nothing.
+            return combine(*map(_sample_digest, self._captioned(item)))
+        digest = self.shard_digest(item)
+        return digest if self.options.caption is None else combine(digest, self.options.caption)
+
+    def identity(self, item: Item, when_read: Identity) -> Identity:
+        if not item.path or is_url(item.path):
+            return when_read
+        now = Identity(self.digest(item), self.stamp(item))
+        if now.stamp != when_read.stamp:
+            raise BadItem("it changed while it was being read")
+        return now
+
+    def _captioned(self, shard: Item) -> Iterator[RawSample]:
+        for sample in self.read(shard):
+            own = sample.members.get("txt", b"")
+            if self.options.caption is not None and not own.decode(encoding_of(own), "replace").strip():
+                sample.put("txt", os.fsencode(self.options.caption))
+                sample.notes += ("Samples without a caption, which got --caption",)
+            yield sample
+
+    def _shard_tasks(self, shard: Item) -> Iterator[Task]:
+        """Each task waits until the next is read, because the last task must say that it is the last."""
+        task, position = None, 0
+        try:
+            # Only the reader has a copy of a remote file. A local file is hashed later, by a writer.
+            identity = Identity(stamp=self.stamp(shard), digest=is_url(shard.path) and self.digest(shard))
+            for sample in self._captioned(shard):
+                if task:
+                    yield task
+                    position += 1
+                task = self._task(shard, sample)
+                task.position, task.identity = position, identity
+            if task is None:
+                raise BadItem("it holds no samples")
+        except (BadItem, OSError) as error:
+            problem = cause_of(error).removeprefix(f"{shard.path}: ")
+            task = Task(shard._replace(problem=problem), shard.key, position=position)
+        task.last_of = shard
+        yield task
+
+    def _task(self, shard: Item, sample: RawSample) -> Task:
+        """Take out of the sample what the model reads. The output keeps the other members."""
+        origin = os.path.join(shard.path, sample.key) if shard.members else f"{shard.path}: {sample.key}"
+        try:
+            if sample.problem:
+                raise BadItem(sample.problem)
+            if self.options.prompts:
+                item, data = Item("", text=_take_caption(sample, self.options), origin=origin), b""
+            else:
+                item, data = Item("", sample.video_path, origin=origin), _take_image(sample)
+        except (BadItem, OSError) as error:
+            return Task(Item("", origin=origin, problem=cause_of(error)), shard.key, name=sample.key)
+        if sample.members.get("cls", b"").strip() == b"-1":  # A trainer would take it for the last class.
+            del sample.members["cls"]
+        if not sample.members.get("txt", b"").strip():
+            sample.notes += (NO_CAPTION,)
+        if class_number(sample.members.get("cls")) is None:
+            sample.notes += (NO_LABEL,)
+        task = Task(item, shard.key, name=sample.key, data=data, kept={**sample.members, **sample.parts})
+        task.held_bytes, task.notes = task.bytes_in_memory, sample.notes
+        task.row_id = sample.row_id or RowId(hash_text(sample.key), hash_text(sample.key))
+        return task
+
+
+def _take_image(sample: RawSample) -> bytes:
+    if not sample.image:
+        raise BadItem(
+            f"the sample lacks an image (its members: {listed(sample.members)}; --image-column names one)"
+        )
+    try:
+        sample.caption_text()
+    except BadItem:  # This run does not need the caption, and a trainer could not read it.
+        del sample.members["txt"]
+        sample.notes += (_CAPTION_LEFT_OUT,)
+    sample.parts.pop(sample.image, None)
+    image = sample.members.pop(sample.image, b"")
+    if any(map(_is_media, sample.members)):
+        sample.notes += ("Warning: samples with a second image or video, which gets no latent",)
+    return image
+
+
+def _take_caption(sample: RawSample, options: ReadOptions) -> str:
+    """The image stays in the sample, so that the latents and text scripts can run in either order."""
+    if "txt" not in sample.members:
+        sample.put_caption_from_json(options)
+    if sample.video_path:
+        with open_file(sample.video_path) as file:  # An unreadable video then fails only its sample.
+            sample.parts[sample.image] = FilePart(sample.video_path, 0, file.seek(0, os.SEEK_END))
+        if sample.parts[sample.image].size > MAX_INPUT_BYTES:
+            raise BadItem("the file is larger than the limit of 1 GiB")
+    return sample.caption_text()
+
+
+def _sample_digest(sample: RawSample) -> int:
+    members = sample.members
+    return combine(sample.key, *(sample.row_id or ()), *members, *map(hash_bytes, members.values()))
+
+
+# From files to a sample
 
 
 class SampleFile(NamedTuple):
@@ -100,225 +299,93 @@ class SampleFile(NamedTuple):
     suffix: str
     size: int
     read: Callable[[], bytes]
-    path: str = ""  # empty inside an archive
-    part: FilePart | None = None  # if it can be read from a file as it is
+    path: str = ""  # It is empty inside an archive.
+    part: FilePart | None = None  # where it lies, unless it is compressed or on a server
 
     @classmethod
     def at(cls, path: str) -> "SampleFile":
-        size = inputs.size(path)
-        return cls(extension(path)[1:], size, partial(inputs.read, path), path, FilePart(path, 0, size))
+        size = os.path.getsize(path)
+        return cls(extension(path)[1:], size, partial(read_file, path), path, FilePart(path, 0, size))
 
 
-class Members(dict[str, bytes]):
-    """A sample's members by suffix. `parts` holds the large ones as they were read, and where they lie."""
+def read_sample(key: str, files: Sequence[SampleFile], options: ReadOptions, tar: str = "") -> RawSample:
+    """Read a sample's files in their order, or raise BadItem. `tar` names the tar that holds them."""
+    suffixes = tuple(file.suffix for file in files)
+    check_names(key, suffixes)
+    if len(set(suffixes)) < len(suffixes):
+        raise BadItem(f"two samples have this key (its members: {listed(suffixes)})")
+    image, caption = image_and_caption(suffixes, options)
+    sample, to_read = RawSample(key), dict(zip(suffixes, files, strict=True))
+    if options.images:
+        sample.image = image
+    else:
+        to_read = {
+            suffix: file for suffix, file in to_read.items() if suffix != image and not _is_media(suffix)
+        }
+    if f".{sample.image}" in VIDEO_EXTENSIONS and to_read[image].path:
+        sample.video_path = to_read.pop(image).path
+    if caption and to_read[caption].size > MAX_CAPTION_BYTES:
+        if options.prompts:
+            raise BadItem(_CAPTION_TOO_LONG)
+        del to_read[caption]
+        caption, sample.notes = "", (_CAPTION_LEFT_OUT,)
+    if sum(file.size for file in to_read.values()) > MAX_INPUT_BYTES:
+        raise BadItem("the sample is larger than the limit of 1 GiB")
+    sample.members = {suffix: file.read() for suffix, file in to_read.items()}
+    sample.parts = {
+        suffix: file.part for suffix, file in to_read.items() if file.part and file.size >= _LARGE_BYTES
+    }
+    if tar:
+        sample.row_id = _row_in_tar(combine(tar, key), files, sample.members, options)
+    if caption:
+        sample.put("txt", sample.members[caption])
+    elif options.caption_column or options.caption is not None:
+        sample.put_caption_from_json(options)
+    return sample
 
-    parts: dict[str, tuple[bytes, FilePart]]
+
+def check_names(key: str, suffixes: Collection[str] = ()) -> None:
+    if len(suffixes) > MAX_MEMBERS:
+        raise BadItem(f"it has {len(suffixes):,} members, and the limit is {MAX_MEMBERS}")
+    if len("".join([key, *suffixes]).encode(errors="replace")) > MAX_NAME_BYTES:
+        raise BadItem(f"its key and suffixes are longer than the limit of {MAX_NAME_BYTES:,} bytes")
 
 
-@lru_cache(maxsize=256)  # most samples of a data set have the same suffixes
+@lru_cache(maxsize=256)  # Most samples of a data set have the same suffixes.
 def image_and_caption(
-    suffixes: tuple[str, ...], wanted: Wanted, caption_suffixes: tuple[str, ...] = CAPTION_NAMES
+    suffixes: tuple[str, ...], options: ReadOptions, caption_suffixes: tuple[str, ...] = CAPTION_NAMES
 ) -> tuple[str, str]:
     """The suffixes of a sample's image and caption. Each is "" if it is missing or ambiguous."""
 
     def choose(flag: str, usual: Iterable[str], others: list[str]) -> str:
         """The first of the usual suffixes that is there, or else the only other one."""
-        if flag:  # "input" also chooses "input.jpg"
+        if flag:  # "input" also chooses "input.jpg".
             usual, others = [flag], [suffix for suffix in suffixes if suffix.rpartition(".")[0] == flag]
         return next((suffix for suffix in usual if suffix in suffixes), others[0] if len(others) == 1 else "")
 
-    images = [suffix for suffix in suffixes if suffix.endswith(wanted.extensions)]
+    images = [suffix for suffix in suffixes if suffix.endswith(options.extensions)]
     captions = [suffix for suffix in suffixes if suffix.endswith(".txt") or suffix in caption_suffixes]
     return (
-        choose(wanted.image_column, (ending[1:] for ending in wanted.extensions), images),
-        choose(wanted.caption_column, ["txt"], captions),
+        choose(options.image_column, (ending[1:] for ending in options.extensions), images),
+        choose(options.caption_column, ["txt"], captions),
     )
 
 
-def pack(key: str, files: Sequence[SampleFile], wanted: Wanted, tar: str = "") -> Packed:
-    """Read a sample's files in their order, or raise BadItem. Its caption becomes the member "txt".
-
-    `tar` names the tar that holds them, if one does.
-    """
-    by_suffix = {file.suffix: file for file in files}
-    if len(by_suffix) < len(files):
-        raise BadItem(f"two samples have this key (its members: {listed([file.suffix for file in files])})")
-    image, caption = image_and_caption(tuple(by_suffix), wanted)
-    if not wanted.images:
-        others = (
-            file
-            for file in files
-            if not f".{file.suffix}".endswith(MEDIA_EXTENSIONS) and file.suffix != image
-        )
-        by_suffix, image = {file.suffix: file for file in others}, ""
-    if video_path := by_suffix[image].path if f".{image}" in VIDEO_EXTENSIONS else "":
-        del by_suffix[image]  # the decoder reads only the part that it needs
-    if is_too_long := bool(caption) and by_suffix[caption].size > MAX_CAPTION_BYTES:
-        if wanted.prompts:
-            raise BadItem(CAPTION_TOO_LONG)
-        del by_suffix[caption]
-        caption = ""
-    if sum(file.size for file in by_suffix.values()) > MAX_INPUT_BYTES:
-        raise BadItem("the sample is larger than the limit of 1 GiB")
-    members = Members({suffix: file.read() for suffix, file in by_suffix.items()})
-    large = (file for file in by_suffix.values() if file.size >= _LARGE_BYTES)
-    members.parts = {file.suffix: (members[file.suffix], file.part) for file in large if file.part}
-    row_id = _row_in_tar(combine(tar, key), files, members, wanted) if tar else None
-    if caption or wanted.caption_column or wanted.caption is not None:
-        members["txt"] = members[caption] if caption else caption_in_json(members, wanted)
-    return Packed(key, members, image, video_path, row_id=row_id, notes=(CAPTION_LEFT_OUT,) * is_too_long)
-
-
-def _row_in_tar(place: int, files: Sequence[SampleFile], members: Members, wanted: Wanted) -> RowId:
+def _row_in_tar(
+    place: int, files: Sequence[SampleFile], members: dict[str, bytes], options: ReadOptions
+) -> RowId:
     """The sizes of the images count as cells, since they are known without reading."""
     hashes = {suffix: hash_bytes(data) for suffix, data in members.items()}
     texts = [hashes[suffix] for suffix in hashes if suffix.endswith(("txt", "json", "cls", *CAPTION_NAMES))]
     cells = combine(*((file.suffix, file.size) for file in files), *texts)
-    return RowId(place, cells, combine(*hashes.values()) if wanted.images else 0, key_column=0)
+    return RowId(place, cells, combine(*hashes.values()) if options.images else 0, key_column=0)
 
 
-def with_members(packed: Packed, added: dict[str, bytes]) -> Packed:
-    members = Members({**packed.members, **added})
-    members.parts = getattr(packed.members, "parts", {})
-    return packed._replace(members=members)
+def _is_media(suffix: str) -> bool:
+    return f".{suffix}".endswith(MEDIA_EXTENSIONS)
 
 
-def caption_in_json(members: Mapping[str, bytes], wanted: Wanted) -> bytes:
-    """The caption of a sample that has no file for it."""
-    fields = json_fields(members)
-    found = wanted.captions_among(fields)
-    if wanted.caption is not None and all(fields[name] is None for name in found):
-        is_unclear = not wanted.caption_column and any(s.endswith((".txt", *CAPTION_NAMES)) for s in members)
-        if not is_unclear:
-            return b""
-    if len(found) != 1:
-        caption = f'the caption "{wanted.caption_column}"' if wanted.caption_column else "a .txt caption"
-        within = f"; fields of its .json: {listed(fields)}" if fields else ""
-        raise BadItem(
-            f"the sample lacks {caption} (its members: {listed(members)}{within}; --caption-column names one)"
-        )
-    return caption_bytes(fields[found[0]], found[0], wanted)
-
-
-def json_fields(members: Mapping[str, bytes]) -> dict[str, Any]:
-    try:
-        fields = json.loads(members.get("json", b"{}"))
-    except (ValueError, RecursionError) as error:
-        raise BadItem(f"its .json is not valid JSON ({error})") from None
-    if not isinstance(fields, dict):
-        raise BadItem("its .json is not an object with fields")
-    return fields
-
-
-class FirstOfSeveral(bytes):
-    """A caption from a list, which the user did not choose."""
-
-
-def caption_bytes(cell: object, name: str, wanted: Wanted) -> bytes:
-    """A caption from a table's column, or from a field of a .json. Either may hold a list of them."""
-    captions, place = cell if isinstance(cell, list) else [cell], wanted.place_in(name)
-    if len(captions) < (place or 1):
-        raise BadItem(f'its "{name}" has no caption number {place or 1}')
-    if not isinstance(caption := captions[(place or 1) - 1], str):
-        raise BadItem(f'its caption "{name}" is {json.dumps(cell, default=str)[:40]}, not text')
-    kind = FirstOfSeveral if len(captions) > 1 and not place else bytes
-    return kind(caption.encode(errors="surrogatepass"))  # invalid text stays invalid, so `split` refuses it
-
-
-def encoding_of(start: bytes) -> str:
-    """The encoding that a text's byte-order mark names, or UTF-8 if it has no mark."""
-    encoding = json.detect_encoding(start)
-    return "utf-8" if encoding.endswith(("-le", "-be")) else encoding  # these two are guesses without a mark
-
-
-# Samples made of a table's rows
-
-TableRow = dict[str, Any] | BadItem  # an unreadable row stays in the table, as its error
-
-
-class NoSuchColumn(UsageError):
-    """A table lacks a column that the run needs."""
-
-
-class Columns(NamedTuple):
-    """Which columns hold what. Names are as the table spells them, or "" for none."""
-
-    image: str
-    caption: str
-    label: str
-    unread: tuple[str, ...]  # other columns of bytes, which a .json cannot hold
-    videos: bool  # whether the image column seems to hold videos
-
-    @property
-    def identity(self) -> str:
-        """Stored stamps and digests cover this text. Any change to it makes every table's cache stale."""
-        roles = {"images": self.image, "captions": self.caption, "labels": self.label}
-        text = ", ".join(f'{role} from "{name}"' if name else f"no {role}" for role, name in roles.items())
-        unread = ", ".join(name[:40] for name in self.unread[:20])
-        more = f" and {len(self.unread) - 20:,} more" if len(self.unread) > 20 else ""
-        return f"{text}; not read: {unread or 'none'}{more}" if self.unread else text
-
-    def __str__(self) -> str:
-        """For the summary."""
-        roles = {"images": self.image, "captions": self.caption, "labels": self.label}
-        text = ", ".join(f'{role} from "{name}"' if name else f"no {role}" for role, name in roles.items())
-        return f"{text}; not read: {listed(self.unread)}" if self.unread else text
-
-
-def choose_columns(
-    path: str,
-    names: Sequence[str],
-    wanted: Wanted,
-    examples: Callable[[str], list[Any]],
-    embedded: Collection[str] = (),
-    binary: Collection[str] = (),
-) -> Columns:
-    """`examples` gives a column's first values. `embedded` columns hold files, and `binary` any bytes."""
-
-    def called(*choices: str) -> list[str]:
-        return [name for name in names if name.strip().lower() in choices]
-
-    def only(found: list[str], role: str, flag: str, required: bool) -> str:
-        advice = f"Its columns: {listed(names)}. Name one with --{role}-column."
-        if len(found) > 1:
-            raise UsageError(f"{path} has more than one {role} column ({listed(found)}). {advice}")
-        if not found and (flag or required):
-            raise NoSuchColumn(f"{path} has no {role} column{flag and f' named {flag}'}. {advice}")
-        return found[0] if found else ""
-
-    def example(name: str) -> Any:
-        return next(iter(examples(name)), None)
-
-    def holds_numbers(name: str) -> bool:
-        return any(whole_number(value) is not None for value in examples(name))
-
-    def holds_paths(name: str) -> bool:
-        cell = example(name)
-        return (
-            isinstance(cell, str) and "://" not in cell and cell.strip().lower().endswith(wanted.extensions)
-        )
-
-    captions = wanted.captions_among(names)
-    if wanted.image_column:
-        images = called(wanted.image_column)
-    else:
-        others = (name for name in names if name not in captions and name not in binary)
-        images = list(embedded) or called("file_name") or list(filter(holds_paths, others))
-    image_flag = "" if wanted.image_column == NONE else wanted.image_column
-    image = only(images, "image", image_flag, required=not wanted.prompts)
-    if len(captions) > 1 and not (wanted.prompts or wanted.caption_column):
-        remarks.append(
-            f"Warning: {path} has several caption columns. Without --caption-column, all go to .json."
-        )
-        captions = []
-    caption = only(captions, "caption", wanted.caption_column, required=wanted.needs_captions)
-    label = next(filter(holds_numbers, called("label")), "")
-    if flag := wanted.label_column:
-        label = "" if flag == NONE else only(called(flag), "label", flag, required=True)
-        if label and examples(label) and not holds_numbers(label):
-            raise UsageError(f'The column "{label}" of {path} holds no class numbers. Name one that does.')
-    videos = "video" in image.lower() if image in embedded else bool(image) and is_video(str(example(image)))
-    return Columns(image, caption, label, tuple(name for name in binary if name != image), videos)
+# Labels
 
 
 def class_number(value: object) -> int | None:
@@ -328,7 +395,7 @@ def class_number(value: object) -> int | None:
 
 
 def whole_number(value: object) -> int | None:
-    """Also reads a cell's text, and the floats that pandas makes of a column with gaps."""
+    """It also reads a cell's text, and the floats that pandas makes of a column with gaps."""
     text = str(int(value) if isinstance(value, bool) else value).strip().replace(",", ".")
     is_number = re.fullmatch(r"-?\d{1,18}(\.0+)?|-?\d(\.\d{1,9})?[eE]\+?0?\d", text)
     return int(number) if is_number and (number := Decimal(text)) == int(number) else None

@@ -1,7 +1,6 @@
 """WebDataset tars, each of which is one shard, and the index.json that our own caches keep beside them."""
 
-import bz2
-import gzip
+import glob
 import json
 import lzma
 import marshal
@@ -14,23 +13,24 @@ import tempfile
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from functools import lru_cache, partial
+from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import groupby
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import BadItem, UsageError, cause_of
-from ..hashes import hash_text
-from ..items import FilePart, Item
+from ..atomic import is_url
+from ..errors import BadItem, UsageError
+from ..hashes import hash_content, hash_file, hash_text
+from ..items import FilePart, Item, input_digest
 from ..messages import counted, remarks, some
 from . import inputs
-from .names import prefixes
-from .samples import Packed, SampleFile, Wanted, pack
+from .samples import RawSample, SampleFile, ShardSource, read_sample
 
-COMPRESSIONS: dict[str, Any] = {".tar.gz": gzip, ".tgz": gzip, ".tar.bz2": bz2, ".tar.xz": lzma}
+Indexes = dict[str, dict[str, Any]]  # what `index_of` gives for each folder
 
+_COMPRESSED = re.compile(r"\.(tar\.(gz|bz2|xz)|tgz)$", re.IGNORECASE)
 _NOT_SAMPLES = re.compile(r"__[^/]*__(/|$)|(.*/)?__MACOSX/")
 _MAX_HEADER_BYTES = 1 << 20
 _RECORD = ".featcache/webdataset/record.json"
@@ -42,24 +42,22 @@ _SCALING = ("scaling_factor", "shift_factor", "latent_patch")
 
 def in_folder(folder: str) -> list[str]:
     """Its plain tars. Those that its index.json lists are included, so that a lost one is reported."""
-    names = set(inputs.names_in(folder, "*.[tT][aA][rR]"))
+    names = set(glob.glob("*.[tT][aA][rR]", root_dir=folder))
     if names:
         names |= {name for name, samples in index_of(folder).get("shards", {}).items() if samples}
     return [os.path.join(folder, name) for name in sorted(names)]
 
 
-def items(paths: list[str]) -> list[Item]:
+def items(paths: list[str], indexes: Indexes) -> list[Item]:
     """One item for each tar. In one of our caches, a tar is left out unless the index lists samples in it."""
-    indexes = _indexes(paths)
     found: list[Item] = []
     left_out: list[str] = []
-    for path, prefix in zip(paths, prefixes(paths), strict=True):
+    for path, unique_name in zip(paths, inputs.unique_names(paths), strict=True):
         folder, name = os.path.split(path)
         if indexes[folder] and not indexes[folder]["shards"].get(name) and inputs.exists(path):
             left_out.append(path)
         else:
-            name = name[: -len(ending)] + ".tar" if (ending := _compression(path)) else name
-            found.append(Item(prefix + name, path))
+            found.append(Item(_COMPRESSED.sub(".tar", unique_name), path))
     names = some(left_out[:3], len(left_out))
     if not found:
         raise UsageError(f"The cache's index.json lists no samples in {names}. Finish the job that made it.")
@@ -74,7 +72,7 @@ def items(paths: list[str]) -> list[Item]:
 
 
 def index_of(folder: str) -> dict[str, Any]:
-    """Its index.json, with `shards` as {name: samples}. Empty if the folder is not one of our caches."""
+    """Its index.json, with `shards` as {name: samples}. It is empty unless the folder is a cache."""
     with suppress(ValueError, TypeError, KeyError):
         index = _json_in(f"{folder}/index.json")
         if index["format_version"] > 1:
@@ -87,14 +85,14 @@ def index_of(folder: str) -> dict[str, Any]:
     return {}
 
 
-def facts(paths: list[str]) -> dict[str, Any]:
-    """What the indexes beside these tars say about their samples. The indexes must agree."""
+def facts(indexes: Indexes) -> dict[str, Any]:
+    """What the indexes beside the tars say about their samples. The indexes must agree."""
     merged: dict[str, Any] = {}
     first: dict[str, tuple[str, Any]] = {}
-    for folder, index in _indexes(paths).items():
+    for folder, index in indexes.items():
         if not index:
             continue
-        models = index.get("made_from") or _recorded_models(folder)
+        models = index.get("made_from") or _recorded_models(_json_in(f"{folder}/{_RECORD}"))
         must_agree = {f"model ({role})": fingerprint for role, fingerprint in models.items()}
         if "scaling_factor" in index:
             must_agree["autoencoder's scaling"] = [index.get(name) for name in _SCALING]
@@ -120,77 +118,81 @@ def facts(paths: list[str]) -> dict[str, Any]:
 
 def lacks_labels(cache: str) -> bool:
     """Whether an older featcache began this cache, and stored samples of class folders without labels."""
-    if "featcache" in _record_of(cache).get("libraries", ()):
-        return False
-    for name in inputs.names_in(cache, "[0-9]*.tar"):
-        with suppress(BadItem, OSError), _opened(f"{cache}/{name}") as file:
-            for key, headers in groupby(_headers(file), key=lambda header: header.key):
-                return all(header.suffix != "cls" for header in list(headers)) and "/" in key
+    with suppress(OSError, ValueError, TypeError, KeyError), open(f"{cache}/{_RECORD}", "rb") as record:
+        if "featcache" in json.load(record)["libraries"]:
+            return False
+    for name in sorted(glob.glob("[0-9]*.tar", root_dir=cache)):
+        with suppress(tarfile.TarError, OSError), tarfile.open(f"{cache}/{name}") as tar:
+            for key, members in groupby(tar, key=lambda member: member.name.partition(".")[0]):
+                return "/" in key and not any(member.name == f"{key}.cls" for member in members)
     return False
 
 
-def _indexes(paths: list[str]) -> dict[str, dict[str, Any]]:
-    return {folder: index_of(folder) for folder in dict.fromkeys(map(os.path.dirname, paths))}
-
-
-def _recorded_models(folder: str) -> dict[str, str]:
-    """For an older index, which has no `made_from`."""
+def _recorded_models(record: dict[str, Any]) -> dict[str, str]:
+    """The models' fingerprints in a cache's record. An older index lacks them, as it has no `made_from`."""
     with suppress(TypeError, KeyError, AttributeError):
-        return {role: model["fingerprint"] for role, model in _record_of(folder)["models"].items()}
+        return {role: model["fingerprint"] for role, model in record["models"].items()}
     return {}
 
 
-def _record_of(folder: str) -> dict[str, Any]:
-    return _json_in(f"{folder}/{_RECORD}")
-
-
 def _json_in(path: str) -> dict[str, Any]:
-    """Empty if the file is missing or damaged. A server that gives no answer shows neither."""
+    """It is empty if the file is missing or damaged. A server that gives no answer shows neither."""
     try:
         with inputs.open_file(path) as file:
             return dict(json.load(file))
     except ConnectionError:
         raise
-    except PermissionError:  # which a bucket may also say of a file that it lacks
+    except (OSError, ValueError, TypeError) as error:
+        # A bucket may also refuse a file that it lacks.
         lost = f"Warning: {path} is refused. If featcache made these tars, their scale and models are lost."
-        remarks.extend([lost] if path.endswith("index.json") and lost not in remarks else [])
-        return {}
-    except (OSError, ValueError, TypeError):
+        if isinstance(error, PermissionError) and path.endswith("index.json") and lost not in remarks:
+            remarks.append(lost)
         return {}
 
 
 # Reading a tar
 
 
-class TarUnpacker(NamedTuple):
+class TarSource(ShardSource):
     """Members with one key are one sample, wherever in the tar they are."""
 
-    wanted: Wanted
+    def read(self, shard: Item) -> Iterator[RawSample]:
+        inputs.prefetch(shard.path)
+        with inputs.open_file(shard.path) as raw:
+            try:
+                yield from self._samples(shard, raw)
+            except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+                if getattr(error, "errno", None):  # This is an error of the disk, not of the tar.
+                    raise
+                cause = str(error).partition(":\n")[0]  # tarfile goes on to list each kind that it tried.
+                raise BadItem(f"the tar is damaged, or is not a tar ({cause})") from None
 
-    def unpack(self, shard: Item) -> Iterator[Packed]:
-        inputs.fetch_ahead(shard.path)
-        with ExitStack() as stack:
-            file = stack.enter_context(_opened(shard.path))
-            headers, in_order = _grouped_by_key(_headers(file))
-            if _compression(shard.path) and not in_order:
+    def shard_stamp(self, shard: Item) -> int:
+        return self.options.hashed_with(inputs.stamp(shard))
+
+    def shard_digest(self, shard: Item) -> int:
+        inputs.prefetch(shard.path)
+        content = hash_content(inputs.open_file(shard.path)) if is_url(shard.path) else hash_file(shard.path)
+        return self.options.hashed_with(input_digest(shard, [content]))
+
+    def _samples(self, shard: Item, raw: Any) -> Iterator[RawSample]:
+        with tarfile.open(fileobj=raw, tarinfo=_StrictTarInfo) as tar, ExitStack() as stack:
+            headers, in_order = _grouped_by_key(_headers(tar))
+            file: Any = tar.fileobj
+            if file is not raw and not in_order:
                 # Each step back in a compressed stream would decompress it again from the start.
                 plain = stack.enter_context(tempfile.TemporaryFile())
                 file.seek(0)
                 shutil.copyfileobj(file, plain)
                 file = plain
+            plain_path = shard.path if file is raw and not is_url(shard.path) else ""
             for key, group in groupby(headers, key=lambda header: header.key):
-                read = (each for each in group if each.suffix != "cls" or not self.wanted.label_column)
-                files = [_sample_file(shard.path, file, header) for header in read]
+                wanted = (each for each in group if each.suffix != "cls" or not self.options.label_column)
+                files = [_sample_file(file, header, plain_path) for header in wanted]
                 try:
-                    yield pack(key, files, self.wanted, shard.key)
+                    yield read_sample(key, files, self.options, shard.key)
                 except BadItem as error:
-                    yield Packed(key, {}, problem=str(error))
-
-    def stamp(self, shard: Item) -> int:
-        return self.wanted.hashed_with(inputs.stamp(shard))
-
-    def digest(self, shard: Item) -> int:
-        return self.wanted.hashed_with(inputs.digest(shard))
+                    yield RawSample.failed(key, error)
 
 
 class _TarHeader(NamedTuple):
@@ -201,8 +203,8 @@ class _TarHeader(NamedTuple):
 
 
 def _grouped_by_key(headers: Iterable[_TarHeader]) -> tuple[Iterator[_TarHeader], bool]:
-    """Move each header up to the first one with its key. Also tells whether none had to move."""
-    stored, ends, hashes = bytearray(), array("Q", [0]), array("Q")  # compact, since there may be millions
+    """Move each header up to the first one with its key. Also tell whether none had to move."""
+    stored, ends, hashes = bytearray(), array("Q", [0]), array("Q")  # There may be millions.
     for header in headers:
         stored += marshal.dumps(tuple(header))
         ends.append(len(stored))
@@ -223,7 +225,7 @@ class _StrictTarInfo(tarfile.TarInfo):
         try:
             return super().fromtarfile(tar)
         except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":  # the zeros that end every whole tar
+            if type(error).__name__ == "EOFHeaderError":  # These are the zeros that end every whole tar.
                 raise
             raise tarfile.ReadError(f"{error} at byte {tar.offset}") from None
 
@@ -234,54 +236,32 @@ class _StrictTarInfo(tarfile.TarInfo):
         return super()._proc_member(tar)  # type: ignore[misc]
 
 
-@lru_cache(maxsize=16)
-def _compression(path: str) -> str:
-    return next((ending for ending in COMPRESSIONS if path.lower().endswith(ending)), "")
-
-
-@contextmanager
-def _opened(path: str) -> Iterator[IO[bytes]]:
-    ending = _compression(path)
-    with (
-        inputs.open_file(path) as raw,
-        COMPRESSIONS[ending].open(raw) if ending else nullcontext(raw) as file,
-    ):
-        try:
-            yield file
-        except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-            if getattr(error, "errno", None):  # an error of the disk, not of the tar
-                raise
-            raise BadItem(
-                f"the tar is damaged, or is not a {ending or 'plain tar'} ({cause_of(error)})"
-            ) from None
-
-
-def _headers(file: IO[bytes]) -> Iterator[_TarHeader]:
+def _headers(tar: Any) -> Iterator[_TarHeader]:
     """Names are split as in the webdataset library: a key ends at the first dot; a suffix is lower case."""
-    with tarfile.open(fileobj=file, mode="r:", tarinfo=_StrictTarInfo) as tar:
-        while info := tar.next():
-            tar.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
-            if info.islnk() or info.issym():
-                raise BadItem(f"{info.name} is a link; pack the tar with --dereference --hard-dereference")
-            folder, name = posixpath.split(info.name)
-            stem, _, suffix = name.partition(".")
-            if not stem or not suffix or _NOT_SAMPLES.match(info.name):
-                continue
-            if info.issparse():
-                raise BadItem(f"{info.name} is stored with holes; pack the tar without --sparse")
-            if info.isfile():
-                yield _TarHeader(posixpath.join(folder, stem), suffix.lower(), info.offset_data, info.size)
-        while rest := file.read(1 << 16):
-            if rest.strip(b"\0"):
-                raise tarfile.ReadError(f"zeros instead of a header at byte {tar.offset}")
+    while info := tar.next():
+        tar.members.clear()  # tarfile would keep every header.
+        if info.islnk() or info.issym():
+            raise BadItem(f"{info.name:.300} is a link; pack the tar with --dereference --hard-dereference")
+        folder, name = posixpath.split(info.name)
+        stem, _, suffix = name.partition(".")
+        if not stem or not suffix or _NOT_SAMPLES.match(info.name):
+            continue
+        if info.issparse():
+            raise BadItem(f"{info.name:.300} is stored with holes; pack the tar without --sparse")
+        if info.isfile():
+            yield _TarHeader(posixpath.join(folder, stem), suffix.lower(), info.offset_data, info.size)
+    while rest := tar.fileobj.read(1 << 16):  # Reading to the end also verifies a compression's checksum.
+        if rest.strip(b"\0"):
+            raise tarfile.ReadError(f"zeros instead of a header at byte {tar.offset}")
 
 
-def _sample_file(path: str, file: IO[bytes], header: _TarHeader) -> SampleFile:
-    part = None if _compression(path) or inputs.is_url(path) else FilePart(path, header.offset, header.size)
+def _sample_file(file: Any, header: _TarHeader, plain_path: str) -> SampleFile:
+    """`plain_path` is the tar's path, if it is on a disk and is not compressed."""
+    part = FilePart(plain_path, header.offset, header.size) if plain_path else None
     return SampleFile(header.suffix, header.size, partial(_read, file, header), part=part)
 
 
-def _read(file: IO[bytes], header: _TarHeader) -> bytes:
+def _read(file: Any, header: _TarHeader) -> bytes:
     file.seek(header.offset)
     if len(data := file.read(header.size)) < header.size:
         raise tarfile.ReadError("unexpected end of data")

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 from common import sources
 from common.errors import UsageError
-from common.sources.shard_inputs import split
 from tests.support import put, put_tar
 
 PIECES = ["a cat", "猫", "é", " ", ",", ";", "\t", "|", '"', "'", "\n", "\\", "1", "text", "x.png", "🙂"]
+ENDINGS = ["png", "JPG", "jfif", "heic"]
 captions = st.lists(st.sampled_from(PIECES), min_size=1, max_size=5).map("".join).map(str.strip).filter(bool)
-endings = st.sampled_from(["png", "JPG", "jfif", "heic"])
+endings = st.sampled_from(ENDINGS)
 names = st.sampled_from(["a", "b c", "é", "猫", "1", "a,b", "text"])
 samples = st.lists(st.tuples(names, endings, captions, st.none() | st.integers(0, 3)), min_size=1, max_size=5)
 TABLES = [
@@ -86,10 +86,11 @@ def read(path):
     """Each sample's image, caption and label, or the cause of its failure."""
     source = sources.shards(str(path), prompts=True)
     for shard in source.items:
-        for packed in source.unpacker.unpack(shard):
-            item, _, kept = split(shard, packed, "text")
+        for task in source.tasks(shard):
+            kept = {suffix: bytes(member) for suffix, member in task.kept.items()}
             label = int(kept["cls"]) if "cls" in kept else None
-            yield item.problem or (kept[packed.image].decode(), item.text, label)
+            images = [kept[ending.lower()].decode() for ending in ENDINGS if ending.lower() in kept]
+            yield task.item.problem or (*images, task.item.text, label)
 
 
 @pytest.mark.parametrize("form", ["folder", "image.txt", "fields", "zip", "tar", *TABLES])

@@ -19,9 +19,9 @@ import webdataset
 
 from common import sources
 from common.errors import BadItem, UsageError
-from common.items import input_digest, input_stamp
+from common.hashes import Identity
+from common.items import Item, Source, input_digest, input_stamp
 from common.messages import remarks
-from common.sources.shard_inputs import split
 from tests.support import execute, image_bytes, noise, put, put_lines, put_tar
 
 IMAGES = [image_bytes(noise(seed)) for seed in range(7)]
@@ -43,11 +43,13 @@ def read(path, reads="image", **flags):
     source = source_of(path, prompts=reads == "text", **flags)
     found = {}
     for shard in source.items:
-        for packed in source.unpacker.unpack(shard):
-            item, data, kept = split(shard, packed, reads)
-            kept = {suffix: bytes(member) for suffix, member in kept.items()}
-            assert packed.key not in found
-            found[packed.key] = item.problem or (item.text if reads == "text" else item.path or data, kept)
+        for task in source.tasks(shard):
+            item, kept = task.item, {suffix: bytes(member) for suffix, member in task.kept.items()}
+            if task.is_whole_item:
+                raise BadItem(item.problem)
+            assert task.name not in found
+            given = item.text if reads == "text" else item.path or task.data
+            found[task.name] = item.problem or (given, kept)
     return found
 
 
@@ -57,7 +59,7 @@ def inputs(path, reads="image", **flags):
 
 def identities(path, **flags):
     source = source_of(path, **flags)
-    return {item.key: (source.unpacker.stamp(item), source.unpacker.digest(item)) for item in source.items}
+    return {item.key: (source.stamp(item), source.digest(item)) for item in source.items}
 
 
 def changed(before, after):
@@ -154,9 +156,32 @@ def test_a_cut_file_fails_as_a_shard(tmp_path, name):
     path = tmp_path / name
     put_parquet(path, {"image": IMAGES}) if "parquet" in name else put_archive(path, [("0.png", IMAGES[0])])
     put(path, path.read_bytes()[:-10])
-    source = sources.shards(str(path))
     with pytest.raises(BadItem, match="damaged"):
-        list(source.unpacker.unpack(*source.items))
+        read(path)
+
+
+@pytest.mark.parametrize("compression", ["", "gz", "bz2", "xz"])
+@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz"])
+def test_a_tars_content_tells_its_compression(tmp_path, name, compression):
+    large = bytes(range(256)) * 100
+    with tarfile.open(tmp_path / name, f"w:{compression}") as tar:
+        for member in ("0.png", "1.png", "0.bin"):
+            tar.add(put(tmp_path / "files" / member, large), member)
+    assert read(tmp_path / name) == {"0": (large, {"bin": large}), "1": (large, {})}
+    source = source_of(tmp_path / name)
+    first, _ = source.tasks(*source.items)
+    assert first.bytes_in_memory == (len(large) if compression else 0)
+
+
+@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz", "a.tar.xz"])
+@pytest.mark.parametrize("damage", ["empty", "start", "middle", "cut"])
+def test_a_damaged_tar_fails_with_a_short_message(tmp_path, name, damage):
+    path = put_archive(tmp_path / name, [(f"{n}.png", IMAGES[n][:512]) for n in range(7)])
+    data = path.read_bytes()
+    at = {"empty": 0, "start": 20}.get(damage, 1024)
+    put(path, data[:at] + (b"\xff" * 200 + data[at + 200 :] if damage in ("start", "middle") else b""))
+    with pytest.raises(BadItem, match=r"^the tar is damaged.{,100}$"):
+        read(path)
 
 
 def test_a_flipped_byte_in_a_zip_fails_its_sample_alone(tmp_path):
@@ -204,7 +229,34 @@ def test_huge_members_and_headers_are_refused_unread(tmp_path):
     assert inputs(tmp_path / "a.tar") == ["the sample is larger than the limit of 1 GiB"]
     header.type = tarfile.XHDTYPE
     with pytest.raises(BadItem, match="a header claims"):
-        read(put(tmp_path / "b.tgz", gzip.compress(header.tobuf())))
+        read(put(tmp_path / "b.tgz", gzip.compress(tarfile.TarInfo("0.txt").tobuf() + header.tobuf())))
+
+
+@pytest.mark.parametrize(
+    ("names", "problem"),
+    [
+        (["a.png", *(f"a.{n}" for n in range(2999))], "it has 3,000 members, and the limit is 100"),
+        (["k" * 200_000 + ".png"], "longer than the limit of 2,048 bytes"),
+        (["a.png", "a." + "s" * 200_000], "longer than the limit of 2,048 bytes"),
+        (["a.png", *(f"a.{n:099d}" for n in range(50))], "longer than the limit of 2,048 bytes"),
+    ],
+    ids=["members", "key", "suffix", "suffixes"],
+)
+def test_a_sample_that_would_widen_the_sample_table_fails_alone(tmp_path, names, problem):
+    source = source_of(put_tar(tmp_path / "a.tar", dict.fromkeys([*names, "z" * 1000 + ".png"], b"x")))
+    bad, good = source.tasks(*source.items)
+    assert problem in bad.item.problem and len(bad.item.problem) < 100 and not bad.kept
+    assert len(bad.name) < 100 and len(bad.item.name) < len(str(tmp_path)) + 100
+    assert good.name == "z" * 1000 and not good.item.problem
+
+
+def test_a_long_key_fails_in_a_zip_and_in_a_table(tmp_path):
+    name = "k" * 60_000 + ".png"
+    archive = put_archive(tmp_path / "a.zip", [(name, b"x")])
+    table = put_lines(tmp_path / "a.jsonl", [{"file_name": name, "text": "a cat"}])
+    for found in (read(archive), read(table, "text", images=False)):
+        [(key, problem)] = found.items()
+        assert len(key) < 100 and "longer than the limit" in problem
 
 
 def test_a_row_group_over_the_limit_is_refused(tmp_path, monkeypatch):
@@ -325,7 +377,7 @@ def test_a_shard_holds_32_videos(tmp_path, monkeypatch, has_table):
     if has_table:
         put_lines(tmp_path / "metadata.jsonl", ({"file_name": f"{n}.mp4"} for n in range(70)))
     source = sources.shards(str(tmp_path), videos=True)
-    assert [len(list(source.unpacker.unpack(shard))) for shard in source.items] == [32, 32, 6]
+    assert [len(list(source.tasks(shard))) for shard in source.items] == [32, 32, 6]
 
 
 @pytest.mark.parametrize(
@@ -460,8 +512,69 @@ def test_a_folder_with_a_metadata_table(tmp_path, kind):
     frame.loc[0, "text"] = "a much longer caption"
     WRITERS[kind](frame, tmp_path / f"train/metadata.{kind}")
     assert changed(before, after := identities(tmp_path)) == ["00000.tar"]
+    assert after["00001.tar"] == before["00001.tar"]  # With the same stamp, its images are not hashed again.
     put(tmp_path / "train/1.png", IMAGES[6])
     assert changed(after, identities(tmp_path)) == ["00001.tar"]
+
+
+def digest_of(path, **flags):
+    source = source_of(path, **flags)
+    return source.digest(*source.items)
+
+
+@pytest.mark.parametrize("form", ["csv", "no bytes", "empty bytes"])
+def test_a_shard_has_no_digest_if_none_of_its_image_files_can_be_read(tmp_path, form):
+    names = ["0.png", "1.png"]
+    if form == "csv":
+        path = put(tmp_path / "a.csv", "file_name,text\n0.png,a\n1.png,b\n")
+    else:
+        cells = [{"bytes": None if form == "no bytes" else b"", "path": name} for name in names]
+        path = put_parquet(tmp_path / "a.parquet", {"image": cells, "text": ["a", "b"]})
+    with pytest.raises(BadItem, match=r"none of its image files can be read, such as .*0\.png"):
+        digest_of(path)
+    assert digest_of(path, prompts=True, images=False)
+    put(tmp_path / "1.png", IMAGES[1])
+    assert digest_of(path)
+
+
+def test_an_embedded_image_keeps_a_shard_whose_only_file_is_missing(tmp_path):
+    cells = [{"bytes": None, "path": "0.png"}, {"bytes": IMAGES[1], "path": None}]
+    assert digest_of(put_parquet(tmp_path / "a.parquet", {"image": cells}))
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_dropping_labels_that_the_first_rows_lack_redoes_their_shard(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(sources, "SAMPLES_PER_SHARD", 1000)
+    path = tmp_path / f"a.{kind}"
+    WRITERS[kind](pd.DataFrame({"text": "a cat", "label": [None] * 100 + [4]}), path)
+    assert read(path, "text")["a_000000100"][1]["cls"] == b"4"
+    assert "cls" not in read(path, "text", label_column="none")["a_000000100"][1]
+    before = identities(path, prompts=True)
+    assert changed(before, identities(path, prompts=True, label_column="none")) == ["a-00000.tar"]
+
+
+def test_moving_a_table_redoes_a_shard_only_if_its_keys_change(tmp_path):
+    image = put(tmp_path / "data/photos/0.png", IMAGES[0])
+    tables = [put(tmp_path / folder / "a.csv", f"file_name\n{image}\n") for folder in ("", "data", "x", "y")]
+    assert [list(read(table)) for table in tables] == [
+        ["data/photos/0"],
+        ["photos/0"],
+        *[["a_000000000"]] * 2,
+    ]
+    stamps, digests = zip(*(identities(table)["a-00000.tar"] for table in tables), strict=True)
+    assert len(set(stamps)) == 4 and len(set(digests)) == 3 and digests[2] == digests[3]
+    inside, outside = (
+        put(tmp_path / name / "b.csv", "file_name\n../data/photos/0.png\n") for name in ("data", "x")
+    )
+    assert changed(identities(inside), identities(outside)) == ["b-00000.tar"]
+
+
+def test_an_item_without_a_path_is_read_as_in_the_plain_source(tmp_path):
+    ours = source_of(put(tmp_path / "a.txt", "a cat"), prompts=True, images=False, caption="a dog")
+    null, plain = Item("null.pt"), Source([])
+    assert (ours.stamp(null), ours.digest(null)) == (plain.stamp(null), plain.digest(null))
+    assert [vars(task) for task in ours.tasks(null)] == [vars(task) for task in plain.tasks(null)]
+    assert ours.identity(null, Identity(1, 2)) == (1, 2)
 
 
 def test_an_unrelated_metadata_table_leaves_the_captions_beside_the_images(tmp_path):
@@ -500,6 +613,7 @@ def test_the_captions_of_images_that_are_not_at_hand(tmp_path):
             'Set, 24;;\r\n;;\r\nid; Prompt ;\r\n1;a cat;\r\n;;\r\n2;"a dog, ""Rex""; red";\r\n3;café 猫;',
         ),
         ("p.csv", 'sep=,\nprompt\na cat\n"a dog, ""Rex""; red"\n\ufeffprompt\ncafé 猫\n'),
+        ("p.json", json.dumps([{"text": text} for text in CAPTIONS], indent=1).encode("utf-16")),
         ("p.jsonl", "\ufeff" + "\r\n\r\n".join(json.dumps({"Caption": text}) for text in CAPTIONS)),
     ],
 )
@@ -527,7 +641,7 @@ def test_a_bad_line_fails_alone_and_by_number(tmp_path):
     [
         ('prompt\n"open\nb\nc\n', "line 2: a quotation mark is not closed"),
         ("prompt\na\n".encode("utf-16-le"), "line 1: this is not UTF-8"),
-        ("prompt\n" + "a" * (5 << 20), "line 2: it is longer than the limit"),
+        ("prompt\n" + "a" * (5 << 20), "line 2: the row is longer than the limit"),
         ("prompt\n", "has no rows"),
         ("id,tags\n1,cat\n2,text\n3,dog\n", "no caption column. Its columns: id, tags"),
         ("id\ttags\n1\tcat, text, solo\n2\tdog\n", "no caption column. Its columns: id, tags"),
@@ -539,11 +653,23 @@ def test_a_table_that_cannot_be_read_names_the_cause(tmp_path, content, message)
         read(put(tmp_path / "a.csv", content), "text")
 
 
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"prompt": ["a cat", "a dog"]}', "line 1: this is not a JSON array. Name JSON Lines .jsonl"),
+        ('[{"text": "a"},\n{"text": }]', "line 2, row 2: not valid JSON"),
+    ],
+)
+def test_a_json_table_must_be_an_array(tmp_path, content, message):
+    with pytest.raises(UsageError, match=message):
+        read(put(tmp_path / "a.json", content), "text")
+
+
 def test_a_table_edited_during_the_run_is_not_read_at_old_positions(tmp_path):
     source = sources.shards(str(put(tmp_path / "a.txt", "a\nb\nc\n")), prompts=True)
     put(tmp_path / "a.txt", "aaaaaaa\nb\nc\n")
-    with pytest.raises(BadItem, match="changed during the run"):
-        list(source.unpacker.unpack(source.items[1]))
+    (task,) = source.tasks(source.items[1])
+    assert "changed during the run" in task.item.problem
 
 
 def test_a_table_is_never_held_whole(tmp_path, monkeypatch):
@@ -552,7 +678,7 @@ def test_a_table_is_never_held_whole(tmp_path, monkeypatch):
 
     def count():
         source = sources.shards(str(path), prompts=True)
-        return sum(1 for shard in source.items for _ in source.unpacker.unpack(shard))
+        return sum(1 for shard in source.items for _ in source.tasks(shard))
 
     found, peak = peak_bytes(count)
     assert found == 5000 and peak < path.stat().st_size / 5

@@ -70,7 +70,7 @@ def walk(root: Path) -> list[tuple[str, list[str]]]:
 
 
 def refuse_url(path: str | Path, flag: str = "--data-path") -> None:
-    """For a file or a folder that must be on a disk."""
+    """Stop if this file or folder, which must be on a disk, is a URL."""
     if is_url(path):
         raise UsageError(
             f"{flag} must be on a disk, not a URL. Download an input first, and upload an output afterwards. "
@@ -105,7 +105,7 @@ class _Scan:
                         subfolders.append(entry.name)
                     elif not entry.name.startswith("."):
                         if "." not in entry.name and entry.is_symlink():
-                            entry.stat()  # a broken link may be a class on a disk that is not mounted
+                            entry.stat()  # A broken link may be a class on a disk that is not mounted.
                         files.append(entry.name)
         except OSError as error:
             raise UsageError(
@@ -136,7 +136,7 @@ class _Scan:
 
     def folders_under(self, folder: str, above: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
         real = os.path.realpath(os.path.join(self._root, folder))
-        if real in above:  # a link to a parent folder would loop for ever
+        if real in above:  # A link to a parent folder would loop for ever.
             return
         subfolders, files = self.contents(folder)
         yield folder, files

@@ -1,4 +1,4 @@
-"""Streams the rows of a JSON array or of JSON Lines. `common/` and `datasets/` hold equal copies of this.
+"""Streams a JSON array or JSON Lines. `common/` and `datasets/` hold equal copies of this file.
 
 A file that cannot be read raises ValueError, which names the line. A bad line of JSON Lines fails alone.
 """
@@ -87,6 +87,8 @@ def rows(path: str | os.PathLike[str]) -> Iterator[ListedRow]:
 
 def line_rows(text: TextFile) -> Iterator[ListedRow]:
     for line in filter(str.strip, text):
+        if line.strip() == "[":  # Otherwise every line of that array would fail.
+            raise ValueError(f"{text.origin}: an array starts here, but it must start a .json file.")
         try:
             yield ListedRow(_DECODER.decode(line), text.origin)
         except (ValueError, RecursionError) as error:
@@ -96,10 +98,12 @@ def line_rows(text: TextFile) -> Iterator[ListedRow]:
 def array_rows(text: TextFile) -> Iterator[ListedRow]:
     """It holds only a window of the file, so an array may have ten million rows."""
     window = more = text.file.read(_WINDOW)
-    gap = _ARRAY_START.match(window)
-    if not gap:
-        raise ValueError(f"{text.path}, line 1: this is not a JSON array. Name JSON Lines .jsonl.")
-    text.line, number, start = 1 + gap[0].count("\n"), 1, gap.end()
+    opening = _ARRAY_START.match(window)
+    if not opening:
+        raise ValueError(
+            f"{text.path}, line 1: this is not a JSON array. If it is JSON Lines, name it .jsonl."
+        )
+    text.line, number, start = 1 + opening[0].count("\n"), 1, opening.end()
     while not window.startswith("]", start):
         if more and len(window) - start < _WINDOW:
             more = text.file.read(_WINDOW)
@@ -126,17 +130,17 @@ def _array_row(window: str, start: int) -> tuple[Any, int]:
             raise
     if end - start > MAX_ROW_CHARACTERS:
         raise ValueError(_TOO_LONG)
-    if gap := _AFTER_ROW.match(window, end):
-        return value, gap.end()
+    if comma := _AFTER_ROW.match(window, end):
+        return value, comma.end()
     raise json.JSONDecodeError("Expecting another row or ']'", window, end)
 
 
 def invalid_json(error: Exception) -> str:
     """The parser's error and the text where it stopped, which shows a comment or an extra comma."""
+    if isinstance(error, RecursionError):
+        return "the JSON is nested deeper than Python can read"
     if not isinstance(error, json.JSONDecodeError):
-        return (
-            "the JSON is nested deeper than Python can read" if type(error) is RecursionError else str(error)
-        )
+        return str(error)
     found = error.doc[error.pos : error.pos + 80].strip().partition("\n")[0][:20]
     place = ascii(found) if found else "the end, so the file may be cut short"
     return f"not valid JSON ({error.msg.removesuffix(' at')} at {place})"

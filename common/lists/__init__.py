@@ -72,16 +72,16 @@ def rows(path: Path) -> Iterator[Row]:
 
 
 def source(
-    lists: Sequence[Path], make: Callable[[Row], Iterable[Item]], *, mend: Callable[[Row], str] | None = None
+    lists: Sequence[Path], make: Callable[[Row], Iterable[Item]], *, fix: Callable[[Row], str] | None = None
 ) -> Source:
     """The items that `make` gives for each row. A bad row becomes an item that fails, and names its line.
 
-    `mend` may fix a row's value before --clean-list writes it. It returns what it did, for the summary.
+    `fix` may change a row's value before --clean-list writes it. It returns what it did, for the summary.
     """
-    for path in lists:  # so that a wrong path is reported before any model is downloaded
+    for path in lists:  # A wrong path is reported now, before any model is downloaded.
         if next(rows(path), None) is None:
             remarks.append(f"Warning: {path} has no rows.")
-    return Source(_items(lists, make), lists, partial(_copy_without, lists, mend))
+    return Source(_items(lists, make), lists, partial(_copy_without, lists, fix))
 
 
 def _items(lists: Sequence[Path], make: Callable[[Row], Iterable[Item]]) -> Iterator[Item]:

@@ -65,7 +65,7 @@ def _name(row: lists.Row, image_root: Path) -> str:
 
 def _read(path: Path, *, slim: bool) -> dict[str, Any]:
     def without_masks(fields: dict[str, Any]) -> dict[str, Any]:
-        fields.pop("segmentation", None)  # most of the file, and gigabytes once parsed
+        fields.pop("segmentation", None)  # The masks would take gigabytes once parsed.
         return fields
 
     try:

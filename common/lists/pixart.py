@@ -84,7 +84,7 @@ class InternData:
                 remarks.append(self._not_found_warning(not_found, example))
 
         fix = (lambda row: _fix_sides(row, image_size)) if image_size else None
-        listed = lists.source(self._lists, unless_dropped, mend=fix)
+        listed = lists.source(self._lists, unless_dropped, fix=fix)
         return replace(listed, items=items())
 
     def _naming_in(self, features: Path) -> Naming:
@@ -136,7 +136,7 @@ def _fix_sides(row: lists.Row, image_size: _ImageSize) -> str:
         width, height = image_size(row.path("path"))
         if (shape_ratio(row) - 1) * (height - width) >= 0:
             return ""
-    except (BadItem, OSError):  # a row that the loader drops may have no image
+    except (BadItem, OSError):  # A row that the loader drops may have no image.
         return ""
     if row.number("height") and row.number("width"):
         row.value["height"], row.value["width"] = row.value["width"], row.value["height"]

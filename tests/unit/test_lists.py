@@ -113,10 +113,11 @@ def test_a_bad_row_names_its_line_and_the_rest_are_read(tmp_path, form, row, pro
         ('[{"prompt": "' + "x" * (13 << 20), "row is longer"),
         (f"{ARRAY}\n{ARRAY}", "line 23: more text follows the array"),
         (ARRAY[:-2] + ",\n]", "line 16, row 3: not valid JSON .* at ','"),
+        (f"// a note\n{ARRAY}", "line 2: an array starts here"),
         (LINES.encode("utf-16-be"), "line 1: this is not UTF-8"),
         (ARRAY.encode("utf-16")[:-1], "is not valid text"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_list_that_cannot_be_read_is_refused(tmp_path, content, message):
     with pytest.raises(UsageError, match=message):

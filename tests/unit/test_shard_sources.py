@@ -656,7 +656,10 @@ def test_a_table_that_cannot_be_read_names_the_cause(tmp_path, content, message)
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"prompt": ["a cat", "a dog"]}', "line 1: this is not a JSON array. Name JSON Lines .jsonl"),
+        (
+            '{"prompt": ["a cat", "a dog"]}',
+            "line 1: this is not a JSON array. If it is JSON Lines, name it .jsonl",
+        ),
         ('[{"text": "a"},\n{"text": }]', "line 2, row 2: not valid JSON"),
     ],
 )

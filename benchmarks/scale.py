@@ -158,8 +158,7 @@ def _remote(
 def _seconds_to_read(data: Path, count: int) -> float:
     started = time.perf_counter()
     source = common.sources.shards(str(data))
-    assert source.unpacker
-    found = sum(bool(sample.image) for shard in source.items for sample in source.unpacker.unpack(shard))
+    found = sum(bool(sample.image) for shard in source.items for sample in source.read(shard))
     if found != count:
         raise Failed(f"{data} gave {found:,} of its {count:,} images.")
     return time.perf_counter() - started

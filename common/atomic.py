@@ -116,15 +116,6 @@ def is_url(path: str | os.PathLike[str]) -> bool:
     return bool(re.match(r"\{?[a-zA-Z][a-zA-Z0-9+]+:/", os.fspath(path)))
 
 
-def has_entries(folder: str) -> bool:
-    """False for a folder that is empty or not there, as when its disk is not mounted."""
-    try:
-        with os.scandir(folder) as entries:
-            return any(entries)
-    except OSError:
-        return False
-
-
 def set_aside(paths: Sequence[str], *, keep: bool, now_ending: str = "") -> None:
     """Rename files that belong together, so that they are neither read nor lost. Some may be absent.
 

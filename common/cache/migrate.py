@@ -1,9 +1,12 @@
 """All that only the caches of an older featcache need. CHANGELOG.md says what their users see."""
 
+import glob
 import json
 import shutil
+import tarfile
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -70,3 +73,25 @@ def misreading(libraries: dict[str, str], task: Task, sample: Sample | str, stor
 def failures(entry: Entry) -> Sequence[Sequence[str]]:
     """The name and the cause of each sample that a shard lacks. Format 1 only counted them."""
     return entry.failures or [[entry.key, "a sample is left out, which --check names"]] * entry.left_out or ()
+
+
+def lacks_labels(cache: str) -> bool:
+    """Whether an older featcache began this cache, and stored samples of class folders without labels."""
+    with (
+        suppress(OSError, ValueError, TypeError, KeyError),
+        open(f"{cache}/.featcache/webdataset/record.json", "rb") as record,
+    ):
+        if "featcache" in json.load(record)["libraries"]:
+            return False
+    for name in sorted(glob.glob("[0-9]*.tar", root_dir=cache)):
+        with suppress(tarfile.TarError, OSError), tarfile.open(f"{cache}/{name}") as tar:
+            for key, members in groupby(tar, key=lambda member: member.name.partition(".")[0]):
+                return "/" in key and not any(member.name == f"{key}.cls" for member in members)
+    return False
+
+
+def models_in(record: dict[str, Any]) -> dict[str, str]:
+    """The models' fingerprints in a cache's record. An older index lacks them, as it has no `made_from`."""
+    with suppress(TypeError, KeyError, AttributeError):
+        return {role: model["fingerprint"] for role, model in record["models"].items()}
+    return {}

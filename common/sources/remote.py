@@ -101,15 +101,6 @@ def can_be_read(name: str) -> bool:
     return isinstance(_look_up(name), Version)
 
 
-def gone(names: list[str]) -> set[str]:
-    """Those that one of this run's servers says it lacks. Some say that of all files once a token expires."""
-    names = [name for name in names if _host(name) in _urls]
-    answers = zip(names, in_threads(_look_up, names), strict=True)
-    lacking = {name for name, found in answers if isinstance(found, FileNotFoundError)}
-    other = next(filter(can_be_read, list(_known)), None)
-    return lacking if lacking and other and isinstance(_ask(other, again=True), Version) else set()
-
-
 def _name_of(url: str) -> str:
     if url.startswith(_HTTP):
         return unquote(without_secrets(url))

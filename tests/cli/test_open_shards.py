@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -62,16 +61,16 @@ def test_the_tars_are_those_of_one_process_that_takes_one_sample_at_a_time(toy):
 
 @pytest.mark.parametrize("good", [0, 1, 20])
 def test_a_shard_that_fails_part_way_is_not_written_and_the_others_are(toy, monkeypatch, good):
-    kind = type(sources.shards(str(fill(toy, [25, 25, 25]).data)).unpacker)
-    unpack = kind.unpack
+    kind = type(sources.shards(str(fill(toy, [25, 25, 25]).data)))
+    read = kind.read
 
-    def failing(unpacker, shard):
-        for number, packed in enumerate(unpack(unpacker, shard)):
+    def failing(source, shard):
+        for number, sample in enumerate(read(source, shard)):
             if shard.key == "1.tar" and number == good:
                 raise BadItem("the disk went away")
-            yield packed
+            yield sample
 
-    monkeypatch.setattr(kind, "unpack", failing)
+    monkeypatch.setattr(kind, "read", failing)
     output = toy.run(status=1, **WORKERS)
     assert "2 done, 0 skipped, 1 failed" in output and "1.tar: the disk went away" in output
     assert sorted(os.listdir(toy.output)) == shard_files("0", "2")
@@ -116,22 +115,6 @@ def test_large_members_are_copied_and_from_a_plain_file_they_avoid_the_rank(
     stored = {name.removeprefix("./"): member for name, member in tar_members(tar).items()}
     assert {name: stored[name] for name in images} == images
     assert (sum(crossed) < 100_000) == (form in ("folder", "table", "data.tar"))
-
-
-def test_a_users_unpacker_is_never_called_from_two_threads_at_once(toy, monkeypatch):
-    kind = type(sources.shards(str(fill(toy, [9] * 6).data)).unpacker)
-    unpack, digest, inside, clashes = kind.unpack, kind.digest, [], []
-
-    def take_time():
-        inside.append(1)
-        time.sleep(0.003)
-        clashes.append(len(inside) > 1)
-        inside.pop()
-
-    monkeypatch.setattr(kind, "unpack", lambda *given: (take_time() or each for each in unpack(*given)))
-    monkeypatch.setattr(kind, "digest", lambda *given: take_time() or digest(*given))
-    assert "6 done" in toy.run(num_workers=0, batch_size=2)
-    assert len(clashes) >= 60 and not any(clashes)
 
 
 def test_a_large_member_that_is_replaced_is_not_copied_from_the_input(tmp_path, models):

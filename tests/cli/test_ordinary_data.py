@@ -214,7 +214,7 @@ def test_columns_that_a_run_does_not_need_fail_nothing_and_stay_valid_json(shard
         ("a.csv", "0.png,a cat, red\n1.png,text\n", "line 1: this is a row"),
         ("a.csv", "0.png,a cat\n1.png,a dog\n", "line 1: this is a row.*file_name,text"),
         ("a.csv", "My photos\n\n0.png;a cat\n1.png;a dog\n", "line 3: this is a row.*file_name;text"),
-        ("a.json", '{"file_name": "0.png"}\n{"file_name": "1.png"}\n', "line 2 .*Name JSON Lines .jsonl"),
+        ("a.json", '{"file_name": "0.png"}\n{"file_name": "1.png"}\n', "line 1: .*name it .jsonl"),
     ],
 )
 def test_an_ambiguous_table_stops_the_run_and_names_the_line(shards, name, content, message):

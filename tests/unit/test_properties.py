@@ -50,9 +50,7 @@ def test_an_item_list_gives_back_its_items_and_drops_repeats(keys):
     items = [Item(key, f"/data/{key}", row=row) for row, key in enumerate(keys)]
     packed = ItemList(Source(items))
     assert list(packed) == items
-    assert [item.row for item in packed.at(packed.listed)] == [
-        keys.index(key) for key in dict.fromkeys(keys)
-    ]
+    assert [item.row for item in packed.at(packed.listed)] == [keys.index(key) for key in dict.fromkeys(keys)]
 
 
 def task(number):

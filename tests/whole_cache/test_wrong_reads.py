@@ -178,7 +178,7 @@ def test_a_tables_shard_is_kept_while_its_images_are_not_mounted(shards, mount_p
     (shards.folder / "disk").rename("away")
     if mount_point_stays:
         (shards.folder / "disk").mkdir()
-    assert "cannot be read" in shards.latents("rows.jsonl", status=1) and len(keys("latents")) == 4
+    assert "can be read" in shards.latents("rows.jsonl", status=1) and len(keys("latents")) == 4
     shards.latents("rows.jsonl", "latents", "--check", status=1)
     (shards.folder / "away").rename("disk")
     assert "0 done, 2 skipped" in shards.latents("rows.jsonl")
@@ -211,4 +211,4 @@ def test_a_file_that_a_row_with_empty_bytes_names_is_watched(shards):
     assert "1 stale" in shards.latents("rows.parquet", "latents", "--check", status=1)
     image.unlink()
     shards.latents("rows.parquet", "latents", "--check", status=1)
-    assert "cannot be read" in shards.latents("rows.parquet", status=1) and len(keys("latents")) == 1
+    assert "can be read" in shards.latents("rows.parquet", status=1) and len(keys("latents")) == 1

@@ -1,4 +1,4 @@
-"""Shard caches with made-up features, written by the extractors' own store."""
+"""Shard caches with made-up features, written by the extractors' own layout."""
 
 import io
 from collections.abc import Callable
@@ -15,11 +15,12 @@ SCALE = 0.18215
 
 def write_cache(root: Path, count: int, per_shard: int, members: Callable[[int], dict[str, bytes]]) -> None:
     """As from a folder of `count` images. `members` gives a sample's, by its number."""
-    store = TarShards(root, reads="image", members=lambda _: {}, facts={"scaling_factor": SCALE}).open()
+    layout = TarShards(root, members=lambda _: {}, facts={"scaling_factor": SCALE})
+    layout.attach("", "", 0)
     finished = []
     for first in range(0, count, per_shard):
         shard, numbers = f"{first // per_shard:05}.tar", range(first, min(first + per_shard, count))
-        sink = store.sink(Task(Item(""), shard))
+        sink = layout.sink(Task(Item(""), shard))
         for position, number in enumerate(numbers):
             key = f"n{number // 1000:08}/{number:09}"
             task = Task(Item(""), shard, position=position, name=key, row_id=RowId(*[hash_text(key)] * 2))
@@ -29,7 +30,7 @@ def write_cache(root: Path, count: int, per_shard: int, members: Callable[[int],
             task.metadata = {"original_size": (375, 500), "crop_top_left": (0, 42)}
             sink.add(task, {})
         finished.append((Item(shard), len(numbers), sink.seal().digest))
-    for name, content in store.index(finished, True, {}).items():
+    for name, content in layout.index(finished, {}, len(finished)).items():
         (root / name).write_bytes(content)
 
 

@@ -77,11 +77,11 @@ def failures(entry: Entry) -> Sequence[Sequence[str]]:
 
 def lacks_labels(cache: str) -> bool:
     """Whether an older featcache began this cache, and stored samples of class folders without labels."""
-    with (
-        suppress(OSError, ValueError, TypeError, KeyError),
-        open(f"{cache}/.featcache/webdataset/record.json", "rb") as record,
-    ):
-        if "featcache" in json.load(record)["libraries"]:
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        if (
+            "featcache"
+            in json.loads(Path(cache, ".featcache/webdataset/record.json").read_bytes())["libraries"]
+        ):
             return False
     for name in sorted(glob.glob("[0-9]*.tar", root_dir=cache)):
         with suppress(tarfile.TarError, OSError), tarfile.open(f"{cache}/{name}") as tar:

@@ -44,7 +44,7 @@ def extract(tmp_path, models, monkeypatch):
 def test_a_layout_with_an_original_keeps_pillow_and_names_the_flag(extract, monkeypatch, job):
     limit = summary._limit
     monkeypatch.setattr(summary, "_SHORT_RUN_SECONDS", 0)
-    waiting = summary.Tally(working_seconds=10, input_seconds=9)
+    waiting = summary.Counters(working_seconds=10, input_seconds=9)
     monkeypatch.setattr(summary, "_limit", lambda _, recipe: limit(waiting, recipe))
     printed, by_pillow = extract(job)
     assert by_pillow and "Input is the limit: pass --fast-resize" in printed

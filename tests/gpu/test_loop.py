@@ -90,8 +90,8 @@ def test_a_worker_that_uses_the_gpu_is_noticed(toy, monkeypatch):
 def test_a_thread_that_pins_through_the_first_gpu_is_noticed(toy, monkeypatch):
     from common.loop import work
 
-    ahead = work.Ahead
-    monkeypatch.setattr(work, "Ahead", lambda batches, choose_gpu: ahead(batches, lambda: None))
+    ahead = work.Prefetcher
+    monkeypatch.setattr(work, "Prefetcher", lambda batches, choose_gpu: ahead(batches, lambda: None))
     run_toy(toy.fill(4))
     assert driver.machine.touched == {0, 3}
     driver.machine.touched.clear()

@@ -100,7 +100,7 @@ def member(monkeypatch):
     """Makes Teams that meet in a launcher's store, which outlives them."""
     monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
     store = TCPStore("127.0.0.1", 0, is_master=True, timeout=timedelta(seconds=60), wait_for_workers=False)
-    return lambda rank, count=2: Team(Ranks(rank, count, port=store.port), dict)
+    return lambda rank, count=2: Team(Ranks(rank, count, port=store.port))
 
 
 @pytest.mark.parametrize("first", [0, 1])

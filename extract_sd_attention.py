@@ -87,7 +87,7 @@ def main(
     if annotations:
         source = common.lists.coco.source(annotations, image_root, category or ())
     else:
-        source = common.items.Source(common.folders.all_images(image_root), inputs=[image_root], partial=True)
+        source = common.items.Source(common.folders.all_images(image_root), inputs=[image_root])
 
     repository = SD_VERSIONS.get(sd_version, sd_version)
     locate = partial(common.models.locate, repository, revision=options.revision, lazy=options.dry_run)
@@ -226,7 +226,7 @@ def encode_prompt(prompt: str, models: dict[str, ModelFiles], compute: Compute) 
     import ftfy
     from transformers import CLIPTextModel
 
-    tokenizer = common.models.load_tokenizer(models["tokenizer"])
+    tokenizer = common.models.tokenizers.load(models["tokenizer"])
     clip = common.models.load(CLIPTextModel, models["text_encoder"], compute.device, compute.dtype)
     tokens = tokenizer(ftfy.fix_text(prompt), padding="max_length", truncation=True, return_tensors="pt")
     return clip(compute.upload(tokens.input_ids)).last_hidden_state

@@ -1,14 +1,11 @@
 """Load LlamaGen's image tokenizer, which is a diffusers VQModel with other names for its tensors."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
+import torch
 
 from ..errors import UsageError
 from . import ModelFiles, checkpoints
-
-if TYPE_CHECKING:
-    import torch
 
 _WIDTHS = {"VQ-16": (128, 128, 256, 256, 512), "VQ-8": (128, 256, 256, 512)}
 _CODEBOOK = "quantize.embedding.weight"
@@ -32,12 +29,11 @@ def load_tokenizer(
     device: torch.device | str,
     dtype: torch.dtype,
 ) -> Any:
-    """A VQModel for inference. Its codebook is float32 whatever `dtype` is, and not yet normalised.
+    """Load a VQModel for inference. Its codebook is float32 whatever `dtype` is, and not yet normalised.
 
     Do not call its `quantize`: LlamaGen L2-normalises the vectors and the codebook before it searches.
     To decode, give normalised entries to `decode(..., force_not_quantize=True)`.
     """
-    import torch
 
     if vq_model not in _WIDTHS:
         raise UsageError(f"There is no tokenizer {vq_model!r}. Give --vq-model {' or '.join(_WIDTHS)}.")
@@ -47,11 +43,11 @@ def load_tokenizer(
 
     with torch.device("meta"):
         model = _build(_WIDTHS[vq_model], codebook_size, codebook_embed_dim)
-    renamed = {checkpoints.rename(name, _NAMES): tensor for name, tensor in stored.items()}
-    tensors = checkpoints.with_linear_attention(renamed)
-    if problem := checkpoints.mismatch(model, tensors):
-        raise _not_a_tokenizer(files, problem)
-    checkpoints.assign_weights(model, tensors, device, dtype)
+    tensors = {checkpoints.rename(name, _NAMES): tensor for name, tensor in stored.items()}
+    try:
+        checkpoints.assign_weights(model, tensors, device, dtype)
+    except ValueError as error:
+        raise _not_a_tokenizer(files, str(error)) from error
     model.quantize.embedding.weight.data = stored[_CODEBOOK].to(device, torch.float32, copy=True)
     return model
 
@@ -59,7 +55,7 @@ def load_tokenizer(
 def _build(widths: tuple[int, ...], codebook_size: int, codebook_embed_dim: int) -> Any:
     from diffusers import VQModel
 
-    plain = len(widths) - 1  # only the coarsest level has attention
+    plain = len(widths) - 1  # Only the coarsest level has attention.
     return VQModel(
         down_block_types=["DownEncoderBlock2D"] * plain + ["AttnDownEncoderBlock2D"],
         up_block_types=["AttnUpDecoderBlock2D"] + ["UpDecoderBlock2D"] * plain,

@@ -259,7 +259,7 @@ def test_without_images_none_is_read_and_a_new_one_changes_nothing(shards, form)
         before = bytes_read()
         source = sources.shards(data, prompts=True, videos=True, images=False)
         for shard in source.items:
-            list(source.unpacker.unpack(shard)), source.unpacker.digest(shard), source.unpacker.stamp(shard)
+            list(source.read(shard)), source.digest(shard), source.stamp(shard)
         assert bytes_read() - before < 1 << 20
 
 

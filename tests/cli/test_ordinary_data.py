@@ -214,7 +214,7 @@ def test_columns_that_a_run_does_not_need_fail_nothing_and_stay_valid_json(shard
         ("a.csv", "0.png,a cat, red\n1.png,text\n", "line 1: this is a row"),
         ("a.csv", "0.png,a cat\n1.png,a dog\n", "line 1: this is a row.*file_name,text"),
         ("a.csv", "My photos\n\n0.png;a cat\n1.png;a dog\n", "line 3: this is a row.*file_name;text"),
-        ("a.json", '{"file_name": "0.png"}\n{"file_name": "1.png"}\n', "line 2 .*Name JSON Lines .jsonl"),
+        ("a.json", '{"file_name": "0.png"}\n{"file_name": "1.png"}\n', "line 1: .*name it .jsonl"),
     ],
 )
 def test_an_ambiguous_table_stops_the_run_and_names_the_line(shards, name, content, message):
@@ -252,7 +252,7 @@ def test_a_shard_whose_labels_an_older_featcache_misread_is_redone(shards, monke
     with monkeypatch.context() as older:
         older.setattr("common.sources.samples.class_number", lambda value: abs(int(value)))
         older.setattr("common.cache.record._versions", dict)
-        older.setattr("common.loop.code_hash", lambda _: "0")
+        older.setattr("common.loop.script_hash", lambda _: "0")
         shards.latents("data/a.csv")
     for table in shards.folder.glob("latents/*.npy"):
         table.unlink()
@@ -344,7 +344,7 @@ def test_videos_that_wait_for_their_turn_are_not_in_memory(shards, monkeypatch):
     for number in range(4):  # the long caption is in another batch, so the others wait for it
         put(shards.folder / f"data/{number}.mp4", struct.pack("I", number))
         put(shards.folder / f"data/{number}.txt", "a cat " * (1 if number else 20) + "a" * number)
-    shards.text("data", batch_size=3)
+    shards.text("data", "text", "--images", batch_size=3)
     assert events[-8:] == ["read", "written"] * 4
 
 

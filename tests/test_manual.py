@@ -20,11 +20,14 @@ from benchmarks import _inputs
 from tests.support import ROOT, execute, free_port, image_bytes, noise, put, put_lines, put_tar, run
 
 # A command that starts like this is not run. It installs, needs a cluster, or is a test or a benchmark.
-NOT_RUN = r"make |source |cd |git |(python -m )?pip |sbatch |python -m (benchmarks|tests|examples\.demo)\b"
+NOT_RUN = (
+    r"(make|source|cd|mkdir|cp|git|sbatch) |(python -m )?pip |python -m (benchmarks|tests|examples\.demo)\b"
+)
 
 # What the manual says, and what is run in its place.
 SUBSTITUTES = {
-    r"^torchrun --nproc.per.node[ =]\d+": "python -m torch.distributed.run --standalone --nproc-per-node=2",
+    r"^torchrun( --standalone)?": "python -m torch.distributed.run --standalone",
+    r"--nproc.per.node[ =]\d+": "--nproc-per-node=2",
     r"^accelerate launch": "python -m accelerate.commands.launch --num_processes=2 --main_process_port=$PORT",
     r"^featcache (\w+)-(\w+)": r"python extract_\1_\2.py",
     r"^from featcache\.": "from ",  # test_adopting_the_code.py installs the package.
@@ -66,7 +69,7 @@ CACHES = {
     "latents": [f"{_LATENTS} webdataset --data-path photos --output latents"],
     "text": [f"{_TEXT} webdataset --data-path photos --output text --no-images --null-prompt null.pt"],
     "shards": [
-        f"{_TEXT} webdataset --data-path photos --output captioned",
+        f"{_TEXT} webdataset --data-path photos --output captioned --images",
         f"{_LATENTS} webdataset --data-path captioned --output shards",
     ],
 }

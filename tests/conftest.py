@@ -56,6 +56,12 @@ def flan_t5():
 
 
 @pytest.fixture
+def no_workers(monkeypatch):
+    """For tests that are not about worker processes. Forking them costs more than a small run."""
+    monkeypatch.setattr(support, "DEFAULT_FLAGS", ["--num-workers=0"])
+
+
+@pytest.fixture
 def quick_16_bit_layers(monkeypatch):
     """Linear layers sum in float32 and then round, as on a GPU. A CPU's own 16-bit code is much slower."""
     import torch.nn.functional as F

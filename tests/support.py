@@ -26,11 +26,13 @@ ROOT = Path(__file__).parent.parent
 PHOTOS = ROOT / "examples" / "photos"
 PHOTO_NAMES = ["animals/chelsea.png", "people/astronaut.png", "things/coffee.png", "things/rocket.jpg"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+DEFAULT_FLAGS = ()  # for each run in this process, whose own flags come later and win
 
 
 def run(script, *arguments, status=0, **flags):
     """Run a script's command line in this process, and return all that it printed."""
-    result = CliRunner().invoke(import_module(script).app, words(*arguments, **flags), catch_exceptions=False)
+    command = words(*DEFAULT_FLAGS, *arguments, **flags)
+    result = CliRunner().invoke(import_module(script).app, command, catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result.output
 

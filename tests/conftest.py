@@ -25,6 +25,8 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # or every collection walks through all of torch, transformers and diffusers
+    # A worker must not free this process's garbage: PyAV's would wait for threads that the fork has lost.
+    os.register_at_fork(after_in_child=gc.freeze)
     gc.freeze = gc.unfreeze = lambda: None  # a run inside this process would undo that
 
 

@@ -47,6 +47,7 @@ def run_benchmark(arguments):
     torch.compile = lambda model: model  # It would compile for a real GPU.
     os.sync = lambda: None  # It would wait for the writes of all other tests.
     gc.freeze()  # The benchmark collects before each run, which would visit all the libraries' objects.
+    os.register_at_fork(after_in_child=gc.freeze)  # A worker must not free this process's garbage.
     gc.freeze = gc.unfreeze = lambda: None
     torch.cuda.set_device(last)
     app = typer.Typer()

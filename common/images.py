@@ -75,7 +75,7 @@ class Decoder:
         if listed_ratio and (listed_ratio - 1) * (image.height - image.width) < 0:
             sample.notes.append(
                 "Warning: the list has height and width swapped, so much of the image is cut away "
-                "(--clean-list FILE fixes them; then run with that list)"
+                "(--clean-list FILE fixes them; then run with that list and --repair)"
             )
         sample.metadata["original_size"] = full_size(image)[::-1]
         sample.arrays["pixels"] = np.asarray(cropped := transform(image))

@@ -107,7 +107,7 @@ def _stored_samples(job: Job, items: Iterable[Item]) -> _Samples:
     samples: _Samples = {}
     for item in items:
         with suppress(OSError, tarfile.TarError):
-            samples.update(islice(job.cache.finished_samples(item), _SAMPLES // 2))
+            samples.update(islice(job.cache.finished_samples(item), _SAMPLES - len(samples)))
         if len(samples) >= _SAMPLES:
             break
     return samples

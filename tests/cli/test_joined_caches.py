@@ -161,7 +161,7 @@ def test_a_table_whose_every_row_has_changed_is_still_one_table(shards, models):
     shards.latents("data"), shards.captions("data/metadata.jsonl")
     assert_rows(ShardDataset(["latents", "text"], sample=False), models, [0, 1, 2, 3])
     write_table([1, 2, 3])
-    shards.latents("data")
+    shards.latents("data", "latents", "--repair")
     with pytest.raises(ValueError, match=r"different rows.*/text is the older cache"):
         ShardDataset(["latents", "text"])
 
@@ -285,7 +285,7 @@ def test_a_caption_for_the_samples_that_have_none(shards, form):
     )
     given = 3 if " " in form else 2
     shards.latents(data)
-    for text, flags in (("a dog", ["--no-images"]), ("a red dog", ["--no-images"]), ("a red dog", [])):
+    for text, flags in (("a dog", []), ("a red dog", []), ("a red dog", ["--images"])):
         assert f"which got --caption: {given}" in shards.text(data, "text", *flags, caption=text)
         assert [item["txt"] for item in ShardDataset(["latents", "text"])] == [text] * given + ["a cat"] * (
             3 - given

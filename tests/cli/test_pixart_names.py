@@ -76,7 +76,7 @@ def test_features_without_a_record_keep_their_names(root, text):
     put_list(root, ["part0/img0.png", "part0/img1.png"])
     text(limit=1)
     shutil.rmtree(root / ".featcache")
-    assert "1 done" in text("--multi-scale")
+    assert "2 done" in text("--multi-scale")
     assert visible_files(root / CAPTIONS) == ["img0.npz", "img1.npz"]
 
 
@@ -116,6 +116,6 @@ def test_swapped_sides_are_told_and_a_clean_list_puts_them_right(root, latents):
     assert "0 done" in latents(clean_list=root / "clean.json")
     mended = [rows[0] | {"height": 16, "width": 8, "ratio": 2}, rows[1]]
     assert json.loads((root / "clean.json").read_text()) == mended
-    output = latents(image_list_json="clean.json")
+    output = latents("--repair", image_list_json="clean.json")
     assert "1 done" in output and "has height and width swapped" not in output
     assert np.load(root / LATENTS / "0.npy").shape == (8, 352 // 8, 176 // 8)

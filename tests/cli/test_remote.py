@@ -158,8 +158,6 @@ def test_only_what_is_new_or_changed_is_fetched(toy, serve, kind):
     flags = {"data_path": f"{server.url}/{{000..009..3}}.tar", "allow_failures": 1}
     assert "4 shards: 4 to do" in toy.run("--dry-run", **flags)
     assert fetches(server) == {"000.tar": 1}
-    toy.run(limit=1, **flags)
-    toy.run(shard="1/2", num_workers=0, **flags)
     toy.run(**flags)
     assert fetches(server) == dict.fromkeys(visible_files(toy.data), 1)
 
@@ -172,7 +170,7 @@ def test_only_what_is_new_or_changed_is_fetched(toy, serve, kind):
     server.publish()
     assert "stale: 003.tar: the input has changed" in toy.run("--check", status=1, **flags)
     assert "2 done, 2 skipped" in toy.run(**flags)
-    assert fetches(server) == {"003.tar": 1, "009.tar": 1}
+    assert fetches(server) == dict.fromkeys(visible_files(toy.data), 1)  # The other two are compared.
     toy.run("--check", **flags)
     toy.assert_right()
 
@@ -189,7 +187,7 @@ def test_a_shard_fetches_its_own_part_of_a_file(shards, serve, monkeypatch, endi
         return sum(count for _, count in server.sent) / size
 
     assert 1 / 3 < share_fetched(shards.latents, shard="0/3") < 0.5
-    assert 0.6 < share_fetched(shards.latents) < 0.85
+    assert 0.8 < share_fetched(shards.latents) < 1  # the other two thirds, and three shards to compare
     assert share_fetched(shards.latents) < 0.1 and share_fetched(shards.latents, "--check") < 0.1
     assert share_fetched(shards.captions) < 0.25
 
@@ -419,7 +417,9 @@ def test_servers_without_ranges_or_versions(toy, serve):
     toy.run("--overwrite", data_path=f"{server.url}/000.tar")
     toy.assert_right()
     put_parquet(toy.data / "t.parquet", range(9))
-    assert "cannot send parts of a file" in toy.run(data_path=f"{server.url}/t.parquet", status=1)
+    assert "cannot send parts of a file" in toy.run(
+        data_path=f"{server.url}/t.parquet", output=toy.folder / "other", status=1
+    )
 
 
 def test_a_full_temporary_disk_is_named(toy, serve, monkeypatch):

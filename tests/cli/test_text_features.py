@@ -135,7 +135,9 @@ def test_an_output_that_is_an_input_is_refused(tmp_path, models):
 def test_an_edited_copy_of_the_list_shares_its_record(tmp_path, models):
     flags = {"model_path": models.pyramid, "output": tmp_path}
     text(anno_file=annotate(tmp_path / "v1.jsonl", ["a cat", "a dog"]), **flags)
-    assert "1 done, 1 skipped" in text(anno_file=annotate(tmp_path / "v2.jsonl", ["a cat", "a hen"]), **flags)
+    flags["anno_file"] = annotate(tmp_path / "v2.jsonl", ["a cat", "a hen"])
+    assert "another list or data path" in text(status=2, **flags)
+    assert "1 done, 1 skipped" in text("--repair", **flags)
 
 
 def test_captions_with_unknown_tokens_are_counted_and_named(tmp_path, models):

@@ -283,7 +283,7 @@ def test_a_released_cache_of_class_folders_is_extended_without_labels(tmp_path, 
     caches.unpack(tmp_path)
     monkeypatch.chdir(tmp_path)
     put(tmp_path / "data/InternImgs/zebra/0.png", image_bytes(noise(0, 40, 48)))
-    output = run(*caches.JOBS["from-folder"][1].split(), device="cpu")
+    output = run(*caches.JOBS["from-folder"][1].split(), "--repair", device="cpu")
     samples = read(tmp_path / "caches/from-folder")
     assert "zebra/0" in samples and not any("cls" in sample for sample in samples.values())
     assert "No labels are stored" in output
@@ -300,3 +300,12 @@ def test_text_over_the_latents_of_two_autoencoders_is_refused(tmp_path, tars, mo
         run("tests.toy_extractor", layout="shards", device="cpu", **flags)
     output = text(models.t5, data_path=f"{tmp_path}/latents/*/*.tar", output=tmp_path / "out", status=2)
     assert "latents/00 and in" in output and "latents/01 differ in their model" in output
+
+
+def test_text_shards_hold_no_photos_by_default_and_keep_their_choice_of_a_pipeline(tmp_path, stand_in):
+    put(tmp_path / "data/0.png", image_bytes(noise(0))), put(tmp_path / "data/0.txt", "a cat")
+    flags = {"data_path": tmp_path / "data", "output": tmp_path / "out", "max_length": 16, "num_workers": 0}
+    text(stand_in("Wan"), "--pipeline", **flags)
+    assert tar_members(tmp_path / "out/00000.tar").keys() == {"0.txt", "0.prompt.safetensors"}
+    assert "0 done, 1 skipped" in text(stand_in("Wan"), **flags)
+    assert "other settings" in text(stand_in("Wan"), "--no-pipeline", status=2, **flags)

@@ -118,11 +118,11 @@ def refuse_harm(plan: Plan, layout: Files, journal: Journal, *, repair: bool) ->
     if first := next(clashes, None):
         more = f" (and {count:,} more)" if (count := sum(1 for _ in clashes)) else ""
         made_from = [entry.input for entry in journal if entry.key == first.key][-1]
-        is_named = made_from not in ("", first.input_name)
+        if made_from in ("", first.input_name):
+            made_from = "another list or data path"
         raise UsageError(
-            f"{layout.paths(first.key)[0]} was made from {made_from if is_named else 'another list or data path'}, "
-            f"and {first.input_name or first.name} would replace it{more}. Give each data set its own output. "
-            f"If they are one data set, {way_out}"
+            f"{layout.paths(first.key)[0]} was made from {made_from}, and {first.input_name or first.name} "
+            f"would replace it{more}. Give each data set its own output. If they are one data set, {way_out}"
         )
     entries, hashes = journal.entries, hash_keys(plan.strays)
     is_cancelled = np.isin(hashes, entries.key_hashes) & ~entries.are_finished(hashes)

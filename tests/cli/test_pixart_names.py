@@ -36,7 +36,7 @@ def latents(root, models):
         "vae": models.vae,
         "image_size": 256,
     }
-    return lambda **more: run("extract_vae_latents", "--multi-scale", **flags, **more)
+    return lambda *words, **more: run("extract_vae_latents", "--multi-scale", *words, **flags, **more)
 
 
 @pytest.fixture

@@ -58,7 +58,7 @@ def test_a_signal_seals_what_is_encoded(toy, number, layout):
     os.killpg(process.pid, number)  # to the workers too, as a terminal or Slurm sends it
     output = finish(process, 128 + number, seconds=10)
     sealed = 1 if layout == "shards" else 4
-    assert f"Stopped: {sealed} done" in output and "Traceback" not in output
+    assert output.count("Stopped: ") == 1 and f"{sealed} done" in output and "Traceback" not in output
     assert not temporary_files(toy)
     assert f"{sealed} skipped" in toy.run()
     toy.assert_right()
@@ -141,7 +141,7 @@ def test_a_job_whose_claim_was_taken_stops(toy):
 
 def test_an_overwrite_with_another_model_waits_for_a_job_that_is_at_work(toy):
     first = toy.fill(6).start_held(shard="1/2", after=1)
-    second = toy.start("--overwrite", shard="0/2", weights=put(toy.folder / "other", "3"))
+    second = toy.start("--overwrite", shard="0/2", weights=put(toy.folder / "other", "3"), fresh=True)
     assert any("--overwrite waits for it" in line for line in second.stdout)
     toy.assert_right(complete=False)
     toy.hold.unlink(), finish(first), finish(second)

@@ -120,10 +120,10 @@ def test_nothing_is_heard_from_an_earlier_attempt(member, first):
             assert early.wait_for(1 - first, "word") == late.wait_for(first, "word") == "new"
 
 
-def test_a_ranks_first_notes_have_its_tally(member):
+def test_a_ranks_first_notes_have_its_counters(member):
     with member(0) as leader, member(1):
         wait_until(lambda: leader.notes(1))
-        assert leader.notes(1)["tally"] == {}
+        assert leader.notes(1)["counters"] == {}
 
 
 def test_a_wait_says_whom_it_awaits(member, monkeypatch, caplog):

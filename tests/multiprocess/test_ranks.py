@@ -44,7 +44,7 @@ def test_two_nodes(toy):
 def test_a_rank_with_a_failed_item_gets_no_slower_rank_killed(toy):
     put(toy.fill(5).data / "c0/000.png", b"junk")  # the first item, so rank 0's
     process = toy.start_held(launcher=torchrun(2), hold_rank=1)
-    wait_until(lambda: toy.recorded() == 2 and len(toy.traced("held")) > 30)
+    wait_until(lambda: toy.recorded() == 3 and len(toy.traced("held")) > 30)
     toy.hold.unlink()
     assert "4 done, 0 skipped, 1 failed" in finish(process, 1)
     assert len(toy.stored()) == 4

@@ -11,6 +11,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from common.loop import compare
 from common.loop.encode import Encoder
 from tests.support import run
 
@@ -84,6 +85,8 @@ def run_on_last_gpu(script, *arguments, **flags):
     shapes, start = [], Encoder.start
 
     def start_without_waiting(encoder, batch, **options):
+        if sys._getframe(1).f_globals is vars(compare):  # This check comes before the work, and may wait.
+            return start(encoder, batch, **options)
         shapes.append([tensor.shape for tensor in batch.tensors.values()])
         call = partial(start, encoder, batch, **options)
         return without_waiting(call) if shapes[-1] in shapes[:-1] else call()

@@ -15,7 +15,7 @@ from .. import atomic
 from ..errors import UsageError
 from ..hashes import hash_text
 from ..items import Item, Task
-from ..layouts import Contents, Files
+from ..layouts import Contents, Files, files_under
 from . import migrate
 from .claims import Claim
 from .item_list import ItemList
@@ -34,6 +34,7 @@ class Cache:
     def __init__(self, layout: Files, items: ItemList, share: tuple[int, int], script: str) -> None:
         self.layout, self.items, self._share = layout, items, share
         self.folder = layout.root / RECORDS / layout.name
+        self._merged: list[Path] = []  # the records of other lists that this one includes
         if layout.per_list:
             self.folder = self._folder_of_list(self.folder)
         self.out_of_reach: list[str] = []  # from the plan; the index lists them too
@@ -46,20 +47,41 @@ class Cache:
 
     def refuse_other_layouts(self) -> None:
         """A new cache must not begin in the folder of another, unless both are made to share one."""
-        if (self.folder / "record.json").exists():
-            return
-        for folder in sorted(self.folder.parent.glob("*")):
+        root, is_new = self.layout.root, not (self.folder / "record.json").exists()
+        for folder in sorted(set(self.folder.parent.glob("*")) - {self.folder}) if is_new else ():
             other = Record.read(folder, even_if_damaged=True)
-            if not other or (other.shares_root and self.layout.shares_root) or folder == self.folder:
-                continue
-            if any(entry.output_digest for entry in Journal(folder, other.generation)):
+            if other and not (other.shares_root and self.layout.shares_root) and _has_finished(folder, other):
                 name = f"--layout {other.settings['layout']}" if "layout" in other.settings else folder.name
+                made_by = f" It was made by: {other.command}" if other.command else ""
                 raise UsageError(
-                    f"{self.layout.root} holds a cache of {name}, and this run would write "
-                    f"{self.layout.name}. Use that cache's layout, or another output folder."
-                    + f" It was made by: {other.command}"
-                    * bool(other.command)
+                    f"{root} holds a cache of {name}, and this run would write {self.layout.name}. "
+                    f"Use that cache's layout, or another output folder.{made_by}"
                 )
+
+    def refuse_stray_folders(self) -> None:
+        """A folder that a trainer would take for a class cannot be set aside if it holds the user's files."""
+        root = self.layout.root
+        files = {
+            f"{name}/{path}" for name in self.layout.stray_classes() for path in files_under(root / name, "")
+        }
+        if files and (others := files.difference(self.layout.listing())):
+            raise UsageError(
+                f"A trainer would take a folder in {root} for a class, although it holds files that are not "
+                f"this cache's, such as {min(others)}. Move that folder away."
+            )
+
+    def read_record(self, *, even_if_damaged: bool) -> Record | None:
+        """A run that wrote nothing, as with a wrong checkpoint, binds no other. So its record gives None."""
+        stored = Record.read(self.folder, even_if_damaged=even_if_damaged)
+        self.layout.attach(stored.cache_id if stored else self.layout.cache_id_on_disk(), "", 0)
+        if stored and (
+            _has_finished(self.folder, stored)
+            or self.layout.has_outputs(self.items)
+            or not self.claim.is_alone()
+        ):
+            self.attach(stored)
+            return stored
+        return None
 
     def finished_samples(self, item: Item) -> Iterator[tuple[Task, Contents]]:
         """Each sample of an output: its input, and what is stored of it. It ends if an input is lacking."""
@@ -96,14 +118,14 @@ class Cache:
         keys = {item.key for item in self.layout.with_outputs(self.items)}
         keys.update(self.layout.listing(), (entry.key for entry in self.journal))
         self._set_aside(sorted(keys), [], (0, 1))
-        self.layout.prevent_reuse(())
+        self.layout.prevent_reuse(None)
         wanted.write(self.folder)
 
     def _set_aside(self, replaced: list[str], kept: list[str], share: tuple[int, int]) -> None:
         for keys, keep in ((replaced, False), (kept, True)):
             for key in keys:
                 self.layout.set_aside(key, keep=keep)
-        self.layout.unlink([*replaced, *kept], share)
+        self.layout.unlink(chain(replaced, kept), share)
         self.journal.add_at_once(map(Entry, chain(replaced, kept)))
 
     def tidy_up(self) -> None:
@@ -116,22 +138,28 @@ class Cache:
         self.layout.set_up(self._share)
         if (stored := Record.read(self.folder)) and stored.ready is None:
             self._set_aside(migrate.outdated_keys(self.journal), [], self._share)
-            self.layout.prevent_reuse(())
+            self.layout.prevent_reuse(None)
         migrate.remove_old_folders(self.folder)
+        for folder in self._merged:  # From now on, only this record answers for these outputs.
+            Journal(folder, "").add_at_once(Entry(item.key) for item in self.items)
         if self._share[1] == 1:
             self.journal.compact(len(self.items))
 
     def close(self, outdated: np.ndarray, *, finished: bool) -> None:
         """Write the index, and say whether the cache is ready. `outdated` items have wrong outputs."""
+        keys = self.items.key_hashes[outdated]
+        stamps = self.journal.entries.column("output_stamp", keys)
         for _ in range(_ROUNDS):
-            size = self.journal.size()
-            self._publish(outdated, finished=finished)
+            size, entries = self.journal.size(), self.journal.load()
+            # Another job may have redone some of them meanwhile.
+            self._publish(outdated[entries.column("output_stamp", keys) == stamps], finished=finished)
             if size == self.journal.size():
                 break
 
     def _publish(self, outdated: np.ndarray, *, finished: bool) -> None:
-        ready = finished and not len(outdated) and not self.layout.input_is_incomplete
-        ready = ready and bool(self.journal.load().were_tried(self.items.key_hashes).all())
+        entries, keys = self.journal.load(), self.items.key_hashes
+        is_whole = entries.were_tried(keys).all() and entries.are_finished(keys).any()
+        ready = bool(finished and is_whole and not len(outdated) and not self.layout.input_is_incomplete)
         if ready:  # The index must be there first. When the cache is not ready, the record says so first.
             self._write_index(outdated, finished=finished)
         self.record = replace(self.record, ready=ready)
@@ -166,22 +194,33 @@ class Cache:
 
     def _folder_of_list(self, first: Path) -> Path:
         """Among the records under one root, the one that knows any of these outputs, or else a new one."""
-        keys = np.sort(self.items.key_hashes[self.items.listed])
-
-        def knows_any(folder: Path) -> bool:
-            hashes = (np.uint64(hash_text(entry.key)) for entry in Journal(folder, "") if entry.key)
-            return any(keys[keys.searchsorted(key) % len(keys)] == key for key in hashes)
-
-        known = [folder for folder in sorted(first.parent.glob(f"{first.name}*")) if knows_any(folder)]
-        records = [each for each in (Record.read(folder, even_if_damaged=True) for folder in known) if each]
+        keys = self.items.key_hashes[self.items.listed]
+        found = {
+            folder: Record.read(folder, even_if_damaged=True)
+            for folder in sorted(first.parent.glob(f"{first.name}*"))
+        }
+        journals = {
+            folder: Journal(folder, record.generation if record else "").load()
+            for folder, record in found.items()
+        }
+        known = [folder for folder, entries in journals.items() if entries.are_finished(keys).any()]
+        records = [record for folder in known if (record := found[folder])]
         if any(records[0].differences(other) for other in records[1:]):
             raise UsageError(
                 f"This list names outputs of caches with different settings: see {known[0]} and {known[1]}. "
                 "Split the list, or give its rows new outputs."
             )
-        if known:
+        self._merged = known[1:]
+        named = keys[keys != hash_text("")]
+        if known := known or [
+            folder for folder, entries in journals.items() if np.isin(named, entries.key_hashes).any()
+        ]:
             return known[0]
         # Keys that are whole paths change when the cache moves, and only their checksums then find them.
         outputs = (Path(entry.key) for entry in Journal(first, "") if entry.key)
         is_taken = any(not path.is_absolute() or path.exists() for path in outputs)
         return first.with_name(f"{first.name}-{self.items.source_id:016x}") if is_taken else first
+
+
+def _has_finished(folder: Path, record: Record) -> bool:
+    return any(entry.output_digest for entry in Journal(folder, record.generation))

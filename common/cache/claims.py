@@ -34,7 +34,7 @@ class Claim(AbstractContextManager["Claim"]):
 
     def __init__(self, record_folder: Path, script: str) -> None:
         self._folder, self._script = record_folder / "claims", script
-        self._path = self._folder / "none"
+        self._path = self._folder / "0-0-none"
         self.dead: set[Path] = set()  # the claims that killed processes left on this share
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
@@ -78,7 +78,8 @@ class Claim(AbstractContextManager["Claim"]):
 
     def is_alone(self) -> bool:
         """Whether no job is at work on any other share."""
-        return set(self._folder.glob("*.claim")) <= {self._path, *self.dead}
+        claims = set(self._folder.glob("[0-9]*.claim")) - self.dead
+        return all(_share_of(path) == _share_of(self._path) for path in claims)
 
     def sees_other_script(self) -> bool:
         """Whether a job that runs another version of the script is at work on any share."""

@@ -10,6 +10,7 @@ import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,18 +44,22 @@ class Entry(NamedTuple):
 class Entries:
     """The newest entry for each key, as a table of numbers that forked workers share."""
 
-    def __init__(self, entries: Iterable[Entry]) -> None:
-        hashes, numbers = array("Q"), array("Q")
+    def __init__(self) -> None:
+        self._line_hashes, self._numbers = np.zeros(0, np.uint64), np.zeros((0, 8), np.uint64)
         self._failures: dict[int, Sequence[Sequence[str]]] = {}
+        self.extend(())
+
+    def extend(self, entries: Iterable[Entry]) -> None:
+        hashes, numbers = array("Q"), array("Q")
         for entry in entries:
             if entry.failures:
-                self._failures[len(hashes)] = entry.failures
+                self._failures[len(self._line_hashes) + len(hashes)] = entry.failures
             hashes.append(hash_text(entry.key))
-            numbers.extend(entry[1:8])  # the seven that follow the key
-            numbers.append(hash_text(entry.input))
-        self.lines = len(hashes)
-        self._numbers = np.frombuffer(numbers, dtype=np.uint64).reshape(-1, 8)
-        self.key_hashes, from_the_end = np.unique(np.frombuffer(hashes, np.uint64)[::-1], return_index=True)
+            numbers.extend((*entry[1:8], hash_text(entry.input)))  # The seven numbers follow the key.
+        self._line_hashes = np.concatenate([self._line_hashes, np.frombuffer(hashes, np.uint64)])
+        self._numbers = np.concatenate([self._numbers, np.frombuffer(numbers, np.uint64).reshape(-1, 8)])
+        self.lines = len(self._line_hashes)
+        self.key_hashes, from_the_end = np.unique(self._line_hashes[::-1], return_index=True)
         self._rows = self.lines - 1 - from_the_end
         self._by_input: tuple[np.ndarray, np.ndarray] | None = None
 
@@ -108,24 +113,32 @@ class Journal:
         self.folder = record_folder / "journal"
         self._generation = generation
         self._own: Path | None = None
-        self.entries = Entries(())  # as they were at the last `load`
-        self._loaded: list[tuple[str, int]] = []
+        self.entries = Entries()  # as they were at the last `load`
+        self._loaded: dict[Path, int] = {}  # how many bytes of each file those hold
 
     def __iter__(self) -> Iterator[Entry]:
-        for path in self._files():
-            current = path.name.split("-")[1] == self._generation
-            with suppress(FileNotFoundError), path.open("rb") as file:
-                for line in file:
-                    if entry := _parse(line):
-                        yield entry if current else Entry(entry.key)
+        return self._read({})
 
     def load(self) -> Entries:
-        """Reads the files again only if they have changed."""
-        state = [(path.name, path.stat().st_size) for path in self._files()]
-        if self._loaded != state:
-            self.entries = Entries(())  # so that two tables are not in memory at once
-            self._loaded, self.entries = state, Entries(self)
+        """Reads only the lines that are new, as other jobs keep adding to a journal of millions."""
+        sizes = {path: path.stat().st_size for path in self._files()}
+        if not sizes.keys() >= self._loaded.keys():  # It has been compacted.
+            self.entries, self._loaded = Entries(), {}
+        if sizes != self._loaded:
+            self.entries.extend(self._read(self._loaded))
         return self.entries
+
+    def _read(self, offsets: dict[Path, int]) -> Iterator[Entry]:
+        """Each file's entries from its offset, which moves on to the end of the last whole line."""
+        for path in self._files():
+            is_current, offset = path.name.split("-")[1] == self._generation, offsets.get(path, 0)
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                file.seek(offset)
+                for line in takewhile(lambda line: line.endswith(b"\n"), file):
+                    offset += len(line)
+                    if entry := _parse(line):
+                        yield entry if is_current else Entry(entry.key)
+            offsets[path] = offset
 
     def append(self, entries: list[Entry]) -> None:
         if not entries:

@@ -17,7 +17,7 @@ from ..atomic import flush, is_url
 from ..errors import BadItem, UsageError, cause_of
 from ..hashes import output_digest, output_stamp
 from ..items import Item, Sample
-from ..layouts import Files, files_under
+from ..layouts import Files
 from ..messages import NAMES_SHOWN, counted, some
 from ..workers import Workers
 from . import migrate
@@ -41,6 +41,7 @@ class Finding(NamedTuple):
     state: State
     cause: str = ""
     is_foreign: bool = False  # Another data path made the output, from other content.
+    may_lend: bool = False  # The output is known to be of this cache's recipe, so its samples may be reused.
     entry: Entry | None = None  # a new one to record: the item is done, under other stamps or another path
     unlinked: bool = False  # The output is whole, but readers cannot find it.
     left_out: Sequence[
@@ -50,7 +51,7 @@ class Finding(NamedTuple):
 
 
 _DONE, _NEW = Finding(State.DONE), Finding(State.MISSING)
-_UNRECORDED = Finding(State.MISSING, "its output is not recorded")
+UNRECORDED = Finding(State.MISSING, "its output is not recorded")
 
 
 @dataclass(frozen=True)
@@ -102,17 +103,8 @@ def plan(
     return Plan(items, indices, states, findings, strays, layout.stray_classes(), out_of_reach)
 
 
-def refuse_harm(plan: Plan, layout: Files, journal: Journal, *, repair: bool) -> None:
+def refuse_harm(plan: Plan, layout: Files, journal: Journal) -> None:
     """Stop if the plan would take away what another data path made, or a large part of the cache."""
-    for name in plan.stray_classes:
-        others = {f"{name}/{path}" for path in files_under(layout.root / name, "")}.difference(plan.strays)
-        if others:
-            raise UsageError(
-                f"A trainer would take {layout.root / name} for a class, and it holds files that are not "
-                f"this cache's, such as {min(others)}. Move that folder away."
-            )
-    if repair:
-        return
     way_out = "--repair sets them aside as *.stale, and goes on."
     clashes = (item for item, finding in plan.findings() if finding.is_foreign)
     if first := next(clashes, None):
@@ -189,7 +181,8 @@ class Audit:
         try:
             written = output_stamp(map(os.stat, paths))
             if (self.deep or written != entry.output_stamp) and output_digest(paths) != entry.output_digest:
-                return Finding(State.DAMAGED, "the output differs from its checksum")
+                has_own_table = not self.layout.table_fault(item, entry.output_digest, deep=False)
+                return Finding(State.DAMAGED, "the output differs from its checksum", may_lend=has_own_table)
             if written != entry.output_stamp:
                 flush(paths)  # A copy must be on the disk before it is recorded.
         except (FileNotFoundError, NotADirectoryError):
@@ -198,7 +191,9 @@ class Audit:
             return Finding(State.DAMAGED, cause_of(error))
         # Another pattern may name the very same file. A list's relative name may mean another.
         is_same_file = is_same_input and (os.path.isabs(item.input_name) or is_url(item.input_name))
-        changed = Finding(State.STALE, "the input has changed", not (is_own_path or is_same_file))
+        changed = Finding(
+            State.STALE, "the input has changed", not (is_own_path or is_same_file), may_lend=True
+        )
         try:
             read = source.stamp(item)
             if self.items.is_remote and is_own_path:  # Its version decides, so nothing is fetched.
@@ -212,7 +207,7 @@ class Audit:
             # When a list's rows shift, the output is that of another input.
             return Finding(State.NO_INPUT, cause) if is_same_input else changed._replace(cause=cause)
         if len(left_out) != entry.left_out:
-            return Finding(State.STALE, "a sample that it lacks may work now")
+            return Finding(State.STALE, "a sample that it lacks may work now", may_lend=True)
         renewed = None
         if (read, written, left_out) != (
             entry.input_stamp,
@@ -222,8 +217,9 @@ class Audit:
             renewed = entry._replace(input_stamp=read, output_stamp=written, failures=left_out)
             renewed = renewed._replace(source=self.items.source_id, input=item.input_name)
         table_fault = self.layout.table_fault(item, entry.output_digest, deep=self.deep)
+        unlinked = not self.layout.is_linked(item.key)
         return Finding(
-            State.DONE, "", False, renewed, not self.layout.is_linked(item.key), left_out, table_fault
+            State.DONE, entry=renewed, unlinked=unlinked, left_out=left_out, table_fault=table_fault
         )
 
     def out_of_reach(self, keys: list[str]) -> list[str]:
@@ -242,7 +238,7 @@ class Audit:
         if entry:
             return Finding(State.STALE, "it is out of date, or from before an --overwrite")
         if not os.path.isabs(item.key):
-            return _UNRECORDED
+            return UNRECORDED
         # A key that is a whole path changes when the cache moves. Its checksums do not.
         source, paths = self.items.source, self.layout.paths(item.key)
         try:
@@ -250,10 +246,10 @@ class Audit:
             made_from, holds = source.digest(item), output_digest(paths)
             flush(paths)
         except (OSError, BadItem):
-            return _UNRECORDED
+            return UNRECORDED
         entry = Entry(item.key, made_from, read, holds, written, 1, 0, self.items.source_id, item.input_name)
         return (
-            Finding(State.DONE, entry=entry) if self.journal.entries.holds(made_from, holds) else _UNRECORDED
+            Finding(State.DONE, entry=entry) if self.journal.entries.holds(made_from, holds) else UNRECORDED
         )
 
     def _still_failing(self, item: Item) -> list[list[str]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -143,8 +143,8 @@ class Files:
         """The features of a prepared sample, if an earlier output of its name holds them."""
         return {}
 
-    def prevent_reuse(self, keys: Iterable[str]) -> None:
-        """Make `reusable` find nothing in these outputs, or in any that was set aside."""
+    def prevent_reuse(self, keys: Iterable[str] | None) -> None:
+        """Make `reusable` find nothing in these outputs and their copies, or with None in any copy."""
 
     def table_fault(self, item: Item, digest: int, *, deep: bool) -> str:
         """Whether the sample table of a whole output is "missing" or "damaged"."""
@@ -211,7 +211,7 @@ class Files:
     def link(self, keys: Sequence[str]) -> None:
         """Let readers find these finished outputs."""
 
-    def unlink(self, keys: Collection[str], share: tuple[int, int]) -> None:
+    def unlink(self, keys: Iterable[str], share: tuple[int, int]) -> None:
         """Drop the links to those of these outputs that are not there."""
 
 

@@ -7,7 +7,7 @@ own, and `rank_<r>.h5` holds only relative links to parts, and is replaced whole
 import hashlib
 import io
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -81,9 +81,9 @@ class LinkedHdf5(Files):
             self._edit(self.root / f"rank_{self._number}.h5", add=new)
             self._linked.update(map(hash_text, new))
 
-    def unlink(self, keys: Collection[str], share: tuple[int, int]) -> None:
-        """A link in the file of another job of an array stays, and leads nowhere until its item is redone."""
-        gone = {key for key in keys if key and not Path(self.paths(key)[0]).exists()}
+    def unlink(self, keys: Iterable[str], share: tuple[int, int]) -> None:
+        """It edits only the files of this `share`, as another job may be writing its own."""
+        gone = {key for key in keys if self.is_linked(key) and not Path(self.paths(key)[0]).exists()}
         for path in self._rank_files(share) if gone else ():
             if dangling := gone.intersection(self._links_in(path) or ()):
                 self._edit(path, remove=dangling)

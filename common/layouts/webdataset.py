@@ -107,10 +107,12 @@ class TarShards(Files):
             filter(None, (table.features_for(task) for table in self._earlier_tables(task.output))), {}
         )
 
-    def prevent_reuse(self, keys: Iterable[str]) -> None:
-        tables = (Path(self.all_paths(key)[0]) for key in keys if key)
-        for table in [*tables, *self.root.glob(f"*{sample_table.SUFFIX}*{atomic.STALE}")]:
-            table.unlink(missing_ok=True)
+    def prevent_reuse(self, keys: Iterable[str] | None) -> None:
+        names = {sample_table.path_of(key) for key in keys or ()}
+        for table in self.root.glob(f"*{sample_table.SUFFIX}*") if names or keys is None else ():
+            name, _, ending = table.name.rpartition(sample_table.SUFFIX)
+            if name + sample_table.SUFFIX in names or (keys is None and ending):
+                table.unlink(missing_ok=True)
         self._earlier_tables.cache_clear()
 
     def table_fault(self, item: Item, digest: int, *, deep: bool) -> str:

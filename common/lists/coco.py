@@ -21,7 +21,7 @@ def source(annotations: Path, image_root: Path, categories: Sequence[str] = ()) 
     if not annotations.is_file():
         raise UsageError(f"{annotations} is not a file. Give COCO's annotations, or leave --annotations out.")
     items = _images(annotations, image_root, categories)
-    return Source(items, [annotations, image_root], partial(_copy_without, annotations), partial=True)
+    return Source(items, [annotations, image_root], partial(_copy_without, annotations))
 
 
 def _images(annotations: Path, image_root: Path, categories: Sequence[str]) -> Iterator[Item]:

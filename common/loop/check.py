@@ -19,6 +19,7 @@ from ..messages import NAMES_SHOWN, counted, remarks, say, some
 from ..recipe import Cached
 from .job import Job, shuffled
 from .report import estimate_space
+from .tables import add_tables
 
 _WORDS = {State.MISSING: "missing", State.STALE: "stale", State.DAMAGED: "damaged", State.NO_INPUT: "stale"}
 _Fault = tuple[str, str, str]  # one of those words, what it is said of, and the cause
@@ -26,7 +27,7 @@ _Fault = tuple[str, str, str]  # one of those words, what it is said of, and the
 
 def check(job: Job) -> int:
     stored = _open(job)
-    plan = job.plan() if stored else _all_to_do(job)
+    plan = job.plan()
     counts: Counter[str] = Counter()
     for word, name, cause in chain(
         _faults_of_items(job, plan), _faults_of_the_whole(job, plan) if stored else ()
@@ -63,8 +64,6 @@ def _faults_of_items(job: Job, plan: Plan) -> Iterator[_Fault]:
         if hash(item.key) not in named:
             yield "missing", item.key or item.name, item.problem or "no output is recorded"
     if without_table:
-        from .tables import add_tables
-
         yield from (("stale", item.key, cause) for item, cause in add_tables(job, without_table))
         names = some([item.key for item in islice(without_table, NAMES_SHOWN)], len(without_table))
         remarks.append(
@@ -85,8 +84,10 @@ def _faults_of_the_whole(job: Job, plan: Plan) -> Iterator[_Fault]:
 
 
 def dry_run(job: Job) -> int:
-    plan = job.plan() if _open(job) else _all_to_do(job)
-    refuse_harm(plan, job.layout, job.cache.journal, repair=job.options.repair)
+    _open(job)
+    plan = job.plan()
+    if not (job.options.repair or job.options.overwrite):
+        refuse_harm(plan, job.layout, job.cache.journal)
     is_listed = np.isin(plan.indices, job.items.listed)
     states, to_do = plan.states[is_listed], plan.indices[is_listed & (plan.states != State.DONE)]
     stale, total = np.count_nonzero(states > State.MISSING), counted(len(states), job.layout.unit)
@@ -133,7 +134,8 @@ def preview(job: Job, path: Path) -> int:
 
 
 def stored_features(job: Job) -> Iterator[tuple[Item, Tensors]]:
-    plan = job.plan() if _open(job) else _all_to_do(job)
+    _open(job)
+    plan = job.plan()
     done, covered = (np.setdiff1d(indices, job.items.extras) for indices in (plan.done, plan.indices))
     if len(done) < len(covered):
         say(f"Warning: only {len(done):,} of {counted(len(covered), job.layout.unit)} are finished.")
@@ -144,10 +146,13 @@ def stored_features(job: Job) -> Iterator[tuple[Item, Tensors]]:
 
 def _open(job: Job) -> Record | None:
     """The record whose outputs count, if there is one. It refuses what a run refuses, but loads no model."""
+    if not job.options.check:  # --check names a stray folder among the other faults.
+        job.cache.refuse_stray_folders()
     job.cache.refuse_other_layouts()
     if job.options.overwrite:
+        job.layout.attach("", "", 0)
         return None
-    if not (stored := Record.read(job.cache.folder)):
+    if not (stored := job.cache.read_record(even_if_damaged=False)):
         if job.layout.has_outputs(job.items):
             remarks.append(
                 f"{job.layout.root} holds outputs with no record. An ordinary run computes a few again, and "
@@ -161,7 +166,3 @@ def _open(job: Job) -> Record | None:
             "features. An ordinary run compares a few finished items, and stops if they differ."
         )
     return stored
-
-
-def _all_to_do(job: Job) -> Plan:
-    return Plan(job.items, job.covered, np.full(len(job.covered), State.MISSING), [], [], [], [])

@@ -50,15 +50,15 @@ def require_same_features(
     if_sure = f'If the features are surely the same, set "script" to "" in {job.cache.folder}/record.json.'
     done = job.items.at(shuffled(np.setdiff1d(plan.done, job.items.extras)))
     samples = _stored_samples(job, chain(done, _some_done(job, job.uncovered))) or _lent_samples(job, plan)
-    if all_samples := (samples or {}) | _stored_samples(job, job.done_among(job.items.extras)):
+    if samples := samples | _stored_samples(job, job.done_among(job.items.extras)):
         log.info("Computing a few stored samples again, to compare.")
         before_comparing(len(plan.to_do))
-        if difference := _Comparison(job, stored).difference(all_samples):
+        if difference := _Comparison(job, stored).difference(samples):
+            way_out = f" {if_sure}" if difference.endswith(_OTHER_BYTES) else ""
             raise UsageError(
                 f"{changed}, so this run computes other features than {root} holds: {difference}.\n"
-                "Undo the change, use another output folder, or pass --overwrite to redo everything."
-                + f" {if_sure}"
-                * difference.endswith(_OTHER_BYTES)
+                f"Undo the change, use another output folder, or pass --overwrite to redo "
+                f"everything.{way_out}"
             )
     elif is_edited and (_leaves_outputs(job, plan) or job.cache.claim.sees_other_script()):
         raise UsageError(
@@ -66,20 +66,20 @@ def require_same_features(
             "have their inputs.\nFirst run the command that made them, use another output folder, or pass "
             f"--overwrite to redo everything. {if_sure}"
         )
-    elif is_edited or samples is not None:  # What could not be compared is not reused.
-        job.layout.prevent_reuse(item.key for item in job.items.at(plan.to_do))
+    elif is_edited or any(_can_be_read(job, shard) for shard in job.items.at(plan.to_do)):
+        job.layout.prevent_reuse(item.key for item in job.items.at(plan.to_do))  # They could not be compared.
+        job.layout.prevent_reuse(None)
 
 
-def require_same_unrecorded(job: Job) -> None:
-    """Outputs without a record may be redone only if they are what this run computes."""
+def require_same_unrecorded(job: Job, items: Iterable[Item], way_out: str) -> None:
+    """These items' outputs have no record. They may be redone only if they are what this run computes."""
     log.info(f"{job.layout.root} holds outputs with no record. If a few agree with this run, all are redone.")
-    existing = job.layout.with_outputs(job.items.at(shuffled(job.items.listed)))
-    samples = _stored_samples(job, islice(existing, _LOOKED_AT))
+    samples = _stored_samples(job, islice(items, _LOOKED_AT))
     if reason := _Comparison(job, None).difference(samples) if samples else "none of them can be compared":
         raise UsageError(
             f"{job.layout.root} holds outputs with no record, and {reason}.\nUse the model and the flags "
             "that made them (--raw-pixels gives an original script's pixels), use another output folder, "
-            "or pass --overwrite to redo everything."
+            f"or pass {way_out}."
         )
 
 
@@ -87,7 +87,13 @@ def may_differ(job: Job, stored: Record) -> bool:
     """Whether this run may compute other features than the cache holds."""
     samples = _stored_samples(job, _some_done(job, job.items.listed))
     samples |= _stored_samples(job, job.done_among(job.items.extras))
-    return bool(_Comparison(job, stored).difference(samples)) if samples else job.has_other_script(stored)
+    if not samples:
+        return job.has_other_script(stored)
+    comparison = _Comparison(job, stored)
+    if comparison.difference(samples):
+        return True
+    # A random recipe shows little. But each job of an array must not undo the work of the others.
+    return comparison.is_random and (job.options.share[1] == 1 or job.has_other_script(stored))
 
 
 def _leaves_outputs(job: Job, plan: Plan) -> bool:
@@ -113,18 +119,23 @@ def _stored_samples(job: Job, items: Iterable[Item]) -> _Samples:
     return samples
 
 
-def _lent_samples(job: Job, plan: Plan) -> _Samples | None:
-    """A few samples that the shards to do would reuse. It is None if such a shard's input is out of reach."""
+def _lent_samples(job: Job, plan: Plan) -> _Samples:
+    """A few samples that the shards to do would reuse."""
     samples: _Samples = {}
-    for shard in islice(
-        (each for each in job.items.at(plan.to_do) if job.layout.can_lend(each.key)), _SAMPLES
-    ):
+    lenders = (shard for shard in job.items.at(plan.to_do) if job.layout.can_lend(shard.key))
+    for shard in islice(lenders, _SAMPLES):
         for task in islice(job.items.source.tasks(shard), _LOOKED_AT):
-            if task.is_whole_item or len(samples) == _SAMPLES // 2:
-                return samples or None
             if not isinstance(task.prepared(job.recipe.prepare), str) and (lent := job.layout.reusable(task)):
                 samples[task] = job.layout.serialise(replace(task, reused=lent), {})
+            if len(samples) == _SAMPLES:
+                return samples
     return samples
+
+
+def _can_be_read(job: Job, item: Item) -> bool:
+    """A run that can read no shard writes nothing, so the old ones may go on lending."""
+    first = next(job.items.source.tasks(item))
+    return not (first.is_whole_item and first.item.problem)
 
 
 class _Comparison:
@@ -135,19 +146,27 @@ class _Comparison:
         self._encoder = job.model.encoder(job.cache.record.settings["dtype"])
         # Rounding changes bytes too, so files of an unknown format count only where there is reason to doubt.
         self._needs_equal_bytes = stored is None or job.has_other_script(stored)
+        self._spread: dict[str, float] = {}  # for each tensor, the error that rounding or chance makes
+        self.is_random = False
         has_our_rounding = stored and not stored.adoption
         self._tolerance = _TOLERANCE if has_our_rounding else max(_TOLERANCE, job.recipe.tolerance)
 
     def difference(self, stored: _Samples) -> str:
-        """How this run's results differ from the stored ones. It is "" if they agree or are random."""
+        """How this run's results differ from the stored ones, or "" if rounding or chance explains that."""
         fresh = self._compute(stored)
-        if not self._worst(stored, fresh, {}):
-            return ""
-        rounding = self._rounding(stored, fresh) if self._job.cache.record.settings["dtype"] != "fp32" else {}
-        if not (difference := self._worst(stored, fresh, rounding)):
-            return ""
-        repeats = (self._compute(stored) for _ in range(_FRESH_RESULTS // len(stored)))
-        return "" if any(self._is_random(fresh, again) for again in repeats) else difference
+        if self._worst(stored, fresh) and self._job.cache.record.settings["dtype"] != "fp32":
+            self._allow_for_rounding(stored, fresh)
+        for _ in range(_FRESH_RESULTS // len(stored)):
+            if not self._worst(stored, fresh):
+                break
+            for task, again in self._compute(stored).items():
+                errors = self._errors(fresh[task], again) if fresh[task] != again else {}
+                if isinstance(errors, str):  # Even the form is random.
+                    self.is_random = True
+                    return ""
+                self.is_random |= max(errors.values(), default=0) > self._tolerance
+                self._allow(errors)
+        return self._worst(stored, fresh)
 
     def _compute(self, stored: _Samples, *, in_float32: bool = False) -> _Results:
         """What would be stored of each sample. One that an older featcache misread is redone anyway."""
@@ -166,28 +185,22 @@ class _Comparison:
                 results[task] = feature if isinstance(feature, str) else serialise(task, feature.tensors())
         return results
 
-    def _rounding(self, stored: _Samples, fresh: _Results) -> dict[str, float]:
+    def _allow(self, errors: dict[str, float]) -> None:
+        for name, error in errors.items():
+            self._spread[name] = max(self._spread.get(name, 0), error)
+
+    def _allow_for_rounding(self, stored: _Samples, fresh: _Results) -> None:
         """16-bit results vary with the device and the batch. float32 shows by how much, for each tensor."""
         exact = self._compute(stored, in_float32=True)
         self._encoder.unload_float32()
-        rounding: dict[str, float] = {}
         for task in fresh:
-            errors = self._errors(fresh[task], exact[task])
-            if isinstance(exact[task], str) and isinstance(
-                errors := self._errors(stored[task], fresh[task]), dict
-            ):
-                errors = dict.fromkeys(errors, _UNMEASURED_ROUNDING)
-            for name, error in errors.items() if isinstance(errors, dict) else ():
-                rounding[name] = max(rounding.get(name, 0), min(error, _MOST_ROUNDING))
-        return rounding
+            is_measured = not isinstance(exact[task], str)
+            errors = self._errors(fresh[task], exact[task] if is_measured else stored[task])
+            if isinstance(errors, dict):
+                measured = {name: min(error, _MOST_ROUNDING) for name, error in errors.items()}
+                self._allow(measured if is_measured else dict.fromkeys(errors, _UNMEASURED_ROUNDING))
 
-    def _is_random(self, one: _Results, other: _Results) -> bool:
-        errors = (self._errors(one[task], other[task]) for task in one if one[task] != other[task])
-        return any(
-            isinstance(each, str) or max(each.values(), default=0) > self._tolerance for each in errors
-        )
-
-    def _worst(self, stored: _Samples, fresh: _Results, rounding: dict[str, float]) -> str:
+    def _worst(self, stored: _Samples, fresh: _Results) -> str:
         """Describe the worst sample, if most differ by more than rounding explains, or one by far more."""
         judged = [(0.0, "")]  # each sample's error in tolerances, and in words
         for task in fresh:
@@ -195,12 +208,14 @@ class _Comparison:
                 judged.append((math.inf, f"{task.item.name} {errors}"))
             elif errors:
                 excess = max(
-                    error / (self._tolerance + 3 * rounding.get(name, 0)) for name, error in errors.items()
+                    error / (self._tolerance + 3 * self._spread.get(name, 0))
+                    for name, error in errors.items()
                 )
                 judged.append((excess, f"{task.item.name} now gets other values"))
         most_differ = 2 * sum(excess > 1 for excess, _ in judged) > len(fresh)
         excess, words = max(judged)
-        return words if most_differ or (self._is_recorded and excess > _FAR) else ""
+        is_far = self._is_recorded and (excess == math.inf if self.is_random else excess > _FAR)
+        return words if most_differ or is_far else ""
 
     def _errors(self, before: Contents | str, now: Contents | str) -> dict[str, float] | str:
         """The relative error of each tensor in the files that differ, or else how their form differs."""

@@ -73,7 +73,7 @@ class Job:
         dtype = options.dtype or (not options.overwrite and before.get("dtype")) or self.model.default_dtype()
         self._models = self._models or describe_models(recipe.models, stored)
         fields: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION,  # This upgrades an older record.
             "command": options.command,
             "directory": os.getcwd(),
             "settings": json.loads(
@@ -152,7 +152,11 @@ class Job:
         options = self.options
         self.failures.join()
         failed = {failure["key"] for failure in self.failures} - {""}
-        self.layout.unlink(failed, options.share)
+        if self.cache.claim.is_alone():  # The last job of an array also does this for the others.
+            lacking = self.items.at(np.setdiff1d(self.items.listed, self.recorded(self.items.listed)))
+            self.layout.unlink((item.key for item in lacking), (0, 1))
+        else:
+            self.layout.unlink(failed, options.share)
         if finished and options.clean_list and (copy_without := self.recipe.source.copy_without):
             rows = {item.row for item in self.items if item.problem or item.key in failed}
             copy_without(rows, options.clean_list)

@@ -5,17 +5,19 @@ docs/cache.md gives the rules that these steps follow.
 
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain
 
 import numpy as np
 
 from .. import atomic
 from ..cache.claims import Taken
 from ..cache.journal import Entry, hash_keys
-from ..cache.plan import Plan, State, refuse_harm
+from ..cache.plan import UNRECORDED, Plan, State, refuse_harm
 from ..cache.record import Record
 from ..items import Item
 from ..messages import remarks
-from .job import Job
+from .job import Job, shuffled
+from .tables import add_tables
 
 
 def open_cache(job: Job, before_comparing: Callable[[int], None]) -> np.ndarray:
@@ -25,9 +27,12 @@ def open_cache(job: Job, before_comparing: Callable[[int], None]) -> np.ndarray:
     """
     cache, options, is_array = job.cache, job.options, job.options.share[1] > 1
     cache.refuse_other_layouts()
+    cache.refuse_stray_folders()
     # Another job of the array may hold the whole cache for a while, to begin it again.
     cache.claim.acquire(options.share, lambda rival: options.overwrite and is_array and rival == (0, 1))
-    stored = _stored_record(job)
+    stored = cache.read_record(even_if_damaged=options.overwrite)
+    if stored is None and Record.read(cache.folder, even_if_damaged=True) and cache.claim.is_alone():
+        (cache.folder / "record.json").unlink()  # It is that of a run which wrote nothing.
     if stored is None or options.overwrite:
         job.recipe.require_room(job.model.compute(options.dtype or job.model.default_dtype()))
     if options.overwrite and _must_begin_again(job, stored):
@@ -40,27 +45,20 @@ def open_cache(job: Job, before_comparing: Callable[[int], None]) -> np.ndarray:
         job.layout.prevent_reuse(item.key for item in job.items.at(job.covered))
         cache.journal.add_at_once(Entry(item.key) for item in job.items.at(job.recorded(job.covered)))
     plan = job.plan()
-    refuse_harm(plan, job.layout, cache.journal, repair=options.repair or options.overwrite)
+    if not (options.repair or options.overwrite):
+        refuse_harm(plan, job.layout, cache.journal)
     if stored is None and not _begin(job, plan):
         return open_cache(job, before_comparing)
+    # A killed job leaves a few outputs that it had no time to record. Any others are not known to be ours.
+    doubts_unrecorded = bool(stored) and not (options.overwrite or cache.claim.dead)
     if stored and not options.overwrite and (len(plan.to_do) or job.has_other_script(stored)):
-        from .compare import require_same_features
+        from . import compare
 
-        require_same_features(job, stored, plan, before_comparing)
-    return _apply(job, plan)
-
-
-def _stored_record(job: Job) -> Record | None:
-    """After a run that wrote nothing, as with a wrong checkpoint, the next may have other settings."""
-    cache = job.cache
-    if not (stored := Record.read(cache.folder, even_if_damaged=job.options.overwrite)):
-        return None
-    cache.attach(stored)
-    is_used = any(entry.output_digest for entry in cache.journal) or job.layout.has_outputs(job.items)
-    if is_used or not cache.claim.is_alone():
-        return stored
-    (cache.folder / "record.json").unlink()
-    return None
+        compare.require_same_features(job, stored, plan, before_comparing)
+        unrecorded = (item for item, finding in plan.findings() if finding == UNRECORDED)
+        if doubts_unrecorded and not options.repair and (first := next(unrecorded, None)):
+            compare.require_same_unrecorded(job, chain([first], unrecorded), "--repair to set them aside")
+    return _apply(job, plan, keeps_unrecorded=doubts_unrecorded and options.repair)
 
 
 def _begin(job: Job, plan: Plan) -> bool:
@@ -72,8 +70,9 @@ def _begin(job: Job, plan: Plan) -> bool:
             return False
         from .compare import require_same_unrecorded
 
-        require_same_unrecorded(job)
-    job.layout.prevent_reuse(item.key for item, finding in plan.findings() if finding.state != State.DONE)
+        existing = job.layout.with_outputs(job.items.at(shuffled(job.items.listed)))
+        require_same_unrecorded(job, existing, "--overwrite to redo everything")
+    job.layout.prevent_reuse(None)
     try:
         cache.record.write(cache.folder, replace=False)
     except FileExistsError:
@@ -85,7 +84,6 @@ def _must_begin_again(job: Job, stored: Record | None) -> bool:
     """Whether --overwrite must set all outputs aside, and not only those that this job covers."""
     layout = job.layout
     if stored is None:
-        layout.attach(layout.cache_id_on_disk(), "", 0)
         is_damaged = (job.cache.folder / "record.json").exists()
         return is_damaged or layout.has_outputs(job.items) or any(layout.listing())
     if stored.differences(job.wanted_record(stored)):
@@ -119,7 +117,7 @@ def _begin_again(job: Job, stored: Record | None) -> None:
         )
 
 
-def _apply(job: Job, plan: Plan) -> np.ndarray:
+def _apply(job: Job, plan: Plan, *, keeps_unrecorded: bool) -> np.ndarray:
     """Record what the plan has found, and set aside every output that is wrong."""
     cache, counters = job.cache, job.counters
     cache.tidy_up()
@@ -128,7 +126,7 @@ def _apply(job: Job, plan: Plan) -> np.ndarray:
     for item, finding in plan.findings():
         if finding.state == State.NO_INPUT:  # Its output stays, as a disk may just be unmounted.
             job.failures.add(item, finding.cause)
-        elif finding.is_foreign:
+        elif finding.is_foreign or (keeps_unrecorded and finding == UNRECORDED):
             foreign.append(item.key)
         elif finding.state != State.DONE:
             counters.note(f"Redone, as {finding.cause}", [item.key])
@@ -141,11 +139,18 @@ def _apply(job: Job, plan: Plan) -> np.ndarray:
             job.failures.add(Item("", origin=name), cause)
     cache.journal.add_at_once(finding.entry for _, finding in plan.findings() if finding.entry)
     job.layout.link(unlinked)
-    misread = _add_tables(job, without_table)
+    is_wrong = (State.MISSING, State.STALE, State.DAMAGED)
+    job.layout.prevent_reuse(
+        item.key for item, each in plan.findings() if each.state in is_wrong and not each.may_lend
+    )
+    misread = []
+    for item, cause in add_tables(job, without_table):
+        counters.note(f"Redone, as {cause}" if cause else "Shards that got their sample table", [item.key])
+        misread += [item.key] if cause else []
     is_misread = np.isin(job.items.key_hashes[plan.done], hash_keys(misread))
     to_do, done = np.union1d(plan.to_do, plan.done[is_misread]), job.items.counted(plan.done[~is_misread])
     counters.to_do, counters.skipped = len(to_do), len(done)
-    counters.skipped_samples = int(cache.journal.entries.column("samples", job.items.key_hashes[done]).sum())
+    counters.skipped_samples = int(cache.journal.load().column("samples", job.items.key_hashes[done]).sum())
     if len(to_do) or plan.strays or plan.stray_classes:
         cache.withdraw(to_do, replaced + misread, foreign + plan.strays)
     for name in plan.stray_classes:
@@ -153,18 +158,3 @@ def _apply(job: Job, plan: Plan) -> np.ndarray:
     if kept := [*foreign, *plan.strays, *(f"{name}/" for name in plan.stray_classes)]:
         counters.note(f"Not of this data set, and now set aside as *{atomic.STALE}", kept, len(kept))
     return to_do
-
-
-def _add_tables(job: Job, shards: list[Item]) -> list[str]:
-    """Gives the keys of those shards that must be redone instead."""
-    job.cache.journal.load()
-    if not shards:
-        return []
-    from .tables import add_tables
-
-    results = list(add_tables(job, shards))
-    for item, cause in results:
-        job.counters.note(
-            f"Redone, as {cause}" if cause else "Shards that got their sample table", [item.key]
-        )
-    return [item.key for item, cause in results if cause]

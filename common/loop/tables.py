@@ -26,11 +26,13 @@ def add_tables(job: Job, shards: list[Item]) -> Iterator[tuple[Item, str]]:
 
     For --check, it only looks for the latter.
     """
+    if not shards:
+        return
     from ..layouts.webdataset import TarShards
 
     cache, layout, write = job.cache, job.layout, not job.options.reads_only
     assert isinstance(layout, TarShards)
-    audit = Audit(job.items, layout, cache.journal)
+    audit, entries = Audit(job.items, layout, cache.journal), cache.journal.load()
 
     def prepared(shard: Item) -> Iterator[tuple[Task, Contents]]:
         for task, stored in cache.finished_samples(shard):
@@ -41,7 +43,7 @@ def add_tables(job: Job, shards: list[Item]) -> Iterator[tuple[Item, str]]:
             yield task, stored
 
     def add(shard: Item) -> str | None:
-        entry = cache.journal.entries.get(shard.key, shard.input_name)
+        entry = entries.get(shard.key, shard.input_name)
         assert entry
         try:
             table = layout.table_for(prepared(shard), entry.output_digest)

@@ -346,3 +346,36 @@ def test_jobs_that_overwrite_at_the_same_time_keep_each_others_work(toy):
         assert "3 done" in finish(process)
     toy.assert_right()
     toy.run("--check")
+
+
+def test_a_shard_that_is_put_back_from_another_recipe_lends_nothing(toy, own_module):
+    toy.fill(6, "shards"), own_module.run()
+    backup = {path: path.read_bytes() for path in toy.output.glob("003.*")}
+    own_module.gain = 3
+    own_module.run("--overwrite")
+    for path, content in backup.items():
+        put(path, content)
+    assert "3 encoded, 0 reused" in own_module.run("--repair")
+    toy.weights.write_text("6")
+    toy.assert_right(tolerance=1e-5)
+
+
+def test_an_unreadable_tar_does_not_excuse_the_others_from_the_comparison(toy, own_module):
+    toy.fill(6, "shards"), own_module.run()
+    own_module.gain = 3
+    put(toy.data / "000.tar", b"junk")
+    put_tar(toy.data / "003.tar", {f"00{n}.png": image_bytes(noise(n)) for n in range(3, 7)})
+    assert "other values" in own_module.run(status=2)
+
+
+@pytest.mark.parametrize("change", [{"gain": 3}, {"crop": lambda image: image.resize((8, 4))}], ids=list)
+def test_a_little_noise_does_not_hide_another_recipe(toy, own_module, edited, change):
+    edits = [
+        *own_module.run.args[0],
+        ('{"map": feature}', '{"map": feature + 0.1 * torch.randn_like(feature)}'),
+    ]
+    toy.fill(6), edited(edits, limit=4)
+    assert "1 done" in edited(edits, "--overwrite", limit=1) and len(toy.stored()) == 1
+    edited(edits, limit=4)
+    vars(own_module).update(change)
+    assert "Undo the change" in edited(edits, status=2)

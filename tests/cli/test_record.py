@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.support import ROOT, image_bytes, noise, put, snapshot, visible_files
+from tests.support import ROOT, finish, image_bytes, noise, put, put_tar, snapshot, visible_files
 
 LAYOUTS = pytest.mark.parametrize("layout", ["files", "hdf5", "shards"])
 
@@ -146,7 +146,6 @@ def test_a_map_whose_image_went_bad_is_unlinked(toy):
     toy.fill(3, "hdf5").run()
     put(toy.data / "c1/001.png", b"junk")
     toy.run(shard="2/3", status=1)
-    toy.run(status=1)
     assert sorted(toy.stored()) == ["c0/000.png", "c0/002.png"]
 
 
@@ -291,3 +290,46 @@ def test_a_cache_in_format_1_still_opens(toy, layout):
     toy.run("--check")
     assert "0 done" in toy.run() and not toy.traced("load")
     toy.assert_right()
+
+
+def test_a_file_that_the_cache_did_not_write_is_not_lost(toy):
+    toy.fill(3).run(limit=2)
+    np.save(theirs := put(toy.output / "c1/001.png.npy", b""), np.ones((24, 8), np.float32))
+    content = theirs.read_bytes()
+    assert "--repair" in toy.run(status=2) and theirs.read_bytes() == content
+    toy.run("--repair"), toy.assert_right()
+    assert (toy.output / "c1/001.png.npy.stale").read_bytes() == content
+
+
+def test_shards_without_a_record_lend_nothing_to_a_later_job(toy):
+    toy.fill(6, "shards").run()
+    shutil.rmtree(toy.record)
+    toy.run(limit=1)
+    assert "3 encoded, 0 reused" in toy.run() and not list(toy.output.glob("*.stale"))
+
+
+def test_a_job_that_ends_during_anothers_audit_stays_in_the_index(toy, monkeypatch):
+    from common.loop.job import Job
+
+    toy.fill(6, "shards").run()
+    for name in ("000", "003"):
+        put_tar(toy.data / f"{name}.tar", {f"{name}.png": image_bytes(noise(50))})
+    audit = Job.outdated
+
+    def audit_slowly(job):
+        found = audit(job)
+        finish(toy.start(shard="1/2"))
+        return found
+
+    monkeypatch.setattr(Job, "outdated", audit_slowly)
+    toy.run(shard="0/2", num_workers=0)
+    assert is_ready(toy) and json.loads((toy.output / "index.json").read_text())["complete"]
+
+
+def test_a_dry_run_refuses_what_a_run_refuses_and_no_more(toy):
+    toy.fill(3, "shards")
+    theirs = put(toy.output / "theirs.tar", b"")
+    assert "theirs.tar" in toy.run("--dry-run", status=2)
+    theirs.unlink()
+    toy.run(weights=put(toy.folder / "broken", "no number"), status=2)
+    assert "1 to do" in toy.run("--dry-run")

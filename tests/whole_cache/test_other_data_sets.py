@@ -187,6 +187,9 @@ def test_pyramid_lists_in_one_folder_are_one_cache_only_if_they_share_an_output(
     assert "different settings" in extract("c.jsonl", ["1.pt", "2.pt"], max_length=8, status=2)
     extract("b.jsonl", ["2.pt"], "--overwrite", max_length=8)
     assert "0 failed" in extract("c.jsonl", ["1.pt", "2.pt"], max_length=8)
+    extract("c.jsonl", ["1.pt", "2.pt"], "--overwrite", max_length=12)
+    assert "2 skipped" in extract("c.jsonl", ["1.pt", "2.pt"], max_length=12)
+    assert "1 skipped" in extract("b.jsonl", ["2.pt"], max_length=12)
 
 
 def test_codes_without_a_record_whose_numbers_have_shifted_are_redone(tmp_path, models):
@@ -204,6 +207,7 @@ def test_repair_moves_nothing_of_the_users_out_of_a_ddt_cache(tmp_path, models):
     world.run()
     theirs = [put(world.cache / name, "weights") for name in ("models/vae.pt", "b/last.pt")]
     assert "models/vae.pt. Move that folder away" in world.run("--repair")[1] and world.run("--check")[0] == 1
+    assert world.run("--overwrite")[0] == 2 and not list(world.cache.rglob("*.stale"))
     assert all(path.exists() for path in theirs)
 
 

@@ -29,6 +29,7 @@ from common.recipe import Recipe
 def main(
     script: str, shapes: dict[str, list[int]], batch_size: int, runs: list[list[str]], rate: float
 ) -> None:
+    torch.manual_seed(0)  # A run that adds to a cache compares its features with the stored ones.
     # Integers of float16's width: the loop does not search them for NaN, which is a GPU's work.
     features = {
         name: torch.randint(1 << 14, shape, dtype=torch.int16).repeat(batch_size, *[1] * len(shape))

@@ -93,7 +93,7 @@ def test_a_model_that_costs_nothing_runs_through_the_other_checkout_s_script_and
     images = _inputs.write_folder(tmp_path / "images", ".JPEG", 7, _inputs.plain_image)
     flags = [*path_flags(LATENTS, models.vae, images, cache), "--image-size=8"]
     runs = costs(other, "extract_elsewhere", {"mean": (4, 9, 9)}, 4, [[*flags, "--limit=2"], flags, flags])
-    assert [run.items for run in runs] == [2, 5, 0]
+    assert [run.items for run in runs] == [2, 2 + 5, 0]  # The second run compares the first two again.
     assert [torch.load(path)["mean"].shape for path in cache.glob("*/*.pt")] == [(4, 9, 9)] * 7
 
 

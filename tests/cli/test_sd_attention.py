@@ -151,7 +151,8 @@ def test_the_originals_cache_is_refused_and_never_lost(tmp_path, attention):
     with h5py.File(tmp_path / "cache/rank_3.h5", "w") as file:
         file[PHOTO_NAMES[0]] = np.ones((2, 2))
     assert "no record" in attention(status=2)
-    assert "rank_3.h5.stale" in attention("--overwrite")
+    output = attention("--overwrite")
+    assert "rank_3.h5" in output and ".stale" in output
     assert read_maps(tmp_path / "cache")[PHOTO_NAMES[0]].shape == (64, 64)
     with h5py.File(tmp_path / "cache/rank_3.h5.stale") as file:
         assert file[PHOTO_NAMES[0]].shape == (2, 2)

@@ -99,6 +99,8 @@ class Workers:
         self._idle: SimpleQueue[Connection] = SimpleQueue()
 
     def __enter__(self: Self) -> Self:
+        # A worker's collection would copy every object of the parent, and could hang in PyAV's garbage.
+        gc.freeze()
         for _ in range(self._count if sys.platform == "linux" else 0):
             ours, theirs = multiprocessing.Pipe()
             process = multiprocessing.get_context("fork").Process(
@@ -110,6 +112,7 @@ class Workers:
             theirs.close()
             self._processes.append(process)
             self._idle.put(ours)
+        gc.unfreeze()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -155,7 +158,6 @@ def _serve(function: Callable[[Any], Any], pipe: Connection, parent: int) -> Non
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # the rank decides when to stop
     reuse_freed_memory(_KEPT_BYTES)
-    gc.freeze()  # a collection would touch, and so copy, every object of the parent
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # its thread pool did not survive the fork
     while os.getppid() == parent:

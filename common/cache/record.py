@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ RECORDS = ".featcache"  # the folder, in a cache's root, that holds a folder for
 _LIBRARIES = ("torch", "triton", "diffusers", "transformers", "tokenizers", "ftfy", "pillow", "numpy", "h5py")
 
 
+@cache
 def _versions() -> dict[str, str]:
     versions = {"featcache": VERSION}
     for name in _LIBRARIES:

@@ -13,6 +13,8 @@ import pytest
 from common.formats import npy
 from tests.support import PHOTOS, ROOT, finish, image_bytes, noise, put, put_tar, run, snapshot
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 CROP = "common.transforms.adm_crop(image, size)"
 MIRROR = (CROP, f"{CROP}.transpose(0)")
 HARMLESS = ("encoded = 0", "encoded = 1 - 1")

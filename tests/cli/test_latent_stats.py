@@ -11,6 +11,8 @@ from PIL import Image
 from tests import clips, reference
 from tests.support import image_bytes, noise, put, run, snapshot
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 COUNT = 3
 
 

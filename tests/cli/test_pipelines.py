@@ -178,7 +178,7 @@ def test_outside_the_table_unread_layers_stay_behind_too(tmp_path, monkeypatch, 
     torch.testing.assert_close(stored(tmp_path / "out")[1]["prompt_embeds"], embeds[0].detach())
 
 
-def test_bf16_keeps_the_fast_path_of_a_real_unmasked_t5(tmp_path, stand_in, extract):
+def test_bf16_keeps_the_fast_path_of_a_real_unmasked_t5(tmp_path, stand_in, extract, quick_16_bit_layers):
     """Its rounding grows to a quarter of these captions' features."""
     model = shutil.copytree(stand_in("CogVideoX"), tmp_path / "model")
     shutil.rmtree(model / "text_encoder")

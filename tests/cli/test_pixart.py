@@ -13,6 +13,8 @@ import datasets
 from tests import reference
 from tests.support import PHOTOS, ROOT, put, run, visible_files
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 PATHS = {
     "part0/cats/v1.2.final.png": "animals/chelsea.png",
     "part1/rocket.jpg": "things/rocket.jpg",

@@ -11,6 +11,8 @@ from PIL import Image
 import datasets
 from tests.support import image_bytes, noise, put, run, visible_files
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 LATENTS, CAPTIONS = "img_sdxl_vae_features_256resolution_ms_new", "caption_features_new"
 WARNING = "loader will not find"
 

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support import ROOT, finish, image_bytes, noise, put, put_tar, snapshot, visible_files
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 LAYOUTS = pytest.mark.parametrize("layout", ["files", "hdf5", "shards"])
 
 
@@ -31,7 +33,7 @@ def rewrite_in_place(path, content):
 
 @LAYOUTS
 def test_a_rerun_decodes_nothing_and_loads_no_model(toy, layout):
-    toy.fill(7, layout).run(limit=2)
+    toy.fill(7, layout).run(limit=2, num_workers=2)
     toy.run(batch_size=2, num_workers=0)
     toy.assert_right()
     assert "0 done" in toy.run()
@@ -83,7 +85,7 @@ def test_a_partial_overwrite_with_another_model_leaves_none_of_the_old_in_sight(
     assert "not ready" in toy.run("--overwrite", shard="1/2") and not is_ready(toy)
     toy.assert_right(complete=False)
     assert any(name.endswith(".old.stale") for name in visible_files(toy.output))
-    toy.run("--overwrite", shard="0/2")  # The second job leaves the first one's work alone.
+    toy.run("--overwrite", shard="0/2", num_workers=2)  # The second job leaves the first one's work alone.
     assert is_ready(toy) and not list(toy.output.rglob("*.stale"))
     assert "0 done" in toy.run()
     toy.assert_right()
@@ -119,7 +121,7 @@ def test_check_finds_silent_damage_changes_nothing_and_repair_mends_it(toy, layo
     output = toy.run("--check", status=1, num_workers=2)
     assert "damaged: " in output and "0 missing, 0 stale, 1 damaged" in output
     assert snapshot(toy.output) == before and not toy.traced("load")
-    assert "1 done" in toy.run("--repair")
+    assert "1 done" in toy.run("--repair", num_workers=2)
     toy.run("--check")
     toy.assert_right()
 

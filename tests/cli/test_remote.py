@@ -31,6 +31,8 @@ from tests.support import (
     wait_until,
 )
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 KINDS = ["http", "hub", "s3"]
 
 
@@ -155,7 +157,7 @@ def test_only_what_is_new_or_changed_is_fetched(toy, serve, kind):
     toy.fill(12, "shards")
     put_tar(toy.data / "009.tar", members([9]) | {"010.png": b"no image"})
     server = serve(kind)
-    flags = {"data_path": f"{server.url}/{{000..009..3}}.tar", "allow_failures": 1}
+    flags = {"data_path": f"{server.url}/{{000..009..3}}.tar", "allow_failures": 1, "num_workers": 1}
     assert "4 shards: 4 to do" in toy.run("--dry-run", **flags)
     assert fetches(server) == {"000.tar": 1}
     toy.run(**flags)

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 from contextlib import suppress
 
@@ -15,7 +14,9 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 from tests import reference
-from tests.support import PHOTOS, ROOT, image_bytes, noise, put, run, visible_files, wait_until, words
+from tests.support import PHOTOS, ROOT, image_bytes, noise, put, run, start, visible_files, wait_until, words
+
+pytestmark = pytest.mark.usefixtures("no_workers")
 
 
 @pytest.fixture
@@ -124,9 +125,10 @@ def test_a_killed_run_is_unreadable_until_it_is_finished(flags):
     for number in range(40):  # before all the others, so every old position gets another image and label
         put(flags["data_path"] / "_new" / f"{number}.png", image_bytes(noise(10 + number, 16, 16)))
     command = [sys.executable, ROOT / "extract_vae_latents.py", *words(batch_size=1, **flags)]
-    with subprocess.Popen(command, start_new_session=True, stderr=subprocess.DEVNULL) as process:
-        wait_until((flags["output"] / "vae-sd/00000/img-mean-std-00000006.npy").exists)
-        os.killpg(process.pid, signal.SIGKILL)
+    process = start(*command)
+    wait_until((flags["output"] / "vae-sd/00000/img-mean-std-00000006.npy").exists)
+    os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
     with suppress(FileNotFoundError):  # no labels, unless the run was quicker than the kill
         assert_holds_the_data_set(flags)
     (flags["output"] / "images/00000/img00000001.png").unlink(missing_ok=True)  # as between two renames

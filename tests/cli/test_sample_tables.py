@@ -19,6 +19,8 @@ from tests import clips
 from tests.shard_runs import picture
 from tests.support import image_bytes, noise, put, put_tar, tar_members
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}

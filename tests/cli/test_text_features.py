@@ -11,6 +11,8 @@ import datasets
 from tests import reference
 from tests.support import put, put_lines, put_tar, run, tar_members, visible_files
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 CAPTIONS = ["A cat.", "a very long story " * 60, "", "It’s “quoted” &amp; more", "A cat."]
 AS_CLIP_SEES_THEM = [*CAPTIONS[:3], 'It\'s "quoted" & more', CAPTIONS[4]]
 

@@ -29,6 +29,8 @@ from tests.support import (
     words,
 )
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 
 def latents(*arguments, **flags):
     return run("extract_vae_latents", *arguments, **({"image_size": 32, "device": "cpu"} | flags))

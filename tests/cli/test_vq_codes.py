@@ -8,6 +8,8 @@ from torch.utils.data import DataLoader
 import datasets
 from tests.support import PHOTOS, ROOT, image_bytes, noise, put, put_lines, run, visible_files
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 
 def codes(*arguments, **flags):
     return run("extract_vq_codes", *arguments, device="cpu", **flags)

@@ -23,6 +23,8 @@ from tests.support import (
     visible_files,
 )
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 CAPTIONS = {"00": "a cat", "01": "a dog on a red car", "10": "a hen"}
 
 

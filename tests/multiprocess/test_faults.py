@@ -12,6 +12,17 @@ import pytest
 from tests.support import ROOT, execute, finish, image_bytes, noise, put, put_tar, wait_until, words
 
 
+def with_limit(resource, most):
+    """A launcher that sets the limit, as ulimit does, and then runs the script."""
+    program = f"""
+import resource, runpy, sys
+resource.setrlimit(resource.RLIMIT_{resource}, ({most}, {most}))
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+    return [sys.executable, "-c", program]
+
+
 def temporary_files(toy):
     return list(toy.output.rglob("*.tmp"))
 
@@ -151,14 +162,14 @@ def test_an_overwrite_with_another_model_waits_for_a_job_that_is_at_work(toy):
 
 
 def test_a_file_size_limit_is_a_real_write_error(toy):
-    limited = ["bash", "-c", 'ulimit -f 2; exec "$@"', "-", sys.executable]
+    limited = with_limit("FSIZE", 2048)
     output = finish(toy.fill(2).start(launcher=limited, size=32, trace="/dev/null"), 1)
     assert "Cannot write" in output and "File too large" in output and "Traceback" not in output
     assert not toy.stored() and not temporary_files(toy)
 
 
 def test_many_small_shards_need_few_open_files(toy):
-    limited = ["bash", "-c", 'ulimit -n 64; exec "$@"', "-", sys.executable]
+    limited = with_limit("NOFILE", 64)
     assert "100 done" in finish(toy.fill(300, "shards").start(launcher=limited, trace="/dev/null"))
 
 
@@ -169,5 +180,5 @@ def test_shards_that_wait_for_a_rare_bucket_are_not_all_open_at_once(tmp_path, m
         put_tar(tmp_path / f"data/{number:03d}.tar", members)
     flags = words("--multi-scale", data_path=tmp_path / "data", output=tmp_path / "out", vae=models.vae)
     flags += words(layout="webdataset", image_size=32, batch_size=64, device="cpu", num_workers=0)
-    limited = ["bash", "-c", 'ulimit -n 200; exec "$@"', "-", sys.executable]
-    assert "400 done" in execute(*limited, ROOT / "extract_vae_latents.py", *flags)
+    limited = with_limit("NOFILE", 200)
+    assert "400 done" in execute(*limited, ROOT / "extract_vae_latents.py", *flags, fresh=False, cwd=ROOT)

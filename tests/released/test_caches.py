@@ -13,6 +13,8 @@ import datasets
 from tests.released import caches, format_2, noted_scripts, reading, sample_tables
 from tests.support import image_bytes, noise, put, run, tar_members, visible_files
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 JOBS = caches.JOBS | format_2.JOBS | noted_scripts.JOBS | sample_tables.JOBS
 
 

@@ -9,6 +9,8 @@ from tests.support import ROOT, image_bytes, noise, put, put_lines, put_tar, run
 from tests.whole_cache.histories import change
 from tests.whole_cache.worlds import World
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 
 def tar(path, *seeds):
     return put_tar(path, {f"{seed}.png": image_bytes(noise(seed)) for seed in seeds})

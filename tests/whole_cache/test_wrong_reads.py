@@ -14,6 +14,8 @@ from tests.shard_runs import caption, picture
 from tests.support import ROOT, put, put_lines, put_tar, run, tar_members, wait_until
 from tests.whole_cache.worlds import World
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 WITH_SMALL_SHARDS = """
 import runpy, sys, common
 common.sources.SAMPLES_PER_SHARD = 3
@@ -51,7 +53,12 @@ def test_the_index_is_incomplete_from_before_the_first_write(toy, shards):
     shards.photos(range(1, 7), "data")
     toy.run()
     shards.photos([0], "data")
-    toy.start_held(after=1, launcher=(sys.executable, "-c", WITH_SMALL_SHARDS), env={"PYTHONPATH": str(ROOT)})
+    toy.start_held(
+        after=1,
+        num_workers=1,
+        launcher=(sys.executable, "-c", WITH_SMALL_SHARDS),
+        env={"PYTHONPATH": str(ROOT)},
+    )
     wait_until(lambda: toy.traced("held"))
     toy.kill_all()
     assert (index_of(toy.output)["complete"], index_of(toy.output)["shards"]) == (False, [])

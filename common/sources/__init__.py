@@ -83,6 +83,8 @@ def _from_pattern(pattern: str, options: ReadOptions) -> ShardSource:
 def _from_folder(root: str, options: ReadOptions, output: Path | None, overwrite: bool) -> ShardSource:
     if paths := tars.in_folder(root):
         return _from_files(root, paths, list(_data_files(root)), options)
+    if tars.index_of(root):
+        raise UsageError(f"{root} is a cache without a finished shard. Finish the job that made it.")
     listing = folders.walk(Path(root))
     shared: dict[str, Any] = {"inputs": [Path(root)], "location": root, "options": options}
     if paths := _archives_or_parquet(root, listing, options):

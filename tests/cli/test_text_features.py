@@ -93,6 +93,8 @@ def test_a_changed_caption_is_redone_and_a_moved_cache_is_not(tmp_path, models):
     anno_file = annotate(tmp_path / "lists/anno.jsonl", ["a cat", "a dog"], tmp_path / "here")
     text(anno_file=anno_file, model_path=models.pyramid)
     shutil.move(tmp_path / "here", tmp_path / "there")
+    annotate(anno_file, ["a cat", "a dog"], tmp_path / "there")
+    assert "0 done, 2 skipped" in text(anno_file=anno_file, model_path=models.pyramid)
     annotate(anno_file, ["a cat", "a hen"], tmp_path / "there")
     assert "1 done, 1 skipped" in text(anno_file=anno_file, model_path=models.pyramid)
     [(expected, _)] = reference.t5_features(models.pyramid / "t5", ["a hen"], 128)

@@ -2,30 +2,35 @@ PYTHON ?= python3
 MINUTES ?= 9
 REPORT ?= gpu-report.md
 OLD_ENVS ?= /tmp/old-envs
+SIMULATED ?= tests.simulated_cuda pytest -q tests/gpu
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q
 CREATE := micromamba create --yes --quiet --override-channels --channel conda-forge --prefix
 
-.PHONY: demo gpu-report test test-cpu test-simulated lint test-old old-envs
+.PHONY: demo gpu-report test test-exhaustive test-cpu test-simulated lint test-old old-envs
 
 demo: .venv/.installed
 	$(BIN)/python -m examples.demo
 
-# The GPU's tests run on a simulated device, and then on a real one if there is any: there one at a time,
-# as they would take each other's memory.
+# Each behaviour once. The GPU's tests run on a simulated device, and then on a real one if there is any: there
+# one at a time, as they would take each other's memory.
 test: .venv/.installed-for-tests
 	$(BIN)/python -m compileall -q common datasets examples benchmarks # once, for the hundreds of processes that the tests start
-	$(MAKE) --jobs 2 test-cpu test-simulated
+	PYTEST_ADDOPTS='-m "not exhaustive"' $(MAKE) --jobs 2 test-cpu test-simulated
 	if $(BIN)/python -c 'import torch; exit(not torch.cuda.is_available())'; then $(PYTEST) tests/gpu; fi
 
-# Three workers even on two cores, as many tests wait for a process or a server. They yield to the simulated
-# GPU's steps, which run one after another and would otherwise end last.
+# What `make test` leaves: the other pipelines, autoencoders and layouts of its grids, and the benchmarks.
+test-exhaustive: .venv/.installed-for-tests
+	PYTEST_ADDOPTS='-m exhaustive' $(MAKE) --jobs 2 test-cpu test-simulated \
+		SIMULATED='benchmarks.report --simulated --minutes 600 --output build/simulated-report.md'
+
+# Three workers even on two cores, as many tests wait for a process or a server.
 test-cpu: .venv/.installed-for-tests
-	nice -n 4 $(PYTEST) -n 3 --dist worksteal --ignore tests/gpu --ignore tests/old
+	$(PYTEST) -n 3 --dist worksteal --ignore tests/gpu --ignore tests/old
 
 test-simulated: .venv/.installed-for-tests
 ifeq ($(shell uname),Linux) # Triton exists for no other system
-	$(MAKE) gpu-report REPORT_FLAGS=--simulated MINUTES=600 REPORT=build/simulated-report.md
+	$(BIN)/python -m $(SIMULATED)
 endif
 
 # The GPU's tests and benchmarks, the most valuable first. Each result is added to REPORT as it comes.

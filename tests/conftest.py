@@ -23,6 +23,15 @@ def pytest_configure(config):
         config.add_cleanup(cleanup.close)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """`exhaustive(but=["wan"])` leaves the case [wan], or [wan-16], to `make test`."""
+    for item in items:
+        mark = item.get_closest_marker("exhaustive")
+        if mark and any(f"{item.callspec.id}-".startswith(f"{case}-") for case in mark.kwargs.get("but", ())):
+            item.own_markers.remove(mark)
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every collection walks through all of torch, transformers and diffusers
     # A worker must not free this process's garbage: PyAV's would wait for threads that the fork has lost.

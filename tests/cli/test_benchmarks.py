@@ -20,7 +20,10 @@ from benchmarks._processes import ROOT
 from benchmarks._scripts import LATENTS, path_flags
 from tests.fork_server import Fork
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
+pytestmark = [
+    pytest.mark.exhaustive,
+    pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc"),
+]
 
 
 @pytest.fixture(autouse=True)

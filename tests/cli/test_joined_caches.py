@@ -2,11 +2,8 @@
 
 import io
 import json
-import re
-import shlex
 import shutil
 import sys
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -14,13 +11,12 @@ import pytest
 import torch
 from PIL import Image
 
-import datasets
 from common import sources
 from datasets import ShardDataset, ShardReader
 from examples import stand_in_pipelines
 from tests import reference
 from tests.shard_runs import caption, picture
-from tests.support import ROOT, image_bytes, noise, put, put_lines, put_tar, run, tar_members
+from tests.support import image_bytes, noise, put, put_lines, put_tar, tar_members
 
 ROWS = range(5)
 
@@ -350,23 +346,3 @@ def test_an_array_that_came_with_the_input_is_no_feature_of_either_cache(shards)
     )
     assert (batch["json"], batch["absent"]) == ([b'{"n": 0}', b'{"n": 1}'], [None, None])
     assert len(data.indices_by_shape()) == 1
-
-
-@pytest.mark.parametrize(
-    ("page", "heading"), [("docs/shards.md", "## Editing pairs"), ("README.md", "To fine-tune FLUX")]
-)
-def test_the_manuals_examples_run(shards, tmp_path, page, heading):
-    flux = stand_in_pipelines.pipeline(tmp_path / "flux", "Flux")
-    shards.photos(range(4))
-    write(shards, "parquet")
-    (tmp_path / "data/rows.parquet").rename("edits.parquet")
-    text = (ROOT / page).read_text().partition(heading)[2]
-    commands, program = (re.search(f"```{kind}\n(.*?)```", text, re.DOTALL)[1] for kind in ("sh", "python"))
-    for line in (line for line in commands.splitlines() if line.startswith("python ")):
-        script, *arguments = shlex.split(line.replace("$FLUX", str(flux)).replace("1024", "32"))[1:]
-        run(script.removesuffix(".py"), *arguments, device="cpu", num_workers=0)
-    names = {}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about more workers than cores
-        exec(program.replace("featcache.datasets", datasets.__name__), names)
-    assert {"latent", "prompt_embeds", *["source_latent"] * ("pairs" in heading)} <= names["batch"].keys()

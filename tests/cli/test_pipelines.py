@@ -72,6 +72,7 @@ def stored(root):
     return [load(members[f"{n}.prompt.safetensors"]) for n in range(len(CAPTIONS))]
 
 
+@pytest.mark.exhaustive(but=["Flux", "Wan", "QwenImage", "HunyuanImage", "StableDiffusionXL", "Sana"])
 @pytest.mark.parametrize("kind", stand_in_pipelines.KINDS)
 def test_the_stored_tensors_give_the_prompts_picture(tmp_path, stand_in, extract, kind):
     output = extract(stand_in(kind), null_prompt=tmp_path / "null.pt")
@@ -131,6 +132,7 @@ def test_the_launching_process_tokenises_only_for_the_check(tmp_path, monkeypatc
     assert len([caption for caption in calls if caption in captions]) == 2
 
 
+@pytest.mark.exhaustive(but=["ZImage", "HunyuanVideo"])
 @pytest.mark.parametrize(
     ("kind", "loaded", "of"),
     [
@@ -282,6 +284,7 @@ def language_model_rows(monkeypatch):
     return rows
 
 
+@pytest.mark.exhaustive(but=["Flux2", "QwenImage"])
 @pytest.mark.parametrize(
     ("kind", "template"),
     [

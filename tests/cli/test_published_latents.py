@@ -2,11 +2,14 @@
 
 import diffusers
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
 from datasets import ShardDataset
 from tests.support import ROOT, image_bytes, noise, put, run
+
+pytestmark = pytest.mark.usefixtures("no_workers")
 
 
 def scaled_mean(tmp_path, pipe_folder, image):

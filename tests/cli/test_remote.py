@@ -103,6 +103,7 @@ def first_times(count, fault, name):
 # The same shards
 
 
+@pytest.mark.exhaustive(but=["http-tgz", "http-zip", "hub-parquet"])
 @pytest.mark.parametrize(
     ("kind", "ending"),
     [("http", "tgz"), ("http", "zip"), ("hub", "tar"), ("hub", "parquet"), ("s3", "parquet")],
@@ -152,6 +153,7 @@ def test_rows_that_name_files_give_captions_but_no_images(shards, serve):
 # What is fetched
 
 
+@pytest.mark.exhaustive(but=["http", "hub"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_only_what_is_new_or_changed_is_fetched(toy, serve, kind):
     toy.fill(12, "shards")

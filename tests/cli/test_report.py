@@ -10,6 +10,8 @@ import typer
 from benchmarks import _sides, report, speed
 from tests.support import ROOT, put, wait_until
 
+pytestmark = pytest.mark.exhaustive  # Only developers run the benchmarks.
+
 STEP = """
 import os, subprocess, sys, time
 print("a result of", sys.argv[1])

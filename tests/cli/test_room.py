@@ -9,6 +9,8 @@ from examples import stand_ins
 from tests.support import put, run, visible_files
 from tests.unit.test_hub import NEW, REPO, hub  # noqa: F401
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 
 @pytest.fixture
 def refused(tmp_path, monkeypatch, hub):  # noqa: F811

@@ -10,6 +10,8 @@ import datasets
 from tests import reference
 from tests.support import PHOTO_NAMES, PHOTOS, image_bytes, noise, put, read_maps, run
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 
 @pytest.fixture
 def attention(tmp_path, models):

@@ -9,6 +9,8 @@ from PIL import Image
 
 from tests.support import PHOTOS, ROOT, execute, put, put_lines, read_maps, run, snapshot
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 SCRIPTS = ["extract_vae_latents", "extract_vq_codes", "extract_text_features", "extract_sd_attention"]
 
 

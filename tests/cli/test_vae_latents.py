@@ -134,6 +134,7 @@ def test_every_launcher_gives_the_same_items(tmp_path, models):
             )
 
 
+@pytest.mark.exhaustive
 def test_the_triton_path_runs_end_to_end_under_the_interpreter(tmp_path, models):
     pytest.importorskip("triton")
     flags = words(data_path=PHOTOS, output=tmp_path, vae=models.vae, image_size=16, limit=1, device="cpu")

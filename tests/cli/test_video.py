@@ -99,6 +99,7 @@ def as_the_pipeline_decodes(kind, model, scaled):
     return scaled / model.config.scaling_factor
 
 
+@pytest.mark.exhaustive(but=["wan", "hunyuan", "cogvideox", "ltx"])
 @pytest.mark.parametrize(
     ("kind", "count"),
     [

@@ -15,6 +15,7 @@ def codes(*arguments, **flags):
     return run("extract_vq_codes", *arguments, device="cpu", **flags)
 
 
+@pytest.mark.exhaustive(but=["vq8_flip"])
 @pytest.mark.parametrize(
     ("name", "model", "arguments"),
     [
@@ -119,3 +120,14 @@ def test_a_checkpoint_of_another_shape_is_refused_and_binds_nothing(tmp_path, mo
     flags = {"data_path": PHOTOS, "code_path": tmp_path / "flip", "image_size": 32, "limit": 1}
     assert "--vq-model VQ-8" in codes(vq_ckpt=models.vq8, status=2, **flags)
     assert "1 done" in codes(vq_ckpt=models.vq16, **flags)
+
+
+def test_ten_crops_are_torchvisions():
+    import torch
+    from torchvision.transforms.functional import ten_crop
+
+    from extract_vq_codes import augment
+
+    image = torch.from_numpy(noise(0, 35, 35))
+    expected = torch.stack(ten_crop(image.permute(2, 0, 1), 32)).permute(0, 2, 3, 1)
+    assert augment(image[None], 32, ten_crop=True)[0].equal(expected)

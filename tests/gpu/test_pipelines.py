@@ -14,6 +14,7 @@ CAPTIONS = (
 )
 
 
+@pytest.mark.exhaustive(but=["Flux", "Wan", "QwenImage", "ZImage"])
 @pytest.mark.parametrize("kind", stand_in_pipelines.KINDS)
 def test_every_pipeline_of_the_table(tmp_path, stand_in, kind):
     flags = {

@@ -176,6 +176,7 @@ def test_an_illegal_access_names_the_flag_that_avoids_it(monkeypatch, models, la
     latents("out", "--check", **flags)
 
 
+@pytest.mark.exhaustive(but=["90800", "91500"])
 @pytest.mark.parametrize(
     ("cudnn", "dtype", "large", "is_refused"),
     [

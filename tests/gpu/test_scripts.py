@@ -59,6 +59,7 @@ def test_repa_stores_a_feature_from_the_host_beside_one_from_the_gpu(tmp_path, m
     assert error(*(np.stack(list(map(np.load, paths[4:]))) for paths in (ours, exact))) < 1e-2
 
 
+@pytest.mark.exhaustive(but=["dc", "qwen-tiny"])
 @pytest.mark.parametrize(
     ("kind", "size", "side", "dtype", "fast"),
     [
@@ -81,6 +82,7 @@ def test_every_family_for_images(tmp_path, models, kind, size, side, dtype, fast
     assert error(shard_arrays(tmp_path / "gpu"), shard_arrays(tmp_path / "cpu")) < 2e-2
 
 
+@pytest.mark.exhaustive(but=["wan", "hunyuan", "cogvideox"])
 @pytest.mark.parametrize(
     ("kind", "side", "fast"),
     [

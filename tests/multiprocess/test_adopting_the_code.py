@@ -41,7 +41,9 @@ def tops(wheel):
     return {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
 
 
-def test_the_installed_package_works_beside_hugging_faces_datasets(tmp_path, models):
+@pytest.mark.exhaustive(but=["python"])
+@pytest.mark.parametrize("launcher", ["python", "torchrun"])
+def test_the_installed_package_works_beside_hugging_faces_datasets(tmp_path, models, launcher):
     wheel = build(ROOT, tmp_path)
     assert tops(wheel) == {"featcache"}
     assert (
@@ -59,8 +61,8 @@ def test_the_installed_package_works_beside_hugging_faces_datasets(tmp_path, mod
         )
     flags = words("--image_size=32", data_path=PHOTOS, output="cache", vae=models.vae, device="cpu")
     # This launcher and its ranks are new interpreters, where most tests take forks.
-    torchrun = [python, *TORCHRUN[1:], "--standalone", "--nproc-per-node=2"]
-    assert "4 done" in execute(*torchrun, "-m", "featcache", "vae-latents", *flags, cwd=tmp_path)
+    torchrun = [*TORCHRUN[1:], "--standalone", "--nproc-per-node=2"] * (launcher == "torchrun")
+    assert "4 done" in execute(python, *torchrun, "-m", "featcache", "vae-latents", *flags, cwd=tmp_path)
     program = """
 import importlib.util, datasets
 from featcache.datasets import DDTLatents, InternalData
@@ -70,6 +72,7 @@ print(len(DDTLatents("cache")), "latents")
     assert "4 latents" in execute(python, "-c", program, cwd=tmp_path)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a clone")
 def test_a_git_url_gives_the_same_package(tmp_path):
     wheel = build(f"git+file://{ROOT}", tmp_path)
@@ -78,6 +81,7 @@ def test_a_git_url_gives_the_same_package(tmp_path):
     )
 
 
+@pytest.mark.exhaustive(but=["extract_vae_latents.py"])
 @pytest.mark.parametrize(
     ("script", "unwanted"),
     [

@@ -3,6 +3,8 @@ import torch
 
 from benchmarks import reader
 
+pytestmark = pytest.mark.exhaustive  # Only developers run the benchmarks.
+
 
 @pytest.mark.parametrize("text_width", [0, 8])
 @pytest.mark.parametrize("loader", [reader.reader, reader.dataset])

@@ -68,6 +68,7 @@ def blank(*shape, dtype=torch.float16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+@pytest.mark.exhaustive(but=["90"])
 @pytest.mark.parametrize(
     ("architecture", "dtype", "channels", "head"),
     [(90, torch.float16, 128, 64), (80, torch.bfloat16, 96, 40), (80, torch.float32, 128, 64)],

@@ -91,6 +91,7 @@ def test_other_padding_is_handed_back_and_gradients_take_the_stock_path(caplog, 
     assert fast.encoder.conv_in.conv.weight.grad.any()
 
 
+@pytest.mark.exhaustive(but=["hunyuan"])
 @pytest.mark.parametrize(("kind", "frames"), [("hunyuan", 129), ("hunyuan1.5", 121)])
 def test_the_published_models_fit_20_gib_at_720p(tmp_path, kind, frames):
     compute = Compute(torch.device("meta"), torch.half, True, torch.half)

@@ -83,6 +83,7 @@ def shapes_only(weights):
     return {name: torch.zeros(()).expand(tensor.shape) for name, tensor in weights.items()}
 
 
+@pytest.mark.exhaustive(but=["VQ-16"])
 def test_encoder_and_decoder_equal_the_reference(checkpoint):
     vq_model, path, weights = checkpoint
     model, reference = load(path, vq_model=vq_model), Reference(weights)

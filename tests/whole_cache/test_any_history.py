@@ -51,6 +51,7 @@ def is_ready(world):
     return all(json.loads(path.read_text())["ready"] for path in world.cache.glob(".featcache/*/record.json"))
 
 
+@pytest.mark.exhaustive(but=["Ddt", "Attention", "TarShards"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @SEARCH
 @given(history=st.lists(steps, min_size=5, max_size=8))

@@ -128,6 +128,7 @@ def features(items):
     return {repr([item.get(name) for name in ("latent", "source_latent", "t5")]) for item in items or ()}
 
 
+@pytest.mark.exhaustive(but=["JoinedTars"])
 @pytest.mark.parametrize("layout", [JoinedFolder, JoinedTars, JoinedColumns])
 @SEARCH
 @given(history=st.lists(steps, min_size=3, max_size=5))
@@ -158,6 +159,7 @@ def test_joined_caches_that_pass_their_checks_read_as_fresh_ones(tmp_path_factor
     repair(world)
 
 
+@pytest.mark.exhaustive(but=["ChainedFolder"])
 @pytest.mark.parametrize("layout", [ChainedFolder, ChainedTars])
 @SEARCH
 @given(history=st.lists(steps, min_size=3, max_size=5))

@@ -60,7 +60,7 @@ class Options:
     command: str = ""  # not a flag: the command line that the cache records
 
     def __post_init__(self) -> None:
-        index, count = self.share
+        index, count = self.subset
         if not 0 <= index < count:
             raise UsageError(f"--shard {self.shard}: jobs count from 0, so I must be less than N.")
         modes = [f"--{name}" for name in ("check", "repair", "overwrite", "preview") if getattr(self, name)]
@@ -75,7 +75,8 @@ class Options:
             )
 
     @property
-    def share(self) -> tuple[int, int]:
+    def subset(self) -> tuple[int, int]:
+        """(I, N) for --shard I/N: this job takes every N-th item, from the I-th."""
         match = re.fullmatch(r"(\d+)/(\d+)", self.shard.strip())
         if not match:
             raise UsageError(f"--shard {self.shard}: write it as I/N, such as 0/8.")
@@ -83,7 +84,7 @@ class Options:
 
     @property
     def is_whole_run(self) -> bool:
-        return self.limit is None and self.share[1] == 1
+        return self.limit is None and self.subset[1] == 1
 
     @property
     def reads_only(self) -> bool:

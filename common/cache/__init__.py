@@ -31,8 +31,8 @@ class Cache:
 
     record: Record
 
-    def __init__(self, layout: Files, items: ItemList, share: tuple[int, int], script: str) -> None:
-        self.layout, self.items, self._share = layout, items, share
+    def __init__(self, layout: Files, items: ItemList, subset: tuple[int, int], script: str) -> None:
+        self.layout, self.items, self._subset = layout, items, subset
         self.folder = layout.root / RECORDS / layout.name
         self._merged: list[Path] = []  # the records of other lists that this one includes
         if layout.per_list:
@@ -43,7 +43,7 @@ class Cache:
     def attach(self, record: Record, rank: int = 0) -> None:
         """See the outputs and the journal as those of this record. It writes nothing."""
         self.record, self.journal = record, Journal(self.folder, record.generation)
-        self.layout.attach(record.cache_id, record.generation, self._share[0] + self._share[1] * rank)
+        self.layout.attach(record.cache_id, record.generation, self._subset[0] + self._subset[1] * rank)
 
     def refuse_other_layouts(self) -> None:
         """A new cache must not begin in the folder of another, unless both are made to share one."""
@@ -105,7 +105,7 @@ class Cache:
         The outputs with the keys `replaced` go when their new ones are in place. Those `kept` stay aside.
         """
         self._publish(to_do, finished=False)
-        self._set_aside(replaced, kept, self._share)
+        self._set_aside(replaced, kept, self._subset)
         if replaced:  # A job that ended meanwhile may have counted them.
             self._publish(to_do, finished=False)
 
@@ -121,11 +121,11 @@ class Cache:
         self.layout.prevent_reuse(None)
         wanted.write(self.folder)
 
-    def _set_aside(self, replaced: list[str], kept: list[str], share: tuple[int, int]) -> None:
+    def _set_aside(self, replaced: list[str], kept: list[str], subset: tuple[int, int]) -> None:
         for keys, keep in ((replaced, False), (kept, True)):
             for key in keys:
                 self.layout.set_aside(key, keep=keep)
-        self.layout.unlink(chain(replaced, kept), share)
+        self.layout.unlink(chain(replaced, kept), subset)
         self.journal.add_at_once(map(Entry, chain(replaced, kept)))
 
     def tidy_up(self) -> None:
@@ -135,14 +135,14 @@ class Cache:
             index = (self.layout.root / name for name in self.index(NO_ITEMS, finished=False))
             folders = {str(self.layout.root), str(self.folder), str(self.journal.folder)}
             self.claim.remove_dead(folders.union(map(os.path.dirname, chain(paths, map(str, index)))))
-        self.layout.set_up(self._share)
+        self.layout.set_up(self._subset)
         if (stored := Record.read(self.folder)) and stored.ready is None:
-            self._set_aside(migrate.outdated_keys(self.journal), [], self._share)
+            self._set_aside(migrate.outdated_keys(self.journal), [], self._subset)
             self.layout.prevent_reuse(None)
         migrate.remove_old_folders(self.folder)
         for folder in self._merged:  # From now on, only this record answers for these outputs.
             Journal(folder, "").add_at_once(Entry(item.key) for item in self.items)
-        if self._share[1] == 1:
+        if self._subset[1] == 1:
             self.journal.compact(len(self.items))
 
     def close(self, outdated: np.ndarray, *, finished: bool) -> None:

@@ -30,12 +30,12 @@ class Taken(UsageError):
 
 
 class Claim(AbstractContextManager["Claim"]):
-    """This rank's hold on a share of the items, which is (I, N) for --shard I/N. `script` is a hash."""
+    """This rank's hold on a subset of the items, which is (I, N) for --shard I/N. `script` is a hash."""
 
     def __init__(self, record_folder: Path, script: str) -> None:
         self._folder, self._script = record_folder / "claims", script
         self._path = self._folder / "0-0-none"
-        self.dead: set[Path] = set()  # the claims that killed processes left on this share
+        self.dead: set[Path] = set()  # the claims that killed processes left on this subset
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
 
@@ -44,9 +44,9 @@ class Claim(AbstractContextManager["Claim"]):
         with suppress(OSError):
             self._path.unlink()
 
-    def join(self, share: tuple[int, int]) -> None:
-        """Add this rank to a share that rank 0 holds. It leaves any other share."""
-        earlier, self._path = self._path, self._folder / f"{share[0]}-{share[1]}-{TOKEN}.claim"
+    def join(self, subset: tuple[int, int]) -> None:
+        """Add this rank to a subset that rank 0 holds. It leaves any other subset."""
+        earlier, self._path = self._path, self._folder / f"{subset[0]}-{subset[1]}-{TOKEN}.claim"
         self._folder.mkdir(parents=True, exist_ok=True)
         self._path.write_text(f"{json.dumps(Process.this())}\n{self._script}\n")
         if earlier != self._path:
@@ -54,12 +54,12 @@ class Claim(AbstractContextManager["Claim"]):
         if not self._heart.is_alive():
             self._heart.start()
 
-    def acquire(self, share: tuple[int, int], waits_for: Callable[[tuple[int, int]], bool]) -> None:
-        """Take the share. If a living job's share overlaps it, raise Taken, unless `waits_for` that share."""
+    def acquire(self, subset: tuple[int, int], waits_for: Callable[[tuple[int, int]], bool]) -> None:
+        """Take the subset. If a living job's overlaps it, raise Taken, unless `waits_for` that one."""
         for attempt in count(1):
-            self.join(share)
+            self.join(subset)
             others = (path for path in self._folder.glob("[0-9]*.claim") if path != self._path)
-            rivals = [path for path in others if _overlap(_share_of(path), share)]
+            rivals = [path for path in others if _overlap(_subset_of(path), subset)]
             if (living := _first_living(rivals)) is None:
                 self.dead.update(rivals)
                 return
@@ -67,7 +67,7 @@ class Claim(AbstractContextManager["Claim"]):
             self._path.unlink(missing_ok=True)
             owner = _owner(_content(living))
             who = f"Another job (process {owner.pid} on {owner.host})" if owner else "Another job"
-            if attempt >= _ATTEMPTS and not waits_for(_share_of(living)):
+            if attempt >= _ATTEMPTS and not waits_for(_subset_of(living)):
                 raise Taken(
                     f"{who} is writing these items of this cache: see {living}. "
                     "Wait for it or stop it, or give each job its own --shard I/N."
@@ -77,12 +77,12 @@ class Claim(AbstractContextManager["Claim"]):
             time.sleep(random.SystemRandom().uniform(0.1, 0.7) * min(attempt / _ATTEMPTS + 0.5, 20))
 
     def is_alone(self) -> bool:
-        """Whether no job is at work on any other share."""
+        """Whether no job is at work on any other subset."""
         claims = set(self._folder.glob("[0-9]*.claim")) - self.dead
-        return all(_share_of(path) == _share_of(self._path) for path in claims)
+        return all(_subset_of(path) == _subset_of(self._path) for path in claims)
 
     def sees_other_script(self) -> bool:
-        """Whether a job that runs another version of the script is at work on any share."""
+        """Whether a job that runs another version of the script is at work on any subset."""
         claims = self._folder.glob("*.claim")
         return bool(_first_living([path for path in claims if self._script.encode() not in _content(path)]))
 
@@ -105,7 +105,7 @@ class Claim(AbstractContextManager["Claim"]):
                 file.write(b".")
 
 
-def _share_of(claim: Path) -> tuple[int, int]:
+def _subset_of(claim: Path) -> tuple[int, int]:
     index, jobs, _token = claim.name.split("-")
     return int(index), int(jobs)
 

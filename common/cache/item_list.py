@@ -69,9 +69,9 @@ class ItemList:
     def at(self, indices: Iterable[int]) -> Iterator[Item]:
         return (self[int(index)] for index in indices)
 
-    def of_job(self, share: tuple[int, int], limit: int | None) -> np.ndarray:
+    def of_job(self, subset: tuple[int, int], limit: int | None) -> np.ndarray:
         """The indices that --shard and --limit leave. The first job of an array also gets the extras."""
-        first, step = share
+        first, step = subset
         return np.concatenate([self.listed[:limit][first::step], self.extras[: 0 if first else None]])
 
     def counted(self, indices: np.ndarray) -> np.ndarray:

@@ -177,7 +177,7 @@ class Files:
         """What `set_up` makes, and is not there."""
         return [name for name in self._classes or () if not (self.root / name).is_dir()]
 
-    def set_up(self, share: tuple[int, int]) -> None:
+    def set_up(self, subset: tuple[int, int]) -> None:
         """Rank 0 calls this before any rank writes."""
         for name in self.lacking():  # A class without outputs still takes a label.
             (self.root / name).mkdir(parents=True, exist_ok=True)
@@ -211,7 +211,7 @@ class Files:
     def link(self, keys: Sequence[str]) -> None:
         """Let readers find these finished outputs."""
 
-    def unlink(self, keys: Iterable[str], share: tuple[int, int]) -> None:
+    def unlink(self, keys: Iterable[str], subset: tuple[int, int]) -> None:
         """Drop the links to those of these outputs that are not there."""
 
 

@@ -56,8 +56,8 @@ class LinkedHdf5(Files):
     def has_outputs(self, items: Iterable[Item]) -> bool:
         return bool(self._rank_files())
 
-    def set_up(self, share: tuple[int, int]) -> None:
-        for path in self._rank_files(share):
+    def set_up(self, subset: tuple[int, int]) -> None:
+        for path in self._rank_files(subset):
             if self._links_in(path) is None:
                 atomic.set_aside([str(path)], keep=True)
                 log.warning(f"{path} is damaged or not this cache's. It is set aside as *{atomic.STALE}.")
@@ -81,10 +81,10 @@ class LinkedHdf5(Files):
             self._edit(self.root / f"rank_{self._number}.h5", add=new)
             self._linked.update(map(hash_text, new))
 
-    def unlink(self, keys: Iterable[str], share: tuple[int, int]) -> None:
-        """It edits only the files of this `share`, as another job may be writing its own."""
+    def unlink(self, keys: Iterable[str], subset: tuple[int, int]) -> None:
+        """It edits only the files of this `subset`, as another job may be writing its own."""
         gone = {key for key in keys if self.is_linked(key) and not Path(self.paths(key)[0]).exists()}
-        for path in self._rank_files(share) if gone else ():
+        for path in self._rank_files(subset) if gone else ():
             if dangling := gone.intersection(self._links_in(path) or ()):
                 self._edit(path, remove=dangling)
                 self._linked.difference_update(map(hash_text, dangling))
@@ -105,10 +105,10 @@ class LinkedHdf5(Files):
                 del file[key]
         atomic.write_together([str(path)], [buffer.getvalue()])
 
-    def _rank_files(self, share: tuple[int, int] = (0, 1)) -> list[Path]:
-        """Share I/N alone writes the files whose number is I modulo N."""
+    def _rank_files(self, subset: tuple[int, int] = (0, 1)) -> list[Path]:
+        """Job I/N alone writes the files whose number is I modulo N."""
         matches = (re.fullmatch(r"rank_(\d+)\.h5", path.name) for path in self.root.glob("rank_*.h5"))
-        return [self.root / match[0] for match in matches if match and int(match[1]) % share[1] == share[0]]
+        return [self.root / match[0] for match in matches if match and int(match[1]) % subset[1] == subset[0]]
 
     def _links_in(self, path: Path) -> list[str] | None:
         """None if the file is damaged or another cache's."""

@@ -147,7 +147,7 @@ def _follow(job: Job, team: Team) -> int:
                 f"Rank {team.ranks.rank} has another script or common/ than rank 0, or other settings. "
                 "Give all the same."
             )
-        job.cache.claim.join(job.options.share)
+        job.cache.claim.join(job.options.subset)
         job.cache.attach(Record(**order["record"]), team.ranks.rank)
         log.setLevel(logging.WARNING)  # From here on, its warnings do not repeat those of rank 0.
         try:

@@ -93,7 +93,7 @@ def may_differ(job: Job, stored: Record) -> bool:
     if comparison.difference(samples):
         return True
     # A random recipe shows little. But each job of an array must not undo the work of the others.
-    return comparison.is_random and (job.options.share[1] == 1 or job.has_other_script(stored))
+    return comparison.is_random and (job.options.subset[1] == 1 or job.has_other_script(stored))
 
 
 def _leaves_outputs(job: Job, plan: Plan) -> bool:

@@ -68,11 +68,11 @@ class Counters:
 class Failures:
     """Reports and counts what fails in one rank. It lists that in a file, and rank 0 joins the files."""
 
-    def __init__(self, record_folder: Path, share: tuple[int, int], rank: int, counters: Counters) -> None:
-        stem = "failures" if share[1] == 1 else f"failures.{share[0]}-of-{share[1]}"
+    def __init__(self, record_folder: Path, subset: tuple[int, int], rank: int, counters: Counters) -> None:
+        stem = "failures" if subset[1] == 1 else f"failures.{subset[0]}-of-{subset[1]}"
         self.path = record_folder / f"{stem}.jsonl"
         self._own = record_folder / f"{stem}.rank-{rank}.jsonl"
-        self._whole_job = share[1] == 1
+        self._whole_job = subset[1] == 1
         self._counters = counters
         self._lock = threading.Lock()
 

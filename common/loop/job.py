@@ -44,11 +44,11 @@ class Job:
         refuse_clashes(
             self.items, self.layout, inputs, [*filter(None, (options.clean_list, options.preview))]
         )
-        self.cache = Cache(self.layout, self.items, options.share, script)
-        self.covered = self.items.of_job(options.share, options.limit)
+        self.cache = Cache(self.layout, self.items, options.subset, script)
+        self.covered = self.items.of_job(options.subset, options.limit)
         self.uncovered = np.setdiff1d(self.items.listed, self.covered, assume_unique=True)
         self.counters = Counters()
-        self.failures = Failures(self.cache.folder, options.share, ranks.rank, self.counters)
+        self.failures = Failures(self.cache.folder, options.subset, ranks.rank, self.counters)
         # The other ranks wait while rank 0 examines the cache, so it uses their cores too.
         cores = (
             min(ranks.cores * ranks.local_count, 32) if options.num_workers is None else options.num_workers
@@ -143,7 +143,7 @@ class Job:
 
         finished = self.recorded(self.uncovered)
         # A job of an array looks at all only if a few show a change, or each job would read the whole set.
-        if self.options.share[1] > 1 and not len(wrong(finished[:: 1 + len(finished) // _LOOKED_AT])):
+        if self.options.subset[1] > 1 and not len(wrong(finished[:: 1 + len(finished) // _LOOKED_AT])):
             return NO_ITEMS
         return wrong(finished)
 
@@ -156,7 +156,7 @@ class Job:
             lacking = self.items.at(np.setdiff1d(self.items.listed, self.recorded(self.items.listed)))
             self.layout.unlink((item.key for item in lacking), (0, 1))
         else:
-            self.layout.unlink(failed, options.share)
+            self.layout.unlink(failed, options.subset)
         if finished and options.clean_list and (copy_without := self.recipe.source.copy_without):
             rows = {item.row for item in self.items if item.problem or item.key in failed}
             copy_without(rows, options.clean_list)

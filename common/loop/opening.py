@@ -25,11 +25,11 @@ def open_cache(job: Job, before_comparing: Callable[[int], None]) -> np.ndarray:
 
     `before_comparing` gets the count of those items, so that other ranks can load their models meanwhile.
     """
-    cache, options, is_array = job.cache, job.options, job.options.share[1] > 1
+    cache, options, is_array = job.cache, job.options, job.options.subset[1] > 1
     cache.refuse_other_layouts()
     cache.refuse_stray_folders()
     # Another job of the array may hold the whole cache for a while, to begin it again.
-    cache.claim.acquire(options.share, lambda rival: options.overwrite and is_array and rival == (0, 1))
+    cache.claim.acquire(options.subset, lambda rival: options.overwrite and is_array and rival == (0, 1))
     stored = cache.read_record(even_if_damaged=options.overwrite)
     if stored is None and Record.read(cache.folder, even_if_damaged=True) and cache.claim.is_alone():
         (cache.folder / "record.json").unlink()  # It is that of a run which wrote nothing.
@@ -107,7 +107,7 @@ def _begin_again(job: Job, stored: Record | None) -> None:
 
     wanted = job.wanted_record(stored, anew=True)
     job.model.encoder(wanted.settings["dtype"])  # A model that does not load must cost no output.
-    if job.options.share[1] > 1:
+    if job.options.subset[1] > 1:
         with suppress(Taken):
             job.cache.claim.acquire((0, 1), is_unchanged)
     if is_unchanged():

@@ -21,7 +21,7 @@ from .job import Job
 _FIRST_LINE_SECONDS = 10
 _LINE_SECONDS = 30
 _SHORT_RUN_SECONDS = 5  # in less, the start decides the speed
-_BUSY = 0.8  # from this share of the time on, the device is the limit
+_BUSY = 0.8  # from this fraction of the time on, the device is the limit
 
 
 def estimate_space(job: Job, example: Item, count: int) -> str:

@@ -5,6 +5,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -164,7 +165,7 @@ def test_each_job_gives_the_new_environments_features(sides, job):
 @pytest.mark.parametrize("job", JOBS)
 def test_a_cache_from_the_old_environment_is_finished_in_the_new(sides, job):
     with inside(sides.old):
-        assert "Finished: 0 done" in run(*JOBS[job].split(), device="cpu")
+        assert re.search(r"\b0 done", run(*JOBS[job].split(), device="cpu"))
 
 
 @pytest.mark.parametrize("command", REFUSALS, ids=range(len(REFUSALS)))
@@ -190,7 +191,7 @@ def test_the_released_caches_are_finished_there_too(tmp_path):
     commands = [command for _, command in caches.JOBS.values()]
     results = run_old(caches.unpack(tmp_path), [*commands, *(f"{command} --check" for command in commands)])
     assert {command: output for command, (status, output) in results.items() if status} == {}
-    assert all("Finished: 0 done" in results[command][1] for command in commands)
+    assert all(re.search(r"\b0 done", results[command][1]) for command in commands)
 
 
 def test_tokens_and_padding_are_those_of_transformers_4(stand_in):

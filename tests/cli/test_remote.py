@@ -10,6 +10,7 @@ import sys
 import zipfile
 from collections import Counter
 from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -507,7 +508,7 @@ def test_a_url_without_data_is_refused(toy, serve, kind):
 def test_a_missing_package_is_named(toy, monkeypatch):
     toy.layout = "shards"
     monkeypatch.setitem(sys.modules, "s3fs", None)
-    monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, "s3", raising=False)
+    monkeypatch.delitem(import_module("fsspec.registry")._registry, "s3", raising=False)
     assert "s3fs" in toy.run(data_path="s3://bucket/*.tar", status=2)
     assert "Cannot read nothing:// URLs" in toy.run(data_path="nothing://bucket/0.tar", status=2)
 

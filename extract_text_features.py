@@ -226,7 +226,8 @@ def t5_shards(
         last = common.models.locate(model_path, folders, kind="config", revision=options.revision).name
         kinds = (name for name, row in SUFFIXES.items() if last == f"{model_path}/text_encoder{row['t5']}")
         model_name = next(kinds, None)
-    files = common.layouts.webdataset.TarShards(root, members=members, facts=source.facts, save=save)
+    facts = source.facts | {"max_length": padding.length}
+    files = common.layouts.webdataset.TarShards(root, members=members, facts=facts, save=save)
     models, settings = locate_models(model_path, model_name, options), {"layout": "webdataset"}
     return t5_recipe(
         source, files, models, padding, options, settings=settings, stored_dtype="float16", stored_tokens=64

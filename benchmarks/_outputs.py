@@ -61,9 +61,9 @@ def _read_one(job: Job, output: Path, index: int) -> Features:
             for key in ("codes", "labels")
         }
     if "--pipeline" in job.flags:
-        return _rows_that_are_read(
-            _prompts.load(_member(output, f"{name(index)}.prompt.safetensors")).tensors
-        )
+        prompt = _prompts.Prompt({}, {})
+        _prompts.read_into(prompt, _member(output, f"{name(index)}.prompt.safetensors"))
+        return _rows_that_are_read(prompt.tensors)
     if "webdataset" in job.flags:
         return {"latent": torch.from_numpy(np.load(io.BytesIO(_member(output, f"{name(index)}.latent.npy"))))}
     return torch.load(output / f"{name(index)}{'' if job.script == TEXT else '.JPEG'}.pt", weights_only=True)

@@ -30,7 +30,7 @@ def write_cache(root: Path, count: int, per_shard: int, members: Callable[[int],
             task.metadata = {"original_size": (375, 500), "crop_top_left": (0, 42)}
             sink.add(task, {})
         finished.append((Item(shard), len(numbers), sink.seal().digest))
-    for name, content in layout.index(finished, {}, len(finished)).items():
+    for name, content in layout.index(finished, len(finished), ready=True).items():
         (root / name).write_bytes(content)
 
 

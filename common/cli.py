@@ -38,7 +38,7 @@ def app(main: Callable[..., None], *, aliases: Mapping[str, str] | None = None) 
     ]
 
     def command(**values: Any) -> None:
-        with _guarded():
+        with guarded():
             for name, value in values.items():
                 if isinstance(value, Path):
                     refuse_url(value, f"--{_with_dashes(name)}")
@@ -120,7 +120,7 @@ def _flags_of(group: type, aliases: Mapping[str, str]) -> list[inspect.Parameter
 
 
 @contextmanager
-def _guarded() -> Iterator[None]:
+def guarded() -> Iterator[None]:
     """Print the log, handle stop signals, and turn each expected error into a message and an exit status."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive a fork
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # a lost rank is reported in our own words

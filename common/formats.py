@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import io
+import json
+import pickle
 import zipfile
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
@@ -39,6 +41,14 @@ def png(pixels: torch.Tensor | np.ndarray) -> bytes:
     return _written(partial(Image.fromarray(_plain(pixels)).save, format="PNG", compress_level=0))
 
 
+def with_comment(data: bytes, fingerprints: dict[str, str]) -> bytes:
+    """Note the models in the comment of a .pt or a .npz, which are zips. Their readers ignore a comment."""
+    if zipfile.is_zipfile(buffer := io.BytesIO(data)):
+        with zipfile.ZipFile(buffer, "a") as archive:
+            archive.comment = json.dumps({"made_from": fingerprints}).encode()
+    return buffer.getvalue()
+
+
 def load(data: bytes) -> Tensors:
     """Read any of those formats, or safetensors, by its content. A single array gets the name "array"."""
     import safetensors.torch
@@ -59,6 +69,45 @@ def load(data: bytes) -> Tensors:
     if is_npz:
         return {name: torch.from_numpy(array) for name, array in np.load(buffer, allow_pickle=False).items()}
     return dict(torch.load(buffer, map_location="cpu", weights_only=True))
+
+
+def shapes(data: bytes) -> dict[str, str]:
+    """Each array's type and shape, without torch. A single array has no name. Other content gives none."""
+    buffer = io.BytesIO(data)
+    if data.startswith(np.lib.format.MAGIC_PREFIX):
+        found = {"": np.load(buffer, allow_pickle=False)}
+    elif data.startswith(b"\x89HDF"):
+        import h5py
+
+        found = dict(h5py.File(buffer))
+    elif data[8:10] == b'{"':
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        return {
+            name: f"{each['dtype']} {tuple(each['shape'])}"
+            for name, each in header.items()
+            if "dtype" in each
+        }
+    elif not zipfile.is_zipfile(buffer):
+        return {}
+    elif pickles := [name for name in zipfile.ZipFile(buffer).namelist() if name.endswith("/data.pkl")]:
+        return dict(_ShapesOnly(zipfile.ZipFile(buffer).open(pickles[0])).load())
+    else:
+        found = dict(np.load(io.BytesIO(data), allow_pickle=False))
+    return {name: f"{array.dtype} {array.shape}" for name, array in found.items()}
+
+
+class _ShapesOnly(pickle.Unpickler):
+    """Reads a .pt as the descriptions of its tensors. It imports and runs nothing that the file names."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "_rebuild_tensor_v2":
+            return lambda dtype, _offset, shape, *_: f"{dtype} {shape}"
+        return dict if name == "OrderedDict" else name.removesuffix("Storage").lower()
+
+    def persistent_load(self, storage: Any) -> str:
+        return {"half": "float16", "float": "float32", "long": "int64", "short": "int16"}.get(
+            storage[1], storage[1]
+        )
 
 
 def _written(save: Callable[[io.BytesIO], object]) -> bytes:

@@ -60,6 +60,8 @@ class RowId(NamedTuple):
     images: int = 0  # the images that lie inside the table or tar; 0 if they were not read
     # The column whose path gave the key. 1 in a folder or a zip; 0 if it is no path; 2 if it has a suffix.
     key_column: int = 1
+    file: int = 0  # the whole path of the image, if that is a file of its own or lies in a zip
+    glimpse: int = 0  # that file's size and a few of its bytes, which even a run without images can afford
 
 
 @dataclass
@@ -206,6 +208,9 @@ class Source:
     def digest(self, item: Item) -> int:
         """A hash of the content, wherever it lies. Raises OSError or BadItem if the input is out of reach."""
         return input_digest(item)
+
+    def has_digest(self, item: Item, recorded: int) -> bool:
+        return self.digest(item) == recorded
 
     def identity(self, item: Item, when_read: Identity) -> Identity:
         """What to record of an input whose samples are all encoded. `when_read` is that of its last task."""

@@ -1,94 +1,199 @@
-"""Find the samples that several caches have in common, or refuse if they could be paired wrongly.
+"""Pair the samples of several caches exactly, or stop and name the cache to run again.
 
-Caches of one table, or of the same tars, join by row. Others join by key, where keys are names of files.
+Caches of the same table or tars are paired by row, and others by their files' names. Every sample must be in
+every cache, unless it failed there. A pair must come from the same row and the same photo.
 """
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import combinations, permutations
 
 import numpy as np
 
+from ._record import command_of, journal
 from ._shard_cache import ShardCache
 
 _FOLDER, _SUFFIXED = 1, 2  # the `key_column` in a folder or a zip, and of an image's second row in a table
-_RERUN = "Run the command that made {} again: it encodes only what has changed."
+# What the tables say about text features and their photo. Unless it is the same, the captions decide.
+_SAME, _UNKNOWN, _OTHER_PHOTO = range(3)
+_CAPTIONS_READ = 256  # when the caches are opened. The others are compared when their samples are read.
 
 
-def join(caches: Sequence[ShardCache], extras: int) -> list[np.ndarray]:
-    """For each cache, its numbers of the common samples. The last `extras` have a prefix."""
+class Join:
+    """`numbers` holds, for each cache, its numbers of the common samples."""
+
+    def __init__(self, caches: Sequence[ShardCache], allow_partial: bool) -> None:
+        self._caches, self.numbers = caches, _common_samples(caches)
+        self._doubts: dict[int, np.ndarray] = {}  # for each cache of text, by its own numbers
+        self._main = next((place for place, cache in enumerate(caches) if not cache.is_text), 0)
+        if len(caches) == 1:
+            return
+        for place, cache in enumerate(caches):
+            if cache.is_text and place != self._main:
+                self._doubts[place] = np.full(len(cache), _UNKNOWN, np.uint8)
+        for one, other in permutations(range(len(caches)), 2):
+            self._compare(one, other)
+        for place, doubts in self._doubts.items():
+            order = np.random.default_rng(0).permutation(np.flatnonzero(doubts[self.numbers[place]]))
+            worst_first = order[np.argsort(doubts[self.numbers[place][order]] == _UNKNOWN, kind="stable")]
+            for index in worst_first[:_CAPTIONS_READ]:
+                pairs = zip(caches, self.numbers)
+                self.check_captions(
+                    self.numbers, index, [cache.key_and_caption(int(each[index]))[1] for cache, each in pairs]
+                )
+        if any(len(cache) > len(self.numbers[0]) for cache in caches):
+            self._check_lacking(allow_partial)
+        for cache in caches:
+            cache.ids.clear()
+
+    def check_captions(self, numbers: Sequence[np.ndarray], index: int, captions: Sequence[str]) -> None:
+        """Text features fit a photo that has their caption, whatever else has changed."""
+        for place, doubts in self._doubts.items():
+            doubt, of_photo = doubts[numbers[place][index]], captions[self._main]
+            if doubt != _SAME and captions[place] != of_photo and (of_photo or doubt == _OTHER_PHOTO):
+                pair = [(self._caches[each], int(numbers[each][index])) for each in (self._main, place)]
+                if doubt == _OTHER_PHOTO:
+                    raise _outdated(pair, "was made from different photos")
+                raise _outdated(
+                    pair,
+                    "has different captions, and nothing shows that it is one photo",
+                    " If they differ on purpose, delete each cache's *.table.npy, and run both again.",
+                )
+
+    def _compare(self, one: int, other: int) -> None:
+        ours, theirs = self._caches[one], self._caches[other]
+
+        def agree(name: str) -> tuple[np.ndarray, np.ndarray]:
+            """Where this id is known to be equal, and where it is known to differ."""
+            a, b = ours.ids[name][self.numbers[one]], theirs.ids[name][self.numbers[other]]
+            return (a == b) & (a != 0), (a != b) & (a != 0) & (b != 0)
+
+        def refuse(differs: np.ndarray, what: str, advice: str = "") -> None:
+            if differs.any():
+                pair = [
+                    (self._caches[each], int(self.numbers[each][differs.argmax()])) for each in (one, other)
+                ]
+                raise _outdated(pair, f"was made from different {what} ({differs.sum():,} in all)", advice)
+
+        is_one_row = ours.key_columns != {_FOLDER} and _share_rows(ours, theirs)
+        if is_one_row:
+            refuse(
+                agree("cells")[1] | agree("images")[1], "rows", " Give two different tables different names."
+            )
+        same_photo, other_photo = agree("glimpse")
+        other_photo &= agree("file")[0]
+        if one not in self._doubts:
+            refuse(other_photo & (other not in self._doubts), "photos")
+        elif other not in self._doubts:
+            doubts, numbers = self._doubts[one], self.numbers[one]
+            doubts[numbers[other_photo & (doubts[numbers] != _SAME)]] = _OTHER_PHOTO
+            doubts[numbers[same_photo | is_one_row]] = _SAME
+
+    def _check_lacking(self, allow_partial: bool) -> None:
+        """Only failures may be lacking. Then all the caches were given equally many samples."""
+        caches, count = self._caches, len(self.numbers[0])
+        journals = [journal(cache.root, "webdataset") for cache in caches]
+        # A shard that has failed as a whole does not know how many samples it had.
+        failed = {name for each in journals for name, (is_done, lost) in each.items() if lost and not is_done}
+        given, failures = [], 0
+        for cache, entries in zip(caches, journals):
+            names = {os.path.relpath(shard.path, cache.root): shard.samples for shard in cache.index.shards}
+            lost = sum(entries.get(name, (True, 0))[1] for name in names.keys() - failed)
+            given.append(lost + sum(names[name] for name in names.keys() - failed))
+            failures += lost
+        sizes = " and ".join(f"{cache.root} has {len(cache):,}" for cache in caches)
+        if not allow_partial and (len(set(given)) > 1 or count + failures < given[0]):
+            older = min(caches, key=lambda cache: max(shard.written for shard in cache.index.shards))
+            raise ValueError(
+                f"Only {count:,} samples are in every cache, but {sizes}, and failures do not explain that. "
+                f"To train on the common samples, pass allow_partial=True. {_run_again(older)}"
+            )
+        warnings.warn(
+            f"{count:,} samples are in every cache, and the others are left out: {sizes}.", stacklevel=4
+        )
+
+
+def _outdated(pair: list[tuple[ShardCache, int]], what: str, advice: str = "") -> ValueError:
+    (one, number), (other, _) = pair
+    older = min(pair, key=lambda each: each[0].shard_of(each[1]).written)[0]
+    return ValueError(
+        f"In {one.root} and {other.root}, the sample {one.key_and_caption(number)[0]} {what}.{advice} "
+        + _run_again(older)
+    )
+
+
+def _run_again(cache: ShardCache) -> str:
+    return (
+        f"If the data has changed, {cache.root} is the older cache. To encode only what has changed, "
+        f"run {command_of(cache.index.record)}"
+    )
+
+
+def _common_samples(caches: Sequence[ShardCache]) -> list[np.ndarray]:
+    for one, other in combinations(caches, 2):
+        if one.prefix == other.prefix and (shared := one.features & other.features):
+            raise ValueError(
+                f"{one.root} and {other.root} both hold {min(shared)}. For pairs, name one of them: "
+                "extra={'source': path}. To train on the samples of both, add two ShardDatasets with +."
+            )
     numbers = [np.arange(len(caches[0]))]
     for place, cache in enumerate(caches[1:], 1):
-        partner = max(range(place), key=lambda number: _closeness(caches[number], cache)) if place > 1 else 0
-        found = _matching(caches[partner], cache, is_extra=place >= len(caches) - extras)
-        numbers.append(np.where(numbers[partner] >= 0, found[numbers[partner]], -1))
-    is_common = np.all([each >= 0 for each in numbers], axis=0)
-    roots = " and ".join(cache.root for cache in caches)
-    if not (count := int(is_common.sum())):
+        partner = next((each for each in range(place) if _share_rows(caches[each], cache)), None)
+        found = _by_name(caches[0], cache) if partner is None else _by(_places, caches[partner], cache)
+        numbers.append(np.where(numbers[partner or 0] >= 0, found[numbers[partner or 0]], -1))
+    if not (is_common := np.all([each >= 0 for each in numbers], axis=0)).any():
+        roots = " and ".join(cache.root for cache in caches)
         raise ValueError(f"{roots} have no sample in common. Folders join by their files' names.")
-    if lost := [f"{len(cache) - count:,} of {cache.root}" for cache in caches if len(cache) > count]:
-        warnings.warn(
-            f"{count:,} samples are in every cache. The others are left out: {', '.join(lost)}.", stacklevel=3
-        )
     return [each[is_common].astype(np.min_scalar_type(len(cache))) for cache, each in zip(caches, numbers)]
 
 
-def _closeness(one: ShardCache, other: ShardCache) -> tuple[bool, bool]:
-    """Caches of one table join each other first. Only those that read its images see them change."""
-    share_rows = bool((_find(one.row_ids["place"], other.row_ids["place"]) >= 0).any())
-    return share_rows, share_rows and bool(one.row_ids["images"].any())
+def _places(cache: ShardCache) -> np.ndarray:
+    return cache.ids["place"]
 
 
-def _matching(one: ShardCache, other: ShardCache, *, is_extra: bool) -> np.ndarray:
+def _name_files_alike(one: ShardCache, other: ShardCache) -> bool:
+    """Whether both caches' keys are paths from one column of a table, or from a folder."""
+    return len(columns := one.key_columns | other.key_columns) == 1 and 0 not in columns
+
+
+def _share_rows(one: ShardCache, other: ShardCache) -> bool:
+    """Whether they are from the same tables, tars or zips. Two folders may each have a metadata.csv."""
+    if not (one.has_tables and other.has_tables and (_find(_places(one), _places(other)) >= 0).any()):
+        return False
+    if not _name_files_alike(one, other) or np.array_equal(one.ids["cells"], other.ids["cells"]):
+        return True
+    if one.ids["file"].any() and other.ids["file"].any():
+        return bool((_find(one.ids["file"], other.ids["file"])[one.ids["file"] != 0] >= 0).any())
+    # Older sample tables do not name the files. Only an extra cache of photos may then have its own table.
+    return not any(cache.prefix and not cache.is_text for cache in (one, other))
+
+
+def _by_name(one: ShardCache, other: ShardCache) -> np.ndarray:
     """For each sample of `one`, its number in `other`, or -1."""
     has_folder = {_FOLDER} in (one.key_columns, other.key_columns)
-    if not (one.has_tables and other.has_tables):
-        return _by_key(one, other) if has_folder else _by_key_and_caption(one, other)
-    columns = one.key_columns | other.key_columns
-    if has_folder and len(columns) > 1:
-        return _by_key(one, other)
-    if len(columns) == 1 and 0 not in columns:  # the keys are the names of files
-        # The folder of an extra cache may have a metadata table of its own.
-        has_own_table = is_extra and not np.array_equal(one.row_ids["cells"], other.row_ids["cells"])
-        if (has_own_table and not has_folder) or not _closeness(one, other)[0]:
-            return _by_key(one, other)
-    found = _by(lambda cache: cache.row_ids["place"], one, other)
-    if not (is_found := found >= 0).any():
+    for cache in (one, other):
+        if not cache.has_tables and not has_folder and not _has_text_for_captions(one, other):
+            command = command_of(cache.index.record)
+            raise ValueError(f"A join needs the sample tables, which {cache.root} lacks. Run {command}")
+    if one.has_tables and other.has_tables and not (has_folder or _name_files_alike(one, other)):
         raise ValueError(
             f"{one.root} and {other.root} are not from the same table or tars, so their samples cannot be "
             "paired. Make each straight from the same data."
         )
-    differs = one.row_ids["cells"] != other.row_ids["cells"][found]
-    images, other_images = one.row_ids["images"], other.row_ids["images"][found]
-    differs = is_found & (differs | ((images != other_images) & (images != 0) & (other_images != 0)))
-    if differs.any():
-        first = int(differs.argmax())
-        older = one if one.shard_of(first).written < other.shard_of(found[first]).written else other
-        raise ValueError(
-            f"{one.root} and {other.root} were made from different rows: {differs.sum():,} differ, first at "
-            f"{one.load(first)[0]['key']}. If the data has changed, {older.root} is the older "
-            f"cache. {_RERUN.format('it')} If they are from two tables, give those different names."
-        )
-    return found
-
-
-def _by_key(one: ShardCache, other: ShardCache) -> np.ndarray:
     for cache in (cache for cache in (one, other) if _SUFFIXED in cache.key_columns):
         raise ValueError(f"{cache.root} has several rows for an image, so it joins only with its own table.")
     return _by(ShardCache.key_hashes, one, other)
 
 
-def _by_key_and_caption(one: ShardCache, other: ShardCache) -> np.ndarray:
+def _has_text_for_captions(one: ShardCache, other: ShardCache) -> bool:
     """Without tables, the rows are not known. But text features fit any sample that has their caption."""
-    found = _by(ShardCache.key_hashes, one, other)
-    pairs = (
-        (one.load(ours), other.load(theirs)) for ours, theirs in enumerate(found.tolist()) if theirs >= 0
-    )
-    if not all(bool(a[1].tensors) != bool(b[1].tensors) and a[0]["txt"] == b[0]["txt"] for a, b in pairs):
-        without = other if one.has_tables else one
-        raise ValueError(f"A join needs the sample tables, which {without.root} lacks. {_RERUN.format('it')}")
-    return found
+    if one.is_text == other.is_text:
+        return False
+    pairs = enumerate(_by(ShardCache.key_hashes, one, other).tolist())
+    return all(one.key_and_caption(a) == other.key_and_caption(b) for a, b in pairs if b >= 0)
 
 
 def _by(ids_of: Callable[[ShardCache], np.ndarray], one: ShardCache, other: ShardCache) -> np.ndarray:
@@ -96,10 +201,13 @@ def _by(ids_of: Callable[[ShardCache], np.ndarray], one: ShardCache, other: Shar
     for cache, own in ids.items():
         in_order = np.sort(own)
         if len(repeated := in_order[1:][in_order[1:] == in_order[:-1]]):
-            key = cache.load(int((own == repeated[0]).argmax()))[0]["key"]
+            key = cache.key_and_caption(int((own == repeated[0]).argmax()))[0]
+            advice = (
+                "" if cache.has_tables else f" To add its sample tables, run {command_of(cache.index.record)}"
+            )
             raise ValueError(
                 f"{cache.root} has the key {key} more than once, so it joins only with a finished cache of "
-                f"the same table or tars. {_RERUN.format('it') if not cache.has_tables else ''}"
+                f"the same table or tars.{advice}"
             )
     return _find(ids[one], ids[other])
 

@@ -20,6 +20,7 @@ from ._images import load_image
 from ._json_rows import Row
 from ._packed import Column, PackedRows, take
 from ._pixart_list import read_pixart_list
+from ._record import require_ready
 from .data_root import get_data_path
 from .pixart_names import default_image_root
 
@@ -41,6 +42,10 @@ _PER_ITEM_LISTS = (
 )
 
 
+class _CaptionTooLong(ValueError):
+    """Every item would have this fault, so none can take another's place."""
+
+
 class PixArtData(Dataset[Item]):
     """The base of the PixArt loaders.
 
@@ -48,7 +53,8 @@ class PixArtData(Dataset[Item]):
     methods use only the original's attributes, and those that have a default here.
     """
 
-    strict = False
+    strict = allow_partial = False
+    _reads = 0
     _needs_sides = False
     _max_ratio: float
     max_lenth: int  # PixArt's spelling
@@ -68,6 +74,7 @@ class PixArtData(Dataset[Item]):
         max_length: int,
         image_root: StrPath | None,
         strict: bool,
+        allow_partial: bool,
     ) -> None:
         self.root = get_data_path(root)
         self.image_root = default_image_root(self.root) if image_root is None else get_data_path(image_root)
@@ -79,8 +86,8 @@ class PixArtData(Dataset[Item]):
         self.mask_ratio, self.load_mask_index = mask_ratio, load_mask_index
         self.mask_index_samples: list[str] = []
         self.max_length = max_length
-        self.strict = strict
-        logging.getLogger("featcache").info("Captions are padded or cut to %d tokens", max_length)
+        self.strict, self.allow_partial = strict, allow_partial
+        logging.getLogger("featcache").info("Captions are padded to %d tokens", max_length)
 
     @property
     def max_length(self) -> int:
@@ -94,16 +101,18 @@ class PixArtData(Dataset[Item]):
         return len(self.img_samples)
 
     def __getitem__(self, idx: int) -> Item:
-        """`getdata(idx)`, or another item if that one is bad and the data set is not strict."""
+        """`getdata(idx)`, or another item in place of a rare bad one, unless the data set is strict."""
         if not -len(self) <= idx < len(self):
             raise IndexError(f"item {idx} of a data set of {len(self)}")
         for _ in range(_ATTEMPTS):
+            self._reads += 1
             try:
                 return self.getdata(idx)
             except Exception as error:
-                if self.strict:
+                if self.strict or isinstance(error, _CaptionTooLong):
                     raise
                 cause = error
+                self._count_bad_item(idx, error)
                 warnings.warn(f"Using another item for {self.img_samples[idx]}: {error}", stacklevel=2)
                 idx = self._substitute(idx)
         raise RuntimeError(f"Too many bad data: {_ATTEMPTS} items in a row. The last: {cause}") from cause
@@ -138,6 +147,20 @@ class PixArtData(Dataset[Item]):
 
     def load_json(self, file_path: StrPath) -> list[Row]:
         return list(read_pixart_list(file_path, self._max_ratio, self._needs_sides))
+
+    def _count_bad_item(self, index: int, error: Exception) -> None:
+        """Stop if over a tenth are bad. One is always allowed, and ten more are room for chance."""
+        bad_items = vars(self).setdefault("_bad_items", set())
+        bad_items.add(index % len(self))
+        count = len(bad_items)
+        if count > max(1, min(len(self), self._reads + 100) / 10) and not self.allow_partial:
+            raise RuntimeError(
+                f"Too many bad data: {count} items in {self._reads} reads. Run the extractors for this list, "
+                f"or pass allow_partial=True. The last: {error}"
+            ) from error
+
+    def _require_ready(self, folder: str) -> None:
+        require_ready(self.root, folder.replace("/", "-"), self.allow_partial)
 
     def _substitute(self, index: int) -> int:
         return random.randrange(len(self))
@@ -176,12 +199,16 @@ class PixArtData(Dataset[Item]):
         return {"img_hw": size, "aspect_ratio": torch.tensor(1.0)}
 
     def _text_features(self, path: str) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Features (1, T, D) and the mask (1, 1, T) if the file has one, cut to the maximum length."""
+        """Features (1, T, D), and the mask (1, 1, T) if the file has one."""
         with reading(path), np.load(path, allow_pickle=False) as stored:
-            features = torch.from_numpy(stored["caption_feature"])[:, : self.max_lenth, :]
-            if "attention_mask" not in stored:
-                return features, None
-            return features, torch.from_numpy(stored["attention_mask"])[None, :, : self.max_lenth]
+            features = torch.from_numpy(stored["caption_feature"])
+            mask = torch.from_numpy(stored["attention_mask"])[None] if "attention_mask" in stored else None
+        if (length := features.shape[1]) > self.max_lenth:
+            raise _CaptionTooLong(
+                f"{path} has {length} tokens, but max_length is {self.max_lenth}. Pass max_length={length}, "
+                f"or make the text features with --max-length {self.max_lenth}."
+            )
+        return features, mask
 
     def _padded(self, features: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Repeat the last row up to the maximum length. A padded mask becomes float32, as PixArt's does."""

@@ -1,136 +1,163 @@
-"""Any sample of a shard cache by its number, found through the shards' sample tables.
-
-docs/cache.md describes the tables. A shard without one is scanned instead, which is much slower.
-"""
+"""One cache of shards: any of its samples by number, checked and turned into tensors."""
 
 from __future__ import annotations
 
 import json
-import os
-import struct
+import re
+import warnings
 from bisect import bisect_right
 from collections import defaultdict
+from contextlib import suppress
 from itertools import accumulate, chain, count
-from tarfile import BLOCKSIZE
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from . import _prompts
 from ._files import reading
+from ._json_rows import encoding_of
 from ._prompts import Prompt
-from ._shard_batches import Item, SampleLoader
-from ._shard_index import Shard, read_index
-from ._shard_samples import FEATURES, Member, Sample, ShardFile, samples_between, samples_from
+from ._sample_tables import FEATURES, TEXT_FEATURES, Row, Scan, Table, hasher, open_table
+from ._shard_file import Shard, ShardFile, array_of, read_ahead
+from ._shard_index import read_index
 
-_parse_json = json.JSONDecoder().raw_decode  # it stops at the NULs that fill a field
-_NAME_BYTES = 100  # in a tar's header
+_CLASS_NUMBER = re.compile(rb"\s*-?[0-9]{1,18}\s*")
+_ROW_IDS = ("place", "cells", "images", "file", "glimpse")
 
 
-class _Table(NamedTuple):
-    """Where a table's records lie in its file. A record is read only when its sample is."""
-
-    file: Shard
-    start: int
-    record_bytes: int
-    key: slice
-    details: slice
+class Sample(NamedTuple):
+    values: dict[str, Any]  # Its `latent` is still a mean and a std.
+    text: Prompt
+    arrays: dict[str, torch.Tensor]  # the other .npy members, which may have come with the input
 
 
 class ShardCache:
-    """`shapes` gives each sample's number in `shape_names`. A join compares `row_ids`."""
+    """`shapes` gives each sample's number in `shape_names`. A join compares `ids`, where 0 means unknown."""
 
-    def __init__(self, root: str, max_length: int | None, members: tuple[str, ...], *, joining: bool) -> None:
-        self.root = root
-        self._shards, scale = read_index(root)
-        self.loader = SampleLoader(root, scale, max_length, members)
-        self._firsts = [0, *accumulate(shard.samples for shard in self._shards)]
-        self._tables: list[_Table | np.ndarray] = []  # for a shard without a table: its samples' offsets
-        self.shapes = np.empty(len(self), np.uint32)
-        self.row_ids = {
-            name: np.zeros(len(self), np.uint64) for name in ("place", "cells", "images") if joining
-        }
+    def __init__(
+        self, root: str, prefix: str, members: tuple[str, ...], *, joining: bool, allow_partial: bool
+    ) -> None:
+        self.root, self.prefix, self._members = root, prefix, members
+        self.index = read_index(root, allow_partial)
+        self.firsts = [0, *accumulate(shard.samples for shard in self.index.shards)]
+        if not len(self):
+            raise ValueError(f"{root} has 0 samples")
+        self._tables: list[Table | Scan] = []
+        self.shapes, self.has_labels = np.empty(len(self), np.uint32), False
+        self.ids = {name: np.zeros(len(self), np.uint64) for name in _ROW_IDS if joining}
         self.key_columns: set[int] = set()
         numbers: defaultdict[bytes, int] = defaultdict(count().__next__)
-        for shard, first in zip(self._shards, self._firsts):
-            table, columns = _read_table(shard) or _scan(shard)
+        for shard, first in zip(self.index.shards, self.firsts):
+            table, columns, has_labels = open_table(shard)
             self._tables.append(table)
+            self.has_labels |= has_labels
             part = slice(first, first + shard.samples)
             self.shapes[part] = list(map(numbers.__getitem__, columns["shapes"].tolist()))
-            self.key_columns.update(columns["key_column"].tolist() if joining else ())
-            for name, ids in self.row_ids.items():
-                if isinstance(table, _Table) and columns[name].any():  # untouched zeros take no memory
-                    ids[part] = columns[name]
+            self.key_columns.update(columns.get("key_column", np.zeros(1, int)).tolist() if joining else ())
+            for name in self.ids.keys() & columns.keys():
+                if columns[name].any():  # untouched zeros take no memory
+                    self.ids[name][part] = columns[name]
         self.shape_names = list(numbers)
         self.features = {suffix for name in numbers for suffix in json.loads(name)}
-        self.has_tables = all(isinstance(table, _Table) for table in self._tables)
-
-    def key_hashes(self) -> np.ndarray:
-        """Python's own hashes will do, as no other process sees them."""
-        keys = ((_read_table(shard) or _scan(shard))[1]["key"].tolist() for shard in self._shards)
-        return np.fromiter(map(hash, chain.from_iterable(keys)), np.int64, len(self))
+        self.is_text = self.features <= set(TEXT_FEATURES)
+        self.has_tables = all(isinstance(table, Table) for table in self._tables)
+        for shapes, number in numbers.items():
+            if lacking := self.features.intersection(FEATURES).difference(json.loads(shapes)):
+                shard, row = self._row(int(np.argmax(self.shapes == number)))
+                raise ValueError(f"{shard.path} has no {row.key}.{min(lacking)}, unlike other samples")
+        self.latent_axes = len(json.loads(self.shape_names[0]).get("latent.npy") or ())
 
     def __len__(self) -> int:
-        return self._firsts[-1]
+        return self.firsts[-1]
+
+    def key_hashes(self, seed: int = 0) -> np.ndarray:
+        keys = (open_table(shard)[1]["key"].tolist() for shard in self.index.shards)
+        return np.fromiter((hasher()(key, seed) for key in chain.from_iterable(keys)), np.uint64, len(self))
 
     def shard_of(self, number: int) -> Shard:
-        return self._shards[bisect_right(self._firsts, number) - 1]
+        return self.index.shards[bisect_right(self.firsts, number) - 1]
 
-    def load(self, number: int) -> tuple[Item, Prompt]:
-        """As `SampleLoader.load`, with the table's sizes and frame rate in the item."""
-        place = bisect_right(self._firsts, number) - 1
-        shard, table, row = self._shards[place], self._tables[place], number - self._firsts[place]
-        if not isinstance(table, _Table):
-            with ShardFile(shard) as file:
-                return self.loader.load(file, next(samples_from(file, int(table[row]))))
-        with ShardFile(table.file) as file:
-            record = file.read(table.start + row * table.record_bytes, table.record_bytes)
-            key = record[table.key].rstrip(b"\0").decode(errors="surrogateescape")
-            details = _parse_json(record[table.details].decode())[0]
-        members = {suffix: Member(f"{key}.{suffix}", *where) for suffix, where in details["members"].items()}
+    def key_and_caption(self, number: int) -> tuple[str, str]:
+        shard, row = self._row(number)
         with ShardFile(shard) as file:
-            _require_member(file, next(iter(members.values())))
-            item, text = self.loader.load(file, Sample(shard, key, 0, members, None))
-        for name, numbers in (details["metadata"] or {}).items():
+            return row.key, _caption(row.key, file.read(*row.members.get("txt", (0, 0))))
+
+    def load(self, number: int, *, front_to_back: bool = False) -> Sample:
+        shard, row = self._row(number)
+        if front_to_back:
+            read_ahead(shard, next(iter(row.members.values()))[0])
+        with ShardFile(shard) as file:
+            stored: dict[str, Any] = {}
+            for suffix, (offset, size) in row.members.items():
+                if suffix.endswith(".npy"):
+                    stored[suffix] = file.read_writable(offset, size)
+                elif suffix in ("txt", "cls", "prompt.safetensors") or suffix in (row.made or ()):
+                    stored[suffix] = file.read(offset, size)
+            checked = stored if row.made is None else {suffix: stored[suffix] for suffix in row.made}
+            if row.checksum is not None and _checksum(checked) != row.checksum:
+                raise ValueError(
+                    f"{row.key} does not match its checksum. Run the cache's command with --repair"
+                )
+            sample = self._parsed(row, stored)
+            for suffix in () if self.prefix else self._members:
+                place = row.members.get(suffix) or row.members.get(suffix.lower())
+                sample.values[suffix] = place and file.read(*place)
+        return sample
+
+    def _row(self, number: int) -> tuple[Shard, Row]:
+        place = bisect_right(self.firsts, number) - 1
+        return self.index.shards[place], self._tables[place].row(number - self.firsts[place])
+
+    def _parsed(self, row: Row, stored: dict[str, Any]) -> Sample:
+        sample = values, text, arrays = Sample({"key": row.key, "txt": ""}, Prompt({}, {}), {})
+        for suffix, data in stored.items():
+            name = f"{row.key}.{suffix}"
+            if suffix == "latent.npy":
+                values["latent"] = array_of(name, data)
+            elif suffix == "prompt.safetensors":
+                with reading(name):
+                    _prompts.read_into(text, data)
+            elif suffix == "t5.npy":
+                t5 = array_of(name, data)
+                text.tensors.update(
+                    t5=torch.from_numpy(t5), mask=torch.from_numpy(np.ones(len(t5), np.int64))
+                )
+            elif suffix == "pooled.npy":
+                text.tensors["pooled"] = torch.from_numpy(array_of(name, data))
+            elif suffix == "cls" and _CLASS_NUMBER.fullmatch(data):
+                values["label"] = torch.from_numpy(np.array(int(data)))
+            elif suffix in self._members:
+                continue
+            elif suffix == "txt":
+                values["txt"] = _caption(row.key, data)
+            elif suffix == "cls":
+                warnings.warn(
+                    'A .cls is no number, so its label is -1. members=["cls"] gives it.', stacklevel=1
+                )
+            elif suffix.endswith(".npy"):
+                try:
+                    arrays[suffix.removesuffix(".npy")] = torch.from_numpy(array_of(name, data))
+                except (ValueError, TypeError):
+                    warnings.warn(
+                        f'A .{suffix} is not a tensor. members=["{suffix}"] gives it.', stacklevel=1
+                    )
+        for name, numbers in (row.metadata or {}).items():
             array = np.array(numbers)  # torch.tensor takes several times as long
-            item[name] = torch.from_numpy(array.astype(np.float32) if array.dtype.kind == "f" else array)
-        return item, text
+            values[name] = torch.from_numpy(array.astype(np.float32) if array.dtype.kind == "f" else array)
+        return sample
 
 
-def _read_table(shard: Shard) -> tuple[_Table, Any] | None:
-    """None if there is no table, or if it is another tar's, as after a run of an older featcache."""
-    path = f"{shard.path.removesuffix('.tar')}.table.npy"
-    if not os.path.exists(path):
-        return None
-    with reading(path), open(path, "rb") as file:
-        records, stat = np.load(file, allow_pickle=False), os.fstat(file.fileno())
-        start, made_for = file.tell() - records.nbytes, struct.unpack("<2Q", file.read(16))
-        fields = (records.dtype.fields[name] for name in ("key", "details"))
-        key, details = (slice(offset, offset + kind.itemsize) for kind, offset in fields)
-    table = _Table(
-        Shard(path, len(records), stat.st_size, stat.st_mtime_ns), start, records.itemsize, key, details
+def _checksum(members: dict[str, Any]) -> int:
+    parts = [*members, *map(str, map(hasher(), members.values()))]
+    return hasher()("\0".join(parts).encode(errors="surrogatepass"))
+
+
+def _caption(key: str, data: bytes) -> str:
+    with suppress(UnicodeError):
+        if "\0" not in (caption := data.decode(encoding_of(data))):
+            return caption.strip()
+    raise ValueError(
+        f"the caption {key}.txt is neither UTF-8 nor UTF-16 with a byte-order mark. "
+        'members=["txt"] gives captions as bytes.'
     )
-    return (
-        (table, records) if (len(records), *made_for) == (shard.samples, shard.size, shard.digest) else None
-    )
-
-
-def _scan(shard: Shard) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    offsets, keys, shapes = [], [], []
-    for sample in samples_between(shard, 0, shard.samples):
-        features = (suffix for suffix in FEATURES.values() if suffix in sample.members)
-        offsets.append(sample.offset)
-        keys.append(sample.key.encode(errors="surrogateescape"))
-        shapes.append(json.dumps(dict.fromkeys(features, repr(sample.shape))).encode())
-    return np.array(offsets), {
-        "key": np.array(keys),
-        "shapes": np.array(shapes),
-        "key_column": np.zeros(1, int),
-    }
-
-
-def _require_member(file: ShardFile, member: Member) -> None:
-    """A tar that was copied in from another cache must not pass for this table's."""
-    name = file.read(member.offset - BLOCKSIZE, _NAME_BYTES).rstrip(b"\0")
-    if name != member.name.encode("ascii", "replace")[:_NAME_BYTES]:
-        raise ValueError(f"{member.name} is not where its sample table says. Run the script with --repair")

@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 
 from ._files import StrPath, reading
 from ._packed import Column, PackedRows
+from ._record import require_ready
 
 _RANK_FILE = re.compile(r"rank_[0-9]+\.h5")
 
@@ -22,8 +23,9 @@ class AttentionMaps(Dataset[tuple[str, torch.Tensor]]):
     No file stays open between items, so that workers may be forked or spawned.
     """
 
-    def __init__(self, cache_dir: StrPath) -> None:
+    def __init__(self, cache_dir: StrPath, *, allow_partial: bool = False) -> None:
         self.cache_dir = os.path.abspath(cache_dir)
+        require_ready(self.cache_dir, "sd-attention", allow_partial)
         places: dict[str, tuple[str, str]] = {}
         for rank_file in sorted(filter(_RANK_FILE.fullmatch, os.listdir(self.cache_dir))):
             with reading(path := os.path.join(self.cache_dir, rank_file)), _open(path) as file:

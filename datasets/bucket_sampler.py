@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
 from collections.abc import Hashable, Iterator
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Dataset, DistributedSampler, Sampler, Subset
+from torch.utils.data import ConcatDataset, DistributedSampler, Sampler, Subset
 
-from ._ranks import OnRank
+from ._batches import RankBatches
+from ._epochs import Epochs, Position
+from ._trainers import batches_restored_by_torchdata
 from .shard_dataset import ShardDataset
 
-_QUIET_LOSS = 0.02  # the share of an epoch that may be left out without a warning
 
-
-class BucketBatchSampler(OnRank, Sampler[list[int]]):
-    """Batches of one bucket each, the same number on every rank. Pass it as a DataLoader's `batch_sampler`.
+class BucketBatchSampler(RankBatches, Sampler[list[int]]):
+    """Batches of one bucket each, in a new order for each pass. Pass it as a DataLoader's `batch_sampler`.
 
     `dataset` is a ShardDataset or an InternalDataMSSigma, or any ConcatDataset or Subset of them.
     With `drop_last`, each bucket's short batch is dropped, as are batches left over among the ranks.
@@ -26,7 +25,7 @@ class BucketBatchSampler(OnRank, Sampler[list[int]]):
 
     def __init__(
         self,
-        dataset: Dataset[Any],
+        dataset: Any,
         batch_size: int,
         *,
         shuffle: bool = True,
@@ -35,15 +34,10 @@ class BucketBatchSampler(OnRank, Sampler[list[int]]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        if batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1, not {batch_size}")
         if isinstance(dataset, DistributedSampler):  # Lightning makes the sampler again, around one of these
             rank, world_size = dataset.rank, dataset.num_replicas
             shuffle, seed, dataset = dataset.shuffle, dataset.seed, dataset.dataset
-        OnRank.__init__(self, rank, world_size)
-        self.dataset: Any = dataset
-        self.batch_size, self.drop_last = batch_size, drop_last
-        self._shuffle, self._seed, self._epoch = shuffle, seed, 0
+        RankBatches.__init__(self, dataset, batch_size, shuffle, seed, drop_last, rank, world_size)
         self._cached: tuple[Any, list[np.ndarray]] = (None, [])
 
     @property
@@ -51,46 +45,71 @@ class BucketBatchSampler(OnRank, Sampler[list[int]]):
         """Lightning calls `set_epoch` on this attribute of a batch sampler."""
         return self
 
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the order of the next pass. Every rank must use the same seed and epoch."""
-        self._epoch = epoch
-
-    def __len__(self) -> int:
-        batches = sum(self._groups(len(bucket), self.batch_size) for bucket in self._buckets())
-        return self._groups(batches, self.world_size)
-
     def __iter__(self) -> Iterator[list[int]]:
-        if self.world_size > 1 and sys._getframe(1).f_globals.get("__name__") == "accelerate.data_loader":
-            warnings.warn(
-                "BucketBatchSampler and accelerator.prepare both split the batches among the ranks, so most "
-                "are left out. Do not give this DataLoader to prepare.",
-                stacklevel=2,
-            )
-        left_out = len(self.dataset) - len(self) * self.world_size * self.batch_size
-        if left_out > _QUIET_LOSS * len(self.dataset):
-            warnings.warn(
-                f"With batch_size={self.batch_size} and world_size={self.world_size}, each epoch has "
-                f"{len(self)} batches and leaves out {left_out} of the {len(self.dataset)} items. "
-                "drop_last=False yields every item.",
-                stacklevel=2,
-            )
-        rng = np.random.default_rng([self._seed, self._epoch])
+        # Accelerate also loses short batches, if it is left to split them alone.
+        self._refuse_second_split(self.world_size > 1 or not self.drop_last)
+        self._report_loss()
+        return _Pass(self, self._epochs)
+
+    def batches_from(self, epoch: int, start: int) -> Iterator[list[int]]:
+        """This rank's batches in that epoch, without the first `start`."""
+        rng = np.random.default_rng([self._seed, epoch])
         buckets = [rng.permutation(bucket) if self._shuffle else bucket for bucket in self._buckets()]
         # A batch is kept as a bucket's number and an offset, to avoid a Python object for each item.
-        counts = [self._groups(len(bucket), self.batch_size) for bucket in buckets]
+        counts = self._counts()
         bucket_of = np.repeat(np.arange(len(buckets)), counts)
         start_of = np.concatenate([np.arange(count) * self.batch_size for count in counts])
         order = rng.permutation(len(bucket_of)) if self._shuffle else np.arange(len(bucket_of))
-        for batch in np.resize(order, (len(self), self.world_size))[:, self.rank]:
+        for batch in np.resize(order, self._evened())[self.rank :: self.world_size][start:]:
             yield buckets[bucket_of[batch]][start_of[batch] : start_of[batch] + self.batch_size].tolist()
 
-    def _groups(self, count: int, size: int) -> int:
-        return count // size if self.drop_last else (count + size - 1) // size
+    def _counts(self) -> list[int]:
+        rounding = 0 if self.drop_last else self.batch_size - 1
+        return [(len(bucket) + rounding) // self.batch_size for bucket in self._buckets()]
+
+    def _total(self) -> int:
+        return sum(self._counts())
 
     def _buckets(self) -> list[np.ndarray]:
         if self._cached[0] is not self.dataset or hasattr(self.dataset, "ratio_index"):  # that may be edited
             self._cached = self.dataset, list(_by_shape(self.dataset).values())
         return self._cached[1]
+
+
+class _Pass(Iterator[list[int]]):
+    """It counts as an epoch only with its first batch, because a DataLoader makes passes that it never uses.
+
+    torchdata's StatefulDataLoader saves and loads its state.
+    """
+
+    def __init__(self, sampler: BucketBatchSampler, epochs: Epochs) -> None:
+        self._sampler, self._epochs = sampler, epochs
+        self._restored = batches_restored_by_torchdata()
+        self._position: Position | None = None
+        self._batches: Iterator[list[int]] | None = None
+
+    def state_dict(self) -> dict[str, int]:
+        return asdict(self._position or self._upcoming())
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._position, self._batches = Position(**state), None
+        self._epochs.resume(self._position)
+        self._epochs.count(self._position)
+
+    def __next__(self) -> list[int]:
+        position = self._position or self._upcoming()
+        self._batches = self._batches or self._sampler.batches_from(
+            position.epoch, position.skipped + position.served
+        )
+        batch = next(self._batches)
+        if not self._position:
+            self._epochs.count(position)
+        self._position = Position(position.epoch, position.served + 1, position.skipped)
+        return batch
+
+    def _upcoming(self) -> Position:
+        upcoming = self._epochs.upcoming
+        return Position(upcoming.epoch, self._restored) if self._restored else upcoming
 
 
 def _by_shape(dataset: Any) -> dict[Hashable, np.ndarray]:

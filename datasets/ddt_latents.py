@@ -8,13 +8,15 @@ from torch.utils.data import Dataset
 
 from ._files import StrPath, is_litter, load_pt
 from ._packed import Column, PackedRows
+from ._record import require_ready
 
 
 class DDTLatents(Dataset[tuple[torch.Tensor, int]]):
     """An item is a newly sampled, unscaled float32 latent (C, h, w) and its label, in ImageFolder's order."""
 
-    def __init__(self, root: StrPath) -> None:
+    def __init__(self, root: StrPath, *, allow_partial: bool = False) -> None:
         self.root = os.path.abspath(root)
+        require_ready(self.root, "ddt", allow_partial)
         with os.scandir(self.root) as entries:
             self.classes = sorted(e.name for e in entries if e.is_dir() and not is_litter(e.name))
         folders = [os.path.join(self.root, name) for name in self.classes] or [self.root]

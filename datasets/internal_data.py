@@ -38,15 +38,18 @@ class InternalData(PixArtData):
         *,
         image_root: StrPath | None = None,
         strict: bool = False,
+        allow_partial: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(
             root, transform, resolution, load_vae_feat, input_size // patch_size,
-            mask_ratio, load_mask_index, max_length, image_root, strict,
+            mask_ratio, load_mask_index, max_length, image_root, strict, allow_partial,
         )  # fmt: skip
         rows = self._read_lists(os.path.join(self.root, "partition"), image_list_json)
         refuse_shared_names(self.meta_data_clean, alpha_name)
         latents = f"img_vae_features_{resolution}resolution/noflip"
+        for folder in ["caption_feature_wmask", *[latents] * load_vae_feat]:
+            self._require_ready(folder)
         self.vae_feat_samples = self._feature_paths(rows, latents, alpha_name, ".npy")
         self.txt_feat_samples = self._feature_paths(rows, "caption_feature_wmask", alpha_name, ".npz")
         self.prompt_samples: Any = Column(rows, itemgetter("prompt"))
@@ -96,11 +99,12 @@ class InternalDataSigma(PixArtData):
         *,
         image_root: StrPath | None = None,
         strict: bool = False,
+        allow_partial: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(
             root, transform, resolution, load_vae_feat, input_size // patch_size,
-            mask_ratio, load_mask_index, max_length, image_root, strict,
+            mask_ratio, load_mask_index, max_length, image_root, strict, allow_partial,
         )  # fmt: skip
         self.load_t5_feat, self.mask_type = load_t5_feat, mask_type
         self.real_prompt_ratio = real_prompt_ratio
@@ -113,6 +117,8 @@ class InternalDataSigma(PixArtData):
             for folder, is_read in ((latents, load_vae_feat), (captions, load_t5_feat))
             if is_read
         }
+        for folder in namings:
+            self._require_ready(folder)
         for naming in set(namings.values()):
             refuse_shared_names(self.meta_data_clean, naming)
         latent_name, text_name = (namings.get(folder, self._pixarts_naming) for folder in (latents, captions))

@@ -2,40 +2,38 @@
 
 from __future__ import annotations
 
+import copy
 import os
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
-from itertools import combinations
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from ._files import StrPath, reading
-from ._join import join
-from ._prompts import Prompt
-from ._shard_batches import Item, collate
-from ._shard_cache import ShardCache
+from ._collate import Batch, Item, Rules, collate, require_same_models
+from ._files import StrPath
+from ._join import Join
+from ._prompts import Prompt, read_null_prompt
+from ._shard_cache import Sample, ShardCache
 
-_DISAGREE = (
-    "{} has other captions or labels than the caches before it. If the data has changed, their samples may "
-    "be paired wrongly: run each cache's command again."
-)
+_NOISE, _DRAW = torch.Generator(), torch.empty((), dtype=torch.int64)  # made once, as that is slow
 
 
 class ShardDataset(Dataset[Item]):
-    """Each item holds one sample's features from all the caches in `roots`. Pass `collate` to a DataLoader.
+    """Each item holds one sample's features from all the caches in `roots`. A DataLoader batches them.
 
-    An item has the names of a ShardReader's batch, without the batch axis and without padding. It also has
-    `original_size`, `crop_top_left` and `fps` where they are known.
-
-    extra:            more caches, by a prefix for their names. {"source": path} gives `source_latent`.
-    sample:           draw each latent with torch's noise. False gives its mean. Both are scaled.
-    max_length:       what `collate` pads `t5` to. None pads to the batch's longest caption.
-    members:          suffixes, such as "json", whose bytes an item gets too.
-    null_prompt:      the file that --null-prompt wrote.
-    caption_dropout:  the probability that an item has the null prompt's features, and the `txt` "".
+    extra:               more caches, by a prefix for their names. {"source": path} gives `source_latent`.
+    sample:              draw each latent, with noise that follows torch's seed. False gives its mean.
+    max_length:          what a batch pads or cuts `t5` to. None pads to the batch's longest caption.
+    members:             suffixes, such as "json", whose bytes an item gets too.
+    null_prompt:         the file that --null-prompt wrote.
+    caption_dropout:     the probability that an item has the null prompt's features, and the `txt` "".
+    allow_partial:       open caches that are not ready, and leave out the samples that any cache lacks.
+    allow_other_models:  `extra`, `null_prompt` and added data sets may come from other models.
     """
+
+    is_validation = False  # whether it is the second part of a `split`
 
     def __init__(
         self,
@@ -43,10 +41,12 @@ class ShardDataset(Dataset[Item]):
         *,
         extra: Mapping[str, StrPath] | None = None,
         sample: bool = True,
-        max_length: int | None = 300,
+        max_length: int | Literal["cache"] | None = "cache",
         members: Sequence[str] = (),
         null_prompt: StrPath | None = None,
         caption_dropout: float = 0.0,
+        allow_partial: bool = False,
+        allow_other_models: bool = False,
     ) -> None:
         if not 0 <= caption_dropout <= 1 or (caption_dropout and null_prompt is None):
             raise ValueError(
@@ -56,107 +56,160 @@ class ShardDataset(Dataset[Item]):
         if not named:
             raise ValueError("roots must name at least one cache")
         named += [(f"{name}_", root) for name, root in (extra or {}).items()]
-        self._sample, self._dropout = sample, caption_dropout
-        self._prefixes = [prefix for prefix, _ in named]
-        self._caches = [
-            ShardCache(
-                os.path.abspath(root), max_length, () if prefix else tuple(members), joining=len(named) > 1
-            )
-            for prefix, root in named
+        options = {"joining": len(named) > 1, "allow_partial": allow_partial}
+        self.caches = [
+            ShardCache(os.path.abspath(root), prefix, tuple(members), **options) for prefix, root in named
         ]
-        self._require_distinct_features()
-        self._numbers = (
-            join(self._caches, len(extra or ())) if len(named) > 1 else [np.arange(len(self._caches[0]))]
-        )
-        for cache in self._caches:
-            cache.row_ids.clear()
-        self._padding: dict[str, int | str] = {}
+        self._sample, self._dropout = sample, caption_dropout
+        self._join = Join(self.caches, allow_partial)
+        self._numbers = self._join.numbers
+
+        padding: dict[str, int | str] = {}
         text = Prompt({}, {})
-        for prefix, cache in zip(self._prefixes, self._caches):
-            own = cache.load(0)[1]
-            self._padding |= {prefix + name: rule for name, rule in own.padding.items()}
-            text = text if prefix or not own.tensors else own
-        self._null = {} if null_prompt is None else _read_null_prompt(null_prompt, text)
+        first_samples = [cache.load(0) for cache in self.caches]
+        for cache, (values, own, _) in zip(self.caches, first_samples):
+            if "latent" in values:
+                _require_posterior(cache, values["latent"])
+                padding[f"{cache.prefix}latent"] = "stack"
+            if "t5" in own.tensors:
+                length = cache.index.max_length if max_length == "cache" else max_length or "longest"
+                own.padding.update(t5=length, mask=length)
+            padding |= {cache.prefix + name: rule for name, rule in own.padding.items()}
+            text = text if cache.prefix or not own.tensors else own
+        self._null, null_models = ({}, {}) if null_prompt is None else read_null_prompt(null_prompt, text)
+        made = [*((cache.index.models, cache.root) for cache in self.caches), (null_models, str(null_prompt))]
+        models = tuple(
+            (role, each[role], path) for each, path in made for role in each if not allow_other_models
+        )
+        require_same_models([models])
+        self.rules = Rules(padding, max_length != "cache", models)
+        self._item(first_samples, None)  # A clash of names then shows before the training starts.
 
     def __len__(self) -> int:
         return len(self._numbers[0])
 
     def __getitem__(self, index: int) -> Item:
-        item: Item = {}
-        for prefix, cache, numbers in zip(self._prefixes, self._caches, self._numbers):
-            part, text = cache.load(int(numbers[index]))
-            if "latent" in part:
-                noise = torch.default_generator if self._sample else None
-                part["latent"] = torch.from_numpy(cache.loader.latents(part["latent"][None], noise)[0])
-            if isinstance(part.get("label"), int):
-                part["label"] = torch.from_numpy(np.array(part["label"]))
-            if item and not prefix and _disagree(item, part):
-                warnings.warn(_DISAGREE.format(cache.root), stacklevel=1)
-            # The first cache that has a value gives it, but text features bring their own caption.
-            own = text.tensors | ({"txt": part["txt"]} if text.tensors or not item.get("txt") else {})
-            for name, value in (part | own).items():
-                if name in own or item.get(prefix + name) is None:
-                    item[prefix + name] = value
-        if self._dropout and torch.rand(()) < self._dropout:
+        if not (self._sample or self._dropout):
+            return self.read(index, None)
+        # Ranks often share torch's seed. They read different samples, so the index makes them independent.
+        return self.read(index, _NOISE.manual_seed(hash((_DRAW.random_().item(), int(index)))))
+
+    def __add__(self, other: Dataset[Any]) -> ShardSum:
+        return ShardSum([self, other])
+
+    def read(self, index: int, noise: torch.Generator | None, *, front_to_back: bool = False) -> Item:
+        """An item whose latents and dropout come from `noise`. Without that, it has neither."""
+        pairs = zip(self.caches, self._numbers)
+        samples = [cache.load(int(numbers[index]), front_to_back=front_to_back) for cache, numbers in pairs]
+        if len(samples) > 1:
+            self._join.check_captions(self._numbers, index, [each.values["txt"] for each in samples])
+        item = self._item(samples, noise if self._sample else None)
+        if self._dropout and noise and torch.rand((), generator=noise) < self._dropout:
             item |= {name: tensor.clone() for name, tensor in self._null.items()} | {"txt": item["txt"][:0]}
         return item
 
-    def collate(self, items: Sequence[Item]) -> Item:
-        """A batch, padded as a ShardReader's is. It also takes the items of other ShardDatasets."""
-        batch = collate(items, self._padding)
-        if any(isinstance(batch.get(f"{prefix}latent"), list) for prefix in self._prefixes):
-            raise ValueError("The latents of a batch differ in shape. Use a BucketBatchSampler.")
-        if lacking := {name for item in items for name in item} - batch.keys():
-            warnings.warn(
-                f"Only some items have {', '.join(sorted(lacking))}, so their batch has not.", stacklevel=1
+    def collate(self, items: Sequence[Batch]) -> Batch:
+        """What a DataLoader does by default. Pass it as `collate_fn` if you copy items into other dicts."""
+        return collate(items, self.rules)
+
+    def unscale(self, latents: torch.Tensor) -> torch.Tensor:
+        """What `vae.decode` takes, from one scaled latent or a batch. It keeps their device and type."""
+        for cache in self.caches:
+            if cache.index.scale and cache.latent_axes:
+                return cache.index.scale.unscaled(latents, -cache.latent_axes)
+        raise ValueError(f"{self.caches[0].root} holds no latents")
+
+    def split(self, validation: int, *, seed: int = 0) -> tuple[ShardDataset, ShardDataset]:
+        """A training set, and a validation set of this many samples, which has neither noise nor dropout.
+
+        The keys and the seed decide. So all ranks agree, and so do other sizes or flips of the same photos.
+        """
+        if not 0 < validation < len(self) or validation != int(validation):
+            raise ValueError(
+                f"validation must be a count of samples from 1 to {len(self) - 1}, not {validation}"
             )
-        return batch
+        order = self.caches[0].key_hashes(seed)[self._numbers[0]].argsort(kind="stable")
+        rest, held_out = copy.copy(self), copy.copy(self)
+        for part, indices in ((rest, order[validation:]), (held_out, order[:validation])):
+            part._numbers = [numbers[np.sort(indices)] for numbers in self._numbers]
+        held_out._sample, held_out._dropout, held_out.is_validation = False, 0, True
+        return rest, held_out
 
     def indices_by_shape(self) -> dict[Hashable, np.ndarray]:
-        """The groups of items that can share a batch. With sample tables, equal shapes have equal keys."""
-        parts = list(zip(self._prefixes, self._caches, self._numbers))
-        sizes = [len(cache.shape_names) for cache in self._caches]
-        codes = np.ravel_multi_index([cache.shapes[numbers] for _, cache, numbers in parts], sizes)
+        """The groups of items that can share a batch. Equal shapes have equal keys in all data sets."""
+        parts = list(zip(self.caches, self._numbers))
+        sizes = [len(cache.shape_names) for cache in self.caches]
+        codes = np.ravel_multi_index([cache.shapes[numbers] for cache, numbers in parts], sizes)
         order = codes.argsort(kind="stable")
-
-        def shape_of(index: int) -> Hashable:
-            return frozenset(
-                (p, cache.shape_names[cache.shapes[numbers[index]]]) for p, cache, numbers in parts
-            )
-
+        groups = np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
         return {
-            shape_of(group[0]): group for group in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
+            frozenset(
+                (cache.prefix, cache.shape_names[cache.shapes[each[group[0]]]]) for cache, each in parts
+            ): group
+            for group in groups
         }
 
-    def _require_distinct_features(self) -> None:
-        if empty := [cache.root for cache in self._caches if not len(cache)]:
-            raise ValueError(f"{empty[0]} has 0 samples")
-        for (prefix, one), (other_prefix, other) in combinations(zip(self._prefixes, self._caches), 2):
-            if prefix == other_prefix and (shared := one.features & other.features):
+    def indices_by_shard(self) -> list[np.ndarray]:
+        """The items of each shard of the first cache, in the order of the disk."""
+        return np.split(np.arange(len(self)), self._numbers[0].searchsorted(self.caches[0].firsts[1:-1]))
+
+    def _item(self, samples: list[Sample], noise: torch.Generator | None) -> Item:
+        """The first cache that has a value gives it, but text features bring their own caption."""
+        item = Item()
+        others: dict[str, tuple[torch.Tensor, str, str]] = {}
+        item.rules = self.rules
+        for cache, (values, text, arrays) in zip(self.caches, samples):
+            if cache.index.scale and "latent" in values:
+                values["latent"] = cache.index.scale.latent_of(values["latent"], noise)
+            if text.tensors or not (cache.prefix or item.get("txt")):
+                item.pop(f"{cache.prefix}txt", None)
+            for name, value in (values | text.tensors).items():
+                if item.get(cache.prefix + name) is None:
+                    item[cache.prefix + name] = value
+            for name, array in arrays.items():
+                others.setdefault(cache.prefix + name, (array, name, cache.root))
+        for name, (array, suffix, root) in others.items():
+            if item.setdefault(name, array) is not array:
                 raise ValueError(
-                    f"{one.root} and {other.root} both hold {min(shared)}. For pairs, name one of them: "
-                    "extra={'source': path}. To train on the samples of both, add two ShardDatasets with +."
+                    f"{item['key']}.{suffix}.npy in {root} and another value would both be called {name}. "
+                    f'Pass members=["{suffix}.npy"], which gives its bytes under that name.'
                 )
+        for cache in self.caches:
+            if cache.has_labels and f"{cache.prefix}label" not in item:
+                item[f"{cache.prefix}label"] = torch.tensor(-1)
+        return item
 
 
-def _disagree(one: Item, other: Item) -> bool:
-    if one["txt"] and other["txt"] and one["txt"] != other["txt"]:
-        return True
-    return "label" in one and "label" in other and one["label"].tolist() != other["label"].tolist()
+class ShardSum(ConcatDataset[Item]):
+    """The result of `+`, which has the methods of its first data set."""
+
+    def __init__(self, datasets: Sequence[Dataset[Any]]) -> None:
+        super().__init__(datasets)
+        parts = parts_of(self)
+        self.collate, self.unscale = parts[0].collate, parts[0].unscale
+
+    def __add__(self, other: Dataset[Any]) -> ShardSum:
+        return ShardSum([self, other])
 
 
-def _read_null_prompt(path: StrPath, example: Prompt) -> dict[str, torch.Tensor]:
-    """Its tensors without the batch axis, under the names that `example` has."""
-    with reading(path):
-        stored = torch.load(path, map_location="cpu", weights_only=True)
-        null = {name: stored[name][0] for name in sorted(stored)}
-        if "prompt_embed" in null:  # T5's, under Pyramid Flow's names
-            mask = null.pop("prompt_attention_mask").bool()
-            null |= {"t5": null.pop("prompt_embed")[mask], "mask": mask[mask].long()}
-            null |= {"pooled": null.pop("pooled_prompt_embed")} if "pooled_prompt_embed" in null else {}
-    if set(shape := Prompt(null, example.padding).shape) != set(example.shape):
+def parts_of(dataset: Any) -> list[ShardDataset]:
+    """The ShardDatasets inside any ConcatDataset or Subset. They must come from the same models."""
+    if isinstance(dataset, Subset):
+        return parts_of(dataset.dataset)
+    if not isinstance(dataset, ConcatDataset):
+        return [dataset] if isinstance(dataset, ShardDataset) else []
+    parts = [part for each in dataset.datasets for part in parts_of(each)]
+    require_same_models(part.rules.models for part in parts)
+    return parts
+
+
+def _require_posterior(cache: ShardCache, stored: np.ndarray) -> None:
+    if cache.index.scale is None:
+        raise ValueError(f"{cache.root} holds latents, but its index.json has no scaling_factor")
+    stds = stored.ravel()[stored.size // 2 :: 1 + stored.size // 10_000]
+    if stored.ndim not in (3, 4) or len(stored) % 2 or stds.min() < 0:
         raise ValueError(
-            f"{path} does not fit the text features: it has {shape}, and they have {example.shape}. "
-            "Give --null-prompt to the command that made them."
+            f"The latent.npy in {cache.root}, of shape {stored.shape}, is not a mean and then a std: "
+            "(2C, h, w), or (2C, t, h, w) for a clip. Store it under another name, such as views.npy, "
+            "and an item has it unchanged."
         )
-    return null

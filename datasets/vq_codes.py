@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import Dataset
 
 from ._files import StrPath, load_npy, reading
+from ._record import require_ready
 
 _NUMBERED_FILE = re.compile(r"(0|[1-9][0-9]{0,17})\.npy")
 
@@ -26,7 +27,9 @@ class VQCodes(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         image_size: int = 256,
         *,
         all_augmentations: bool = False,
+        allow_partial: bool = False,
     ) -> None:
+        require_ready(os.path.abspath(code_path), f"{dataset}{image_size}", allow_partial)
         prefix = os.path.join(os.path.abspath(code_path), f"{dataset}{image_size}")
         self._codes, self._labels = f"{prefix}_codes", f"{prefix}_labels"
         self._all_augmentations = all_augmentations

@@ -1,4 +1,4 @@
-"""The `featcache` command: the four scripts under one name."""
+"""The `featcache` command: the four scripts and `info`, under one name."""
 
 from importlib import import_module
 
@@ -16,6 +16,8 @@ for _name in ("sd-attention", "vq-codes", "vae-latents", "text-features"):
     (_command,) = import_module(f".{_script}", __package__).app.registered_commands
     _help = _command.help.replace(f"{_script}.py", f"-m featcache {_name}")
     app.command(_name, help=_help, context_settings=_command.context_settings)(_command.callback)
+
+app.command("info")(import_module(".common.__main__", __package__).info)
 
 if __name__ == "__main__":
     app(prog_name="featcache")

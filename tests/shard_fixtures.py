@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import webdataset
 
-from datasets import shard_reader
+from datasets import _epochs
 
 
 def sample(number, shape=(2, 2)):
@@ -49,5 +49,5 @@ def numbers_in(batches):
 def read_as_workers(reader, workers, monkeypatch):
     for worker in range(workers):
         info = SimpleNamespace(id=worker, num_workers=workers)
-        monkeypatch.setattr(shard_reader, "get_worker_info", lambda info=info: info)
+        monkeypatch.setattr(_epochs, "get_worker_info", lambda info=info: info)
         yield from reader

@@ -43,6 +43,7 @@ class Cache:
     def attach(self, record: Record, rank: int = 0) -> None:
         """See the outputs and the journal as those of this record. It writes nothing."""
         self.record, self.journal = record, Journal(self.folder, record.generation)
+        self.layout.fingerprints = record.fingerprints
         self.layout.attach(record.cache_id, record.generation, self._subset[0] + self._subset[1] * rank)
 
     def refuse_other_layouts(self) -> None:
@@ -157,16 +158,20 @@ class Cache:
                 break
 
     def _publish(self, outdated: np.ndarray, *, finished: bool) -> None:
-        entries, keys = self.journal.load(), self.items.key_hashes
-        is_whole = entries.were_tried(keys).all() and entries.are_finished(keys).any()
-        ready = bool(finished and is_whole and not len(outdated) and not self.layout.input_is_incomplete)
+        ready = finished and self._is_whole(outdated)
         if ready:  # The index must be there first. When the cache is not ready, the record says so first.
             self._write_index(outdated, finished=finished)
-        self.record = replace(self.record, ready=ready)
+        counts = self.journal.load().counts(self.items.key_hashes[self.items.listed])
+        self.record = replace(self.record, ready=ready, counts=counts)
         if self.record != Record.read(self.folder, even_if_damaged=True):
             self.record.write(self.folder)
         if not ready:
             self._write_index(outdated, finished=finished)
+
+    def _is_whole(self, outdated: np.ndarray) -> bool:
+        entries, keys = self.journal.load(), self.items.key_hashes
+        is_tried = entries.were_tried(keys).all() and entries.are_finished(keys).any()
+        return bool(is_tried and not len(outdated) and not self.layout.input_is_incomplete)
 
     def _write_index(self, outdated: np.ndarray, *, finished: bool) -> None:
         for name, content in self.index(outdated, finished=finished).items():
@@ -186,11 +191,8 @@ class Cache:
                 if entry and entry.output_digest and all(map(os.path.exists, self.layout.paths(item.key))):
                     yield item, entry.samples, entry.output_digest
 
-        return self.layout.index(
-            outputs(),
-            self.record.fingerprints,
-            len(self.items.listed) + len(self.out_of_reach) if finished else None,
-        )
+        expected = len(self.items.listed) + len(self.out_of_reach) if finished else None
+        return self.layout.index(outputs(), expected, ready=finished and self._is_whole(outdated))
 
     def _folder_of_list(self, first: Path) -> Path:
         """Among the records under one root, the one that knows any of these outputs, or else a new one."""

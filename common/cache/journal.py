@@ -90,6 +90,17 @@ class Entries:
         """For each of these keys, whether its item is finished or has failed."""
         return self.are_finished(key_hashes) | (self.column("left_out", key_hashes) != 0)
 
+    def counts(self, key_hashes: np.ndarray) -> dict[str, int]:
+        """The record's `counts` for the items with these keys."""
+        is_finished, left_out = self.are_finished(key_hashes), self.column("left_out", key_hashes)
+        return {
+            "items": len(key_hashes),
+            "finished": int(is_finished.sum()),
+            "failed": int(left_out[~is_finished].sum()),
+            "samples": int(self.column("samples", key_hashes).sum()),
+            "failed_samples": int(left_out[is_finished].sum()),
+        }
+
     def holds(self, input_digest: int, output_digest: int) -> bool:
         """Whether that output was recorded for that input under any key."""
         if self._by_input is None:

@@ -199,7 +199,7 @@ class Audit:
             if self.items.is_remote and is_own_path:  # Its version decides, so nothing is fetched.
                 if read != entry.input_stamp:
                     return changed
-            elif (self.deep or read != entry.input_stamp) and source.digest(item) != entry.input_digest:
+            elif (self.deep or read != entry.input_stamp) and not source.has_digest(item, entry.input_digest):
                 return changed
             left_out = self._still_failing(item) if entry.left_out and self.retry else migrate.failures(entry)
         except (OSError, BadItem) as error:

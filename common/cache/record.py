@@ -43,6 +43,7 @@ class Record:
     command: str = ""
     directory: str = ""  # where the command ran
     ready: bool | None = False  # None in a cache from before this key
+    counts: dict[str, int] = field(default_factory=dict)  # as they were when a job last began or ended
     settings: dict[str, Any]
     choices: dict[str, Any] = field(default_factory=dict)
     models: dict[str, dict[str, str]]

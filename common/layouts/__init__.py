@@ -91,6 +91,7 @@ class Files:
         self.can_have_strays = listing is not None
         self._prefix, self._save, self._names = os.path.join(self.root, ""), save, paths
         self._listing, self._summary, self._classes = listing, summary, classes
+        self.fingerprints: dict[str, str] = {}  # of the record's models, from `attach` on
 
     def attach(self, cache_id: str, generation: str, writer: int) -> None:
         """Each rank calls this before it looks at outputs. No other rank of any job has its `writer`."""
@@ -186,19 +187,20 @@ class Files:
         """What all outputs must have in common, beyond the recipe's settings and models."""
         return {}
 
-    def index(self, finished: Finished, models: dict[str, str], expected: int | None) -> dict[str, bytes]:
+    def index(self, finished: Finished, expected: int | None, *, ready: bool) -> dict[str, bytes]:
         """The files that sum the cache up. `expected` counts all items, and is None while outputs change.
 
         A summary must go at that time, or after a kill it would give new outputs old labels. b"" removes it.
+        Until the cache is `ready`, its name ends in .partial, so that no trainer takes a part for the whole.
         """
         if not self._summary:
             return {}
-        if expected is None:
-            return dict.fromkeys(self._summary(()), b"")
-        return self._summary(item for item, *_ in finished)
+        files = self._summary(() if expected is None else (item for item, *_ in finished))
+        written = None if expected is None else "" if ready else ".partial"
+        return {name + end: files[name] * (end == written) for name in files for end in ("", ".partial")}
 
     def index_says(self, name: str, content: bytes) -> bool:
-        return (self.root / name).is_file() and atomic.read_shared(self.root / name) == content
+        return (atomic.read_shared(self.root / name) if (self.root / name).is_file() else b"") == content
 
     # Only HDF5's outputs are found through links.
 

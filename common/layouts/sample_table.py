@@ -22,7 +22,7 @@ from . import Contents
 SUFFIX = ".table.npy"
 TEXT_FEATURES = {"t5.npy", "pooled.npy", "prompt.safetensors"}
 
-_TEXTS, _NUMBERS = ("key", "shapes", "details"), ("digest", "checksum", *RowId._fields)
+_TEXTS, _NUMBERS = ("key", "shapes", "details"), ("digest", "checksum", *RowId._fields, "item_checksum")
 _ENDING = struct.Struct("<3Q")  # the tar's size, the tar's digest, and the checksum of the .npy
 
 
@@ -46,7 +46,8 @@ class NewTable:
         texts = (json.dumps(value, separators=(",", ":")).encode() for value in (shapes, details))
         digest, checksum = _digest(task, self._generation), _checksum({one: members[one] for one in made})
         key = task.name.encode(errors="surrogateescape")
-        self._records.append((key, *texts, digest, checksum, *task.row_id))
+        in_item = {suffix: data for suffix, data in members.items() if _is_in_item(suffix)}
+        self._records.append((key, *texts, digest, checksum, *task.row_id, _checksum(in_item)))
 
     def content(self, tar_size: int, tar_digest: int) -> bytes:
         texts = [(name, f"S{max(len(each[n]) for each in self._records)}") for n, name in enumerate(_TEXTS)]
@@ -96,6 +97,11 @@ def fault(tar: str, tar_digest: int, *, deep: bool) -> str:
 
 def _is_whole(content: bytes) -> bool:
     return hash_bytes(content[: -_ENDING.size]).to_bytes(8, "little") == content[-8:]
+
+
+def _is_in_item(suffix: str) -> bool:
+    """Whether a loader reads this member. It may have come with the input, like another cache's feature."""
+    return suffix in ("txt", "cls", "prompt.safetensors") or suffix.endswith(".npy")
 
 
 def _digest(task: Task, generation: str) -> int:

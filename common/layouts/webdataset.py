@@ -72,7 +72,8 @@ class TarShards(Files):
 
     def serialise(self, task: Task, feature: Tensors) -> Contents:
         if _is_extra(task.item):
-            return super().serialise(task, feature)
+            files = super().serialise(task, feature)
+            return {number: formats.with_comment(data, self.fingerprints) for number, data in files.items()}
         return _with_kept(task, task.reused or self.members(feature))
 
     def read(self, item: Item) -> Iterator[tuple[str, Contents]]:
@@ -128,12 +129,12 @@ class TarShards(Files):
         found, table = tar.end()
         return table if found == digest else None
 
-    def index(self, finished: Finished, models: dict[str, str], expected: int | None) -> dict[str, bytes]:
+    def index(self, finished: Finished, expected: int | None, *, ready: bool) -> dict[str, bytes]:
         shards = sorted((item.key, samples, digest) for item, samples, digest in finished)
         index = {
             "format_version": _INDEX_VERSION,
             **self._facts,
-            "made_from": self._facts.get("made_from", {}) | models,
+            "made_from": self._facts.get("made_from", {}) | self.fingerprints,
             "complete": len(shards) == expected and not self.input_is_incomplete,
             "shards": [{"name": name, "samples": samples} for name, samples, _ in shards],
             "digests": {name: f"{digest:016x}" for name, _, digest in shards},  # ties each table to its tar

@@ -86,6 +86,16 @@ def content_hash(path: str) -> int:
     return hashes.hash_member(path, any_size=is_video(path))
 
 
+def glimpse(path: str) -> int:
+    """A hash of a file's size and of 4 KiB from its middle, which tells photos apart. 0 if unreadable."""
+    try:
+        with hashes.open_input(path) as file:
+            size = os.fstat(file.fileno()).st_size
+            return hashes.combine(size, hashes.hash_bytes(os.pread(file.fileno(), 4096, size // 2)))
+    except OSError:
+        return 0
+
+
 # What a file's name says
 
 

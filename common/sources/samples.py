@@ -86,6 +86,8 @@ class RawSample:
     video_path: str = ""  # A video in a file of its own is not among the members, as it is not read whole.
     parts: dict[str, FilePart] = field(default_factory=dict)  # where the large members lie in the input
     row_id: RowId | None = None  # It is None if the key alone identifies the sample, as in a folder.
+    file: int = 0  # This and the next are as in a RowId.
+    glimpse: int = 0
     notes: tuple[str, ...] = ()  # for the summary to count
     problem: str = ""  # why it cannot be used
 
@@ -191,10 +193,21 @@ class ShardSource(Source, ABC):
     def digest(self, item: Item) -> int:
         if not item.path:
             return super().digest(item)
-        if not self.options.images:  # It then covers only what is read, so another photo changes nothing.
-            return combine(*map(_sample_digest, self._captioned(item)))
+        if not self.options.images:
+            return self._digests_without_images(item)[0]
         digest = self.shard_digest(item)
         return digest if self.options.caption is None else combine(digest, self.options.caption)
+
+    def has_digest(self, item: Item, recorded: int) -> bool:
+        if item.path and not self.options.images:
+            return recorded in self._digests_without_images(item)
+        return super().has_digest(item, recorded)
+
+    def _digests_without_images(self, shard: Item) -> tuple[int, int]:
+        """They cover only what is read. The second is that of a shard whose table has no glimpses."""
+        samples = [(_sample_digest(sample), sample.glimpse) for sample in self._captioned(shard)]
+        digest, glimpses = combine(*(each for each, _ in samples)), [each for _, each in samples]
+        return combine(digest, *glimpses) if any(glimpses) else digest, digest
 
     def identity(self, item: Item, when_read: Identity) -> Identity:
         if not item.path or is_url(item.path):
@@ -252,7 +265,8 @@ class ShardSource(Source, ABC):
             sample.notes += (NO_LABEL,)
         task = Task(item, shard.key, name=sample.key, data=data, kept={**sample.members, **sample.parts})
         task.held_bytes, task.notes = task.bytes_in_memory, sample.notes
-        task.row_id = sample.row_id or RowId(hash_text(sample.key), hash_text(sample.key))
+        row_id = sample.row_id or RowId(hash_text(sample.key), hash_text(sample.key))
+        task.row_id = row_id._replace(file=sample.file, glimpse=sample.glimpse)
         return task
 
 
@@ -287,7 +301,7 @@ def _take_caption(sample: RawSample, options: ReadOptions) -> str:
 
 def _sample_digest(sample: RawSample) -> int:
     members = sample.members
-    return combine(sample.key, *(sample.row_id or ()), *members, *map(hash_bytes, members.values()))
+    return combine(sample.key, *(sample.row_id or ())[:4], *members, *map(hash_bytes, members.values()))
 
 
 # From files to a sample

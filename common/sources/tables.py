@@ -4,7 +4,7 @@ import io
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -144,6 +144,9 @@ class TableSource(ShardSource):
                 cells = [pair for pair in row.items() if not table.embeds or pair[0] != table.columns.image]
                 content = hash_text(json.dumps(cells, default=str))
                 sample.row_id = RowId(combine(table_name, number), content, images, key_column)
+                if name and not is_url(table.path):
+                    path = table.path_of(name)
+                    sample.file, sample.glimpse = hash_text(path), self._content_hash(path, inputs.glimpse)
                 if inputs.is_video(f".{sample.image}") and (key_column == 2 or _TIME_COLUMNS & row.keys()):
                     sample.notes += (_WHOLE_VIDEO,)
                 yield sample
@@ -200,9 +203,9 @@ class TableSource(ShardSource):
         path = table.path_of(name)
         return stamp_member((self.zipped.get(path) or [path])[0]) if name else ""
 
-    def _content_hash(self, path: str) -> int:
+    def _content_hash(self, path: str, of_file: Callable[[str], int] = inputs.content_hash) -> int:
         place = self.zipped.get(path)
-        return trees.open_zip(place[0]).digest([place[1]]) if place else inputs.content_hash(path)
+        return trees.open_zip(place[0]).digest([place[1]]) if place else of_file(path)
 
     def _image_sample(self, key: str, table: Table, row: dict[str, Any], name: str) -> RawSample:
         """A sample that holds only the row's image. `name` is its file, if the row names one."""

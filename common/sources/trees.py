@@ -17,7 +17,7 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from ..errors import BadItem, UsageError, cause_of
-from ..hashes import combine
+from ..hashes import combine, hash_text
 from ..items import Item, RowId, input_digest
 from ..messages import remarks, some
 from . import inputs
@@ -209,9 +209,11 @@ class FolderSource(ShardSource):
     def read(self, shard: Item) -> Iterator[RawSample]:
         for names in _grouped(shard.members):
             try:
-                yield self._sample(
-                    names[0], [SampleFile.at(os.path.join(shard.path, name)) for name in names]
-                )
+                paths = [os.path.join(shard.path, name) for name in names]
+                sample = self._sample(names[0], list(map(SampleFile.at, paths)))
+                image = paths[0]
+                sample.file, sample.glimpse = hash_text(image), inputs.glimpse(image)
+                yield sample
             except (BadItem, OSError) as error:
                 yield RawSample.failed(sample_key(names[0]), error)
 
@@ -250,6 +252,7 @@ class ZipSource(FolderSource):
                 sample = self._sample(names[0], [file for name in names for file in archive.files(name)])
                 place = combine(shard.key.rpartition("-")[0], sample.key)  # Two zips may have the same keys.
                 sample.row_id = RowId(place, place)
+                sample.file, sample.glimpse = hash_text(f"{shard.path}/{names[0]}"), archive.digest(names[:1])
                 yield sample
             except BadItem as error:
                 yield RawSample.failed(sample_key(names[0]), error)

@@ -59,7 +59,7 @@ old-envs: $(OLD_ENVS)/loaders/.created $(OLD_ENVS)/scripts/.installed
 	touch $@
 
 $(OLD_ENVS)/loaders/.created:
-	$(CREATE) $(@D) python=3.9 'pytorch=2.0.*=cpu*' torchvision 'numpy<2' pillow h5py pip pytest
+	$(CREATE) $(@D) python=3.9 'pytorch=2.0.*=cpu*' torchvision 'numpy<2' pillow h5py python-xxhash pip pytest
 	touch $@
 
 $(OLD_ENVS)/scripts/.created:

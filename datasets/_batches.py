@@ -54,13 +54,11 @@ class RankBatches(OnRank):
         return total - total % self.world_size if self.drop_last else total + -total % self.world_size
 
     def _report_loss(self) -> None:
-        settings = f"batch_size={self.batch_size} and world_size={self.world_size}"
-        advice, count = "drop_last=False yields every sample.", len(self.dataset)
-        if not self._evened():
-            raise ValueError(f"The data set has {count} samples: too few for {settings}. {advice}")
+        count = len(self.dataset)
         if (lost := count - self._evened() * self.batch_size) > _QUIET_LOSS * count:
             warnings.warn(
-                f"With {settings}, each epoch leaves out {lost} of the {count} samples. {advice}",
+                f"With batch_size={self.batch_size} and world_size={self.world_size}, each epoch leaves out "
+                f"{lost} of the {count} samples. drop_last=False yields every sample.",
                 stacklevel=1,
             )
 

@@ -76,7 +76,7 @@ class Join:
                 pair = [
                     (self._caches[each], int(self.numbers[each][differs.argmax()])) for each in (one, other)
                 ]
-                raise _outdated(pair, f"was made from different {what} ({differs.sum():,} in all)", advice)
+                raise _outdated(pair, f"was made from different {what}: {differs.sum():,} differ", advice)
 
         is_one_row = ours.key_columns != {_FOLDER} and _share_rows(ours, theirs)
         if is_one_row:

@@ -58,9 +58,11 @@ class ShardReader(RankBatches, IterableDataset[Batch]):
         self._read_by_workers = torch.tensor(False).share_memory_()
         self._position: Position | None = None  # of the last pass that began
         self._resumed: dict[str, Any] | None = None  # a loaded state, until its pass begins
+        self._require_a_batch()
         self._report_loss()
 
     def set_epoch(self, epoch: int) -> None:
+        self._refuse_second_split(True)  # Even on one rank, Accelerate cannot split a batch that has text.
         super().set_epoch(epoch)
         if self._position and self._position.epoch != epoch:
             self._position, self._resumed = None, None
@@ -104,8 +106,7 @@ class ShardReader(RankBatches, IterableDataset[Batch]):
         self._read_by_workers.share_memory_()
 
     def _pass(self, position: Position) -> Iterator[Batch]:
-        if not self._evened():  # the ranks may have started after this reader was made
-            self._report_loss()
+        self._require_a_batch()  # The ranks may have started after this reader was made.
         indices, edges = self._plan(position.epoch)
         for number in _turns(range(position.skipped, len(edges) - 1))[position.served :]:
             noise = torch.Generator().manual_seed(hash((self._seed, position.epoch, self.rank, number)))
@@ -116,6 +117,13 @@ class ShardReader(RankBatches, IterableDataset[Batch]):
         if not self._epochs.workers_agree:
             raise RuntimeError(
                 "This reader's workers are in different epochs. Call set_epoch before each pass."
+            )
+
+    def _require_a_batch(self) -> None:
+        if not self._evened():
+            raise ValueError(
+                f"{self.root} has {len(self.dataset)} samples: too few for batch_size={self.batch_size} and "
+                f"world_size={self.world_size}. drop_last=False yields every sample."
             )
 
     def _total(self) -> int:

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.torch
 import torch
 from PIL import Image
 
@@ -116,32 +117,130 @@ def test_a_cache_of_a_cache_does_not_join_with_a_column_by_its_keys(shards):
         ShardDataset("chained", extra={"source": "source"})
 
 
-def test_folders_join_by_key_and_leave_out_what_one_lacks(shards, models):
-    shards.photos([0, 1, 2, 4, 5])
-    for number in (1, 2, 3, 4, 5):
-        put(
-            shards.folder / f"sources/{number:04d}.webp",
-            image_bytes(noise(number + 1, 16, 16), "WEBP", lossless=True),
-        )
+def test_folders_join_by_key_and_leave_out_only_what_has_failed(shards, models):
+    shards.photos([1, 2, 4, 5])
+    for number in (1, 2, 4, 5):
+        webp = image_bytes(noise(number + 1, 16, 16), "WEBP", lossless=True)
+        put(shards.folder / f"sources/{number:04d}.webp", webp)
     put(shards.folder / "photos/0002.png", "not an image")
     shards.latents("photos", "target", allow_failures=1), shards.latents("sources", "source")
     shards.captions("photos")
-    with pytest.warns(UserWarning, match=r"3 samples .* left out: 2 of .*text, 1 of .*target, 2 of .*source"):
+    with pytest.warns(UserWarning, match=r"3 samples are in every cache.*text has 4 and .*target has 3"):
         assert_rows(pairs(), models, [1, 4, 5], source=True)
 
-    put(shards.folder / "photos/0001.txt", "a hen")
-    shards.captions("photos")
+    shards.photos([6]), shards.captions("photos")
+    with pytest.raises(ValueError, match=r"(?s)Only 3 .*/target is the older cache.*extract_vae_latents.py"):
+        ShardDataset(["target", "text"])
     with pytest.warns(UserWarning, match="left out"):
-        data = ShardDataset(["target", "text"])
-    with pytest.warns(UserWarning, match="text has other captions or labels"):
-        assert data[1]["txt"] == "a hen"
+        assert_rows(ShardDataset(["target", "text"], sample=False, allow_partial=True), models, [1, 4, 5])
 
 
-def test_labels_from_before_a_new_class_are_noticed(shards):
-    shards.photos([1], "photos/cat"), shards.photos([2], "photos/dog"), shards.captions("photos")
-    shards.photos([3], "photos/ant"), shards.latents("photos")
-    with pytest.warns(UserWarning, match="left out"), pytest.warns(UserWarning, match="captions or labels"):
-        ShardDataset(["text", "latents"])[0]
+def test_a_tar_that_failed_in_one_cache_is_left_out(shards, models):
+    data = write(shards, "tars")
+    shards.captions(data, image_column="target")
+    put(shards.folder / data / "3.tar", "not a tar")
+    shards.latents(data, image_column="target", allow_failures=1)
+    with pytest.warns(UserWarning, match="left out"):
+        assert_rows(ShardDataset(["latents", "text"], sample=False), models, range(3))
+
+
+def renumber(folder, order):
+    contents = [[path.read_bytes() for path in sorted(folder.glob(f"{n:04d}.*"))] for n in order]
+    for number, files in enumerate(contents):
+        for path, content in zip(sorted(folder.glob(f"{number:04d}.*")), files, strict=True):
+            put(path, content)
+
+
+@pytest.mark.parametrize("form", ["folder", "zip"])
+@pytest.mark.parametrize("captions_come_late", [False, True])
+def test_renumbered_photos_stop_the_join_and_an_edited_caption_does_not(
+    shards, models, form, captions_come_late
+):
+    """All these photos have one size in bytes."""
+
+    def data():
+        return "photos" if form == "folder" else shutil.make_archive("pets", "zip", "photos")
+
+    shards.photos(ROWS)
+    for path in shards.folder.glob("photos/*.txt") if captions_come_late else ():
+        path.unlink()
+    shards.latents(data()), shards.photos(ROWS)
+    put(shards.folder / "photos/0001.txt", "a hen")
+    shards.captions(data())
+    assert [item["txt"] for item in ShardDataset(["latents", "text"])][:2] == [caption(0), "a hen"]
+
+    shards.photos(ROWS), renumber(shards.folder / "photos", [0, 1, 2, 4, 3]), shards.captions(data())
+    for options in ({"roots": ["text", "latents"]}, {"roots": "latents", "extra": {"other": "text"}}):
+        with pytest.raises(
+            ValueError, match=r"000[34] was made from different photos.*/latents is the older"
+        ):
+            ShardDataset(**options, allow_partial=True)
+    shards.latents(data())
+    assert_rows(ShardDataset(["latents", "text"], sample=False), models, [0, 1, 2, 4, 3])
+
+
+def test_a_photo_that_is_replaced_under_its_caption_is_harmless_only_to_the_text(shards):
+    shards.photos(range(2))
+    shards.latents("photos"), shards.latents("photos", "flipped", "--flip"), shards.captions("photos")
+    put(shards.folder / "photos/0001.png", picture(7))
+    shards.latents("photos")
+    assert len(ShardDataset(["latents", "text"])) == 2
+    with pytest.raises(ValueError, match=r"0001 was made from different photos.*/flipped is the older"):
+        ShardDataset("latents", extra={"flipped": "flipped"})
+
+
+def test_running_both_commands_mends_the_join_of_photos_that_have_no_captions(shards):
+    for seed in (0, 1):
+        put(shards.folder / "photos/dog.png", picture(seed))
+        shards.latents("photos"), shards.captions("photos", caption="a dog")
+        assert len(ShardDataset(["latents", "text"])) == 1
+
+
+def test_new_captions_from_a_table_join_with_the_folder_of_their_photos(shards):
+    shards.photos(range(2))
+    put_lines(
+        shards.folder / "photos/long.jsonl", [{"file_name": f"000{n}.png", "text": "a hen"} for n in (1, 0)]
+    )
+    shards.latents("photos"), shards.captions("photos/long.jsonl")
+    assert [item["txt"] for item in ShardDataset(["latents", "text"])] == ["a hen"] * 2
+
+
+@pytest.mark.parametrize("captions_read", [256, 0])
+def test_other_photos_with_the_same_names_do_not_lend_their_captions(shards, monkeypatch, captions_read):
+    monkeypatch.setattr("datasets._join._CAPTIONS_READ", captions_read)
+    for name, number in (("a", 0), ("b", 1)):
+        (
+            put(shards.folder / name / "0.png", picture(number)),
+            put(shards.folder / name / "0.txt", caption(number)),
+        )
+        shutil.make_archive(name, "zip", name)
+    shards.latents("a.zip"), shards.captions("b.zip")
+    for options in ({"roots": ["latents", "text"]}, {"roots": "latents", "extra": {"other": "text"}}):
+        with pytest.raises(ValueError, match="0 has different captions, and nothing shows"):
+            ShardDataset(**options)[0] if captions_read == 0 else ShardDataset(**options)
+
+
+def test_extra_text_of_a_table_from_before_its_edit_is_refused(shards):
+    data = write(shards, "metadata")
+    shards.captions(data, "old", image_column="target")
+    write(shards, "metadata", text=lambda number: caption(number + 1))
+    shards.latents(data, image_column="target")
+    with pytest.raises(ValueError, match=r"different rows.*/old is the older cache"):
+        ShardDataset("latents", extra={"old": "old"})
+
+
+def test_an_extra_cache_or_a_null_prompt_of_another_model_is_refused(shards, models):
+    weights = shutil.copytree(models.t5, "other-t5") + "/model.safetensors"
+    tensors = safetensors.torch.load_file(weights)
+    safetensors.torch.save_file({name: 2 * each for name, each in tensors.items()}, weights, {"format": "pt"})
+    shards.photos([1])
+    shards.captions("photos"), shards.captions("photos", "again", null_prompt="same.pt")
+    shards.captions("photos", "other", model_path="other-t5", null_prompt="other.pt")
+    assert len(ShardDataset("text", extra={"again": "again"}, null_prompt="same.pt")) == 1
+    for options in ({"extra": {"other": "other"}}, {"null_prompt": "other.pt"}):
+        with pytest.raises(ValueError, match="other(.pt)? are from different models.* their t5 differ"):
+            ShardDataset("text", **options)
+        assert len(ShardDataset("text", **options, allow_other_models=True)) == 1
 
 
 def test_a_table_whose_every_row_has_changed_is_still_one_table(shards, models):
@@ -174,7 +273,8 @@ def test_two_columns_join_by_row_beside_a_folder(shards, models, roots):
     shards.captions("frames/rows.jsonl", image_column="target")
     shards.latents("frames/rows.jsonl", "source", image_column="source"), shards.latents("frames", "folder")
     roots = [name.replace("frames", "folder") for name in roots]
-    assert_rows(ShardDataset(roots, extra={"source": "source"}, sample=False), models, range(3), source=True)
+    data = ShardDataset(roots, extra={"source": "source"}, sample=False, allow_partial=True)
+    assert_rows(data, models, range(3), source=True)
 
 
 def test_an_images_second_row_is_not_taken_for_another_file(shards):
@@ -230,7 +330,7 @@ def test_caches_that_cannot_be_one_data_set_are_refused(shards):
 
 
 @pytest.mark.parametrize("form", ["folder", "zip", "parquet", "tars", "jsonl"])
-def test_without_images_none_is_read_and_a_new_one_changes_nothing(shards, form):
+def test_without_images_none_is_read_whole_and_a_new_one_costs_no_encoding(shards, form):
     def write_data(seed):
         large = np.random.default_rng(seed).bytes(1 << 20)
         files = {"0.jpg": large, "0.txt": b"a cat", "1.mp4": large, "1.txt": b"a dog"}
@@ -250,7 +350,7 @@ def test_without_images_none_is_read_and_a_new_one_changes_nothing(shards, form)
     shards.captions(data)
     assert {name.partition(".")[2] for name in members_of(shards.folder / "text")} == {"txt", "t5.npy"}
     write_data(1)
-    assert "0 done, 1 skipped" in shards.captions(data)
+    assert ("0 done, 1 skipped" if form in ("parquet", "tars") else "0 encoded") in shards.captions(data)
     if sys.platform == "linux":
         before = bytes_read()
         source = sources.shards(data, prompts=True, videos=True, images=False)
@@ -309,12 +409,14 @@ def test_dropout_gives_the_features_of_an_empty_caption(shards, models, tmp_path
 
 
 def test_dropout_has_its_rate_and_refuses_a_file_with_other_shapes(shards, models):
-    shards.photos([1])
+    shards.photos([1, 2])
     shards.captions("photos", null_prompt="null.pt")
     shards.captions("photos", "other", model_path=models.pyramid, null_prompt="other.pt")
     torch.manual_seed(0)
     data = ShardDataset("text", null_prompt="null.pt", caption_dropout=0.25)
     assert 200 < sum(data[0]["txt"] == "" for _ in range(1000)) < 300
+    by_rank = [(torch.manual_seed(0), [data[rank]["txt"] == "" for _ in range(400)])[1] for rank in (0, 1)]
+    assert 10 < sum(map(all, zip(*by_rank, strict=True))) < 45  # With one seed, both drop a sixteenth.
     with pytest.raises(ValueError, match="other.pt does not fit the text features"):
         ShardDataset("text", null_prompt="other.pt")
     with pytest.raises(ValueError, match="needs null_prompt"):
@@ -334,10 +436,15 @@ def test_an_array_that_came_with_the_input_is_no_feature_of_either_cache(shards)
         members |= {f"{n}.tags.npy": npy(np.array(["x"])), f"{n}.json": json.dumps({"n": n}).encode()}
     put_tar(shards.folder / "0.tar", members)
     shards.latents("0.tar"), shards.captions("0.tar")
-    data = ShardDataset(["latents", "text"], members=["json", "absent"])
     with pytest.warns(UserWarning, match="tags.npy is not a tensor"):
+        with pytest.raises(
+            ValueError, match=r'0.mask.npy .* both be called mask. Pass members=\["mask.npy"\]'
+        ):
+            ShardDataset(["latents", "text"])
+        data = ShardDataset(["latents", "text"], members=["json", "absent", "mask.npy"])
         batch, [streamed] = data.collate([data[0], data[1]]), ShardReader("latents", 2, shuffle=False)
         assert next(iter(ShardReader("latents", 2)))["label"].shape == (2, 2)
+    assert batch["mask.npy"] == [members[f"{n}.mask.npy"] for n in range(2)]
     assert batch["mask"].shape == (2, 300) and len(batch["sd_latent"]) == 2
     assert (
         [each.tolist() for each in batch["depth"]]

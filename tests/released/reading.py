@@ -3,11 +3,12 @@
 import io
 import json
 import tarfile
+import warnings
 
 import h5py
 import numpy as np
 import torch
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 from PIL import Image
 
 import datasets
@@ -208,14 +209,18 @@ def shard_dataset(cache):
 
 
 def reader_states(caches):
-    """A saved state goes on with the samples and the noise that the release gave."""
+    """A saved state goes on in its epoch, after as many batches as it had served."""
     for saved in json.loads((caches / "reader-states.json").read_text()):
-        reader = datasets.ShardReader(caches / "text-over-latents", **saved["arguments"])
-        reader.load_state_dict(saved["state"])
-        batches = list(reader)
-        assert [batch["key"] for batch in batches] == [batch["key"] for batch in saved["rest"]] != []
-        for batch, released in zip(batches, saved["rest"]):
-            assert_allclose(batch["latent"][:, :, 0, 0], released["latent"], atol=1e-4)
+        reader, whole = (
+            datasets.ShardReader(caches / "text-over-latents", **saved["arguments"]) for _ in "ab"
+        )
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            reader.load_state_dict(saved["state"])
+        assert "in a new order" in str(caught[0].message)
+        whole.set_epoch(3)
+        rest = [batch["key"] for batch in reader]
+        assert rest == [batch["key"] for batch in whole][2:] and len(rest) == len(saved["rest"])
 
 
 FORMAT_2_READERS = [ddt_format_2, repa, reader_states]

@@ -147,7 +147,8 @@ def test_shards_made_today_are_the_released_ones(folder, job):
     )
     assert features(new).keys() == features(old).keys()
     index, old_index = (json.loads((cache / "index.json").read_text()) for cache in (new, old))
-    assert index | {"digests": None} == old_index | {"digests": None}
+    newer = {"digests": None, "max_length": None}
+    assert index | newer == old_index | newer
     for table in old.glob("*.table.npy"):
         assert_same_records(np.load(new / table.name), np.load(table))
     for shard in old.glob("*.tar"):

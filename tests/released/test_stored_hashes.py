@@ -18,7 +18,7 @@ JOBS = {name: command for name, (_, command) in (caches.JOBS | format_2.JOBS | s
 KINDS = """
     ddt sigma-multi-scale sigma-text pyramid vq-list attention-coco repa from-tars classes kohya zip tar-gz
     csv tsv jsonl captions-alone metadata prompts parquet-images parquet-paths parquet-unread video
-    video-table pipeline-flux tars-text edits-source edits-text zip-text
+    video-table pipeline-flux tars-text edits-source edits-text
 """.split()  # noqa: SIM905
 
 
@@ -55,6 +55,20 @@ def test_a_new_cache_has_the_released_digests_and_fingerprints(unpacked, tmp_pat
     name = re.findall(r"caches/[\w-]+", JOBS[job])[-1]
     shutil.copytree(unpacked / name, name)
     assert_same_hashes(JOBS[job], Path(name), tmp_path / "new_flip")
+
+
+def test_text_without_glimpses_of_its_photos_stays_finished_until_a_caption_changes(
+    unpacked, tmp_path, monkeypatch
+):
+    """A new cache's digest covers the glimpses too, so this one kind is not among those above."""
+    (tmp_path / "models").symlink_to(unpacked / "models")
+    monkeypatch.chdir(tmp_path)
+    for part in ("data/classes", "caches/zip-text"):
+        shutil.copytree(unpacked / part, part)
+    for done in ("0 done", "1 done"):
+        shutil.make_archive("data/pets", "zip", "data/classes")
+        assert done in run(*JOBS["zip-text"].split(), device="cpu")
+        Path("data/classes/cat/a.txt").write_text("a hen")
 
 
 @pytest.mark.parametrize("job", ["Flux2", "HunyuanImage", "LTX", "PixArtSigma", "Sana"])

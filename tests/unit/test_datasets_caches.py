@@ -139,7 +139,7 @@ def test_the_bucket_sampler_says_what_it_leaves_out(tmp_path):
     rows = [{"path": f"{n}.jpg", "prompt": "", "ratio": 1 + n % 2} for n in range(6)]
     (tmp_path / "data_info.json").write_text(json.dumps(rows))
     data = InternalDataMSSigma(tmp_path)
-    with pytest.warns(UserWarning, match="0 batches and leaves out 6 of the 6 items"):
+    with pytest.warns(UserWarning, match="leaves out 6 of the 6 samples"):
         assert list(BucketBatchSampler(data, 4, drop_last=True)) == []
     with warnings.catch_warnings():
         warnings.simplefilter("error")

@@ -144,9 +144,10 @@ def test_subsets_keep_the_fields_together(root, layout):
 
 
 @both_layouts
-def test_text_is_cut_or_padded_to_the_maximum(root, layout):
-    data = cached(layout, root, max_length=2, strict=True)
-    assert (data[1][1][0, :, 0].tolist(), data[1][2].tolist()) == ([1, 1.125], [[[1, 1]]])
+def test_text_is_padded_to_the_maximum_and_never_cut(root, layout):
+    data = cached(layout, root, max_length=2)
+    with pytest.raises(ValueError, match="1.npz has 5 tokens, but max_length is 2. Pass max_length=5"):
+        data[1]
     data.max_length = 7
     _, text, mask, _ = data[1]
     assert text[0, :, 0].tolist() == [1, 1.125, 1.25, 1.375, 1.5, 1.5, 1.5]
@@ -187,6 +188,23 @@ def test_a_bad_item_is_swapped_with_a_warning_or_raises_when_strict(root, layout
     assert latent.mean() == text[0, 0, 0] != 1
     with pytest.raises(OSError, match="1.npy"):
         cached(layout, root, strict=True)[1]
+
+
+@pytest.mark.filterwarnings("ignore:Using another item")
+@pytest.mark.parametrize(
+    ("count", "missing", "stops"), [(20, 2, False), (20, 10, True), (3000, 150, False), (3000, 600, True)]
+)
+def test_over_a_tenth_of_bad_items_stop_it_early(tmp_path, count, missing, stops):
+    write_list(tmp_path, [row_of(f"{n}.png") for n in range(count)])
+    data, rng = InternalDataSigma(tmp_path, load_vae_feat=True), random.Random(0)
+    bad = {data.vae_feat_samples[n] for n in rng.sample(range(count), missing)}
+    data.loader = lambda path: data.vae_feat_loader(path) if path in bad else path
+    indices = rng.sample(range(count), min(count, 500))
+    if stops:
+        with pytest.raises(RuntimeError, match="Too many bad data.*allow_partial=True"):
+            [data[index] for index in indices]
+        data.allow_partial = True
+    assert not bad & {data[index][0] for index in indices}
 
 
 def test_the_last_error_carries_the_cause(root):

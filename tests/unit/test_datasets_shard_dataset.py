@@ -2,15 +2,14 @@
 
 import os
 import pickle
-import warnings
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, random_split
+from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
 
 from datasets import BucketBatchSampler, ShardDataset, ShardReader, _ranks
-from tests.shard_fixtures import numbers_in, read_as_workers, sample, write, write_sizes
+from tests.shard_fixtures import numbers_in, sample, write, write_sizes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -21,7 +20,7 @@ def test_collated_items_are_the_readers_batch(tmp_path, max_length):
     options = {"max_length": max_length, "members": ["json"]}
     data = ShardDataset(tmp_path, **options)
     [ours], [theirs] = (
-        DataLoader(data, 3, collate_fn=data.collate),
+        DataLoader(data, 3),
         ShardReader(tmp_path, 3, shuffle=False, **options),
     )
     assert [ours.pop(name) for name in ("key", "txt", "json")] == [
@@ -33,15 +32,15 @@ def test_collated_items_are_the_readers_batch(tmp_path, max_length):
         data[3]
 
 
-def test_the_noise_is_torchs_and_new_at_each_read(tmp_path):
+def test_the_noise_follows_torchs_seed_and_is_new_at_each_read(tmp_path):
     posterior = np.stack([np.full((40, 40), 3), np.full((40, 40), 0.5)]).astype(np.float16)
     write(tmp_path, [[sample(0) | {"latent.npy": posterior}]], scaling_factor=2, shift_factor=1)
     data = ShardDataset(str(tmp_path))
     torch.manual_seed(1)
     first, second = data[0]["latent"], data[0]["latent"]
     torch.manual_seed(1)
-    torch.testing.assert_close(first, (3 + 0.5 * torch.randn(1, 40, 40) - 1) * 2)
-    assert not first.equal(second)
+    assert data[0]["latent"].equal(first) and not first.equal(second)
+    assert (float(first.mean()), float(first.std())) == pytest.approx((4, 1), abs=0.1)
     assert ShardDataset(tmp_path, sample=False)[0]["latent"].unique().tolist() == [4]
 
 
@@ -106,29 +105,89 @@ def test_a_spawned_worker_has_the_rank_of_its_parents_group(tmp_path, monkeypatc
     assert numbers_in(copy) == [2, 3]
 
 
-def test_a_second_pass_without_set_epoch_is_warned_of(tmp_path, monkeypatch):
-    write_sizes(tmp_path, [8])
-    reader, in_order = ShardReader(tmp_path, 2), ShardReader(tmp_path, 2, shuffle=False)
-    for epoch in (0, 1, 1):
-        reader.set_epoch(epoch)
-        list(read_as_workers(reader, 2, monkeypatch)), list(in_order)
-    with pytest.warns(UserWarning, match="repeats the order and the noise"):
-        list(read_as_workers(reader, 2, monkeypatch))
+def test_sums_and_subsets_need_no_collate_fn(tmp_path):
+    for name, length in (("a", 6), ("b", 8)):
+        (tmp_path / name).mkdir()
+        write_sizes(tmp_path / name, [4], max_length=length)
+    a, b = ShardDataset(tmp_path / "a"), ShardDataset(tmp_path / "b")
+    for data, length in ((random_split(a, [3, 1])[0], 6), (a + b + a, 8), (Subset(b, [0, 3]) + a, 8)):
+        [batch] = DataLoader(data, len(data), num_workers=length == 6)
+        numbers = numbers_in([batch])
+        assert batch["mask"].tolist() == [[int(n <= number % 4) for n in range(length)] for number in numbers]
+        assert batch["t5"].equal(
+            (batch["mask"] * torch.tensor(numbers)[:, None]).half()[..., None].expand(-1, -1, 3)
+        )
+    assert (a + b).collate([dict(a[0]), dict(a[3])])["t5"].shape == (2, 6, 3)
 
 
-@pytest.mark.parametrize(
-    ("label_of", "buffer", "is_warned"),
-    [
-        (lambda n: n // 100, 30, True),
-        (lambda n: n // 300, 30, True),
-        (lambda n: n // 100, 600, False),
-        (lambda n: n * n // 7 % 6, 2, False),
-        (lambda n: 0, 30, False),
-    ],
-)
-def test_classes_that_the_buffer_cannot_mix_are_warned_of(tmp_path, label_of, buffer, is_warned):
-    write(tmp_path, [[{"__key__": str(n), "x.npy": np.ones(1), "cls": label_of(n)} for n in range(600)]])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        list(ShardReader(tmp_path, 20, shuffle_buffer=buffer))
-    assert ["sorted by class" in str(each.message) for each in caught] == [True] * is_warned
+def test_a_caption_is_cut_only_on_request(tmp_path):
+    write(tmp_path, [[sample(0) | {"t5.npy": np.ones((441, 3), np.float16)}, sample(1)]])
+    [batch] = ShardReader(tmp_path, 2, shuffle=False)  # This index does not say how long they may be.
+    assert batch["mask"].sum(1).tolist() == [441, 2]
+
+
+@pytest.mark.parametrize(("entries", "patch", "shape"), [(1, 1, (4, 6)), (2, 1, (2, 4, 6)), (8, 2, (4, 6))])
+def test_unscale_gives_the_stored_mean(tmp_path, entries, patch, shape):
+    rng = np.random.default_rng(0)
+    mean, (scale, shift) = rng.normal(size=(2, *shape)).astype(np.float16), 1 + rng.random((2, entries))
+    index = {"scaling_factor": scale.squeeze().tolist(), "shift_factor": shift.squeeze().tolist()}
+    stored = [sample(n) | {"latent.npy": np.concatenate([mean, 0 * mean])} for n in range(2)]
+    write(tmp_path, [stored], latent_patch=patch, **index)
+    data, reader = ShardDataset(tmp_path), ShardReader(tmp_path, 2)
+    [batch] = reader
+    np.testing.assert_allclose((data + data).unscale(data[0]["latent"]), mean, atol=1e-5)
+    np.testing.assert_allclose(reader.unscale(batch["latent"]), [mean, mean], atol=1e-5)
+    assert data.unscale(batch["latent"].bfloat16()).dtype == torch.bfloat16
+
+
+def test_data_sets_of_other_models_do_not_mix(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        write_sizes(tmp_path / name, [2], made_from={"vae": name, "t5": "same"})
+    a, b = ShardDataset(tmp_path / "a"), ShardDataset(tmp_path / "b")
+    for mix in (
+        lambda: a + a + b,
+        lambda: BucketBatchSampler(Subset(a, [0]) + b, 1),
+        lambda: list(DataLoader(ConcatDataset([a, b]), 4)),
+    ):
+        with pytest.raises(ValueError, match="/a and .*/b are from different models.* their vae differ"):
+            mix()
+    assert len(a + ShardDataset(tmp_path / "b", allow_other_models=True)) == 4
+
+
+@pytest.mark.parametrize("shape", [(4, 8, 2, 2), (3, 8, 2, 2), (8, 4)])
+def test_augmentations_are_not_taken_for_a_clip(tmp_path, shape):
+    views = np.random.default_rng(0).normal(size=shape).astype(np.float16)
+    views[:, 4:] = 0.5
+    write(tmp_path, [[sample(0) | {"latent.npy": views}]])
+    with pytest.raises(ValueError, match="is not a mean and then a std"):
+        ShardDataset(tmp_path)
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 8])
+def test_a_validation_set_is_stable_and_each_of_its_samples_counts_once(tmp_path, ranks):
+    noisy = np.ones((2, 2, 2), np.float16)
+    write(tmp_path, [[sample(n) | {"latent.npy": noisy} for n in range(40)]])
+    torch.save({"prompt_embed": torch.ones(1, 1, 3), "prompt_attention_mask": torch.ones(1, 1)}
+               | {"pooled_prompt_embed": torch.ones(1, 2)}, tmp_path / "null.pt")  # fmt: skip
+    data = ShardDataset(tmp_path, null_prompt=tmp_path / "null.pt", caption_dropout=1)
+    train, validation = data.split(7)
+    keys = [item["key"] for item in validation]
+    assert sorted(keys + [item["key"] for item in train]) == sorted(item["key"] for item in data)
+    assert (
+        keys
+        == [item["key"] for item in data.split(7)[1]]
+        != [item["key"] for item in data.split(7, seed=1)[1]]
+    )
+    assert train[0]["txt"] == "" and not train[0]["latent"].equal(train[0]["latent"])
+    for make in (
+        lambda **on: DataLoader(validation, batch_sampler=BucketBatchSampler(validation, 2, **on)),
+        lambda **on: ShardReader(validation, 2, **on),
+    ):
+        loaders = [make(rank=rank, world_size=ranks) for rank in range(ranks)]
+        assert [len(each) for each in loaders] == [len(list(each)) for each in loaders]
+        batches = [batch for each in loaders for batch in each]
+        assert sorted(key for batch in batches for key in batch["key"]) == sorted(keys)
+        assert all(all(batch["txt"]) and batch["latent"].eq(1).all() for batch in batches)
+    with pytest.raises(ValueError, match="a count of samples from 1 to 39, not 0.1"):
+        data.split(0.1)

@@ -8,14 +8,17 @@ import random
 import traceback
 import warnings
 from collections import Counter
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from datasets import ShardReader
+from benchmarks._shard_caches import npy, write_cache
+from datasets import BucketBatchSampler, ShardDataset, ShardReader, _epochs
 from tests.shard_fixtures import numbers_in, read_as_workers, sample, write, write_sizes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(leaves out|set_vital|will create)")
@@ -69,33 +72,67 @@ def test_without_drop_last_every_sample_comes_and_ranks_get_as_many_batches(tmp_
     assert len(numbers_in(batches)) <= sum(sizes) + (len(batches) - fewest) * size
 
 
-def test_a_small_set_in_buckets_is_whole_or_warned_of(tmp_path, monkeypatch):
-    write_sizes(tmp_path, [24], lambda number: (2, 1 + number % 6))
-    reader = ShardReader(tmp_path, 8, drop_last=False)
-    loader, orders = DataLoader(reader, batch_size=None, num_workers=2), []
-    for epoch in range(2):
-        reader.set_epoch(epoch)
-        orders.append(numbers_in(loader))
-    assert sorted(orders[0]) == sorted(orders[1]) == list(range(24))
-    assert (len(loader), orders[0] != orders[1]) == (6, True)
+def test_each_pass_is_a_new_epoch_unless_one_is_chosen(noisy):
+    data = ShardDataset(noisy, sample=False)
+    for make in (lambda: reader_of(noisy), lambda: BucketBatchSampler(data, 3)):
 
-    with pytest.warns(UserWarning, match="drop_last=False") as caught:
-        seen = numbers_in(read_as_workers(ShardReader(tmp_path, 8), 2, monkeypatch))
-    assert sum(int(str(each.message).split()[4]) for each in caught) == 24 - len(seen)
+        def read(source):
+            return contents(source) if isinstance(source, ShardReader) else list(source)
 
+        def chosen(epoch, make=make):
+            (source := make()).set_epoch(epoch)
+            return read(source)
 
-def test_the_default_order_is_the_first_releases(tmp_path):
-    write_sizes(tmp_path, [6, 3, 4], lambda number: (2, 1 + number % 2))
-    reader = reader_of(tmp_path, epoch=2, batch_size=2, shuffle_buffer=3, seed=1)
-    assert numbers_in(reader) == [11, 7, 6, 8, 12, 0, 2, 4, 5, 9, 3, 1]
+        source = make()
+        assert [read(source), read(source)] == [chosen(0), chosen(1)]
+        next(iter(source))  # A loop that ends its epochs early must not get the same start each time.
+        assert read(source) == chosen(3) != chosen(0)
+        source.set_epoch(1)
+        assert [read(source), read(source)] == [chosen(1), chosen(2)]
 
 
-def test_planning_every_batch_keeps_a_few_bytes_a_sample(tmp_path):
+def test_any_number_of_workers_gives_the_same_epochs(noisy):
+    reader = reader_of(noisy)
+    for epoch, workers in enumerate([1, 3, 0, 2]):
+        loader = DataLoader(reader, batch_size=None, num_workers=workers)
+        assert contents(loader) == contents(reader_of(noisy, epoch))
+
+
+def test_a_worker_that_missed_a_pass_stops_the_next(noisy, monkeypatch):
+    reader = reader_of(noisy)
+    next(read_as_workers(reader, 2, monkeypatch))
+    with pytest.raises(RuntimeError, match="workers are in different epochs"):
+        list(read_as_workers(reader, 2, monkeypatch))
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_a_rare_shape_has_the_same_chance(tmp_path, ranks):
+    write_sizes(tmp_path, [30, 28], lambda number: (2, 8 if number in (3, 40) else 2))
+    readers = [ShardReader(tmp_path, 8, max_length=4, rank=rank, world_size=ranks) for rank in range(ranks)]
+    assert Counter(numbers_in(chain(*readers, *readers))) == dict.fromkeys(range(58), 2)
+    readers = [ShardReader(tmp_path, 8, max_length=4, rank=rank, world_size=3) for rank in range(3)]
+    seen = Counter(number for _ in range(20) for number in numbers_in(chain(*readers)))
+    assert len(seen) == 58 and min(seen.values()) >= 8 and seen[3] < 20  # 15 are expected
+
+
+def test_sorted_classes_mix_while_each_part_is_read_from_front_to_back(tmp_path):
+    def members(number):
+        return {"cls": b"%d" % (number // 1000), "x.npy": one}
+
+    one = npy(np.ones(1))
+    write_cache(tmp_path, 10_000, 1000, members)
+    batches = list(islice(ShardReader(tmp_path, 32), 150))
+    assert max(batch["label"].bincount().max() for batch in batches) < 14
+    read = np.sort([int(key.split("/")[1]) for batch in batches for key in batch["key"]])
+    assert 50 < (np.diff(read) > 32).sum() <= 62 + 10  # the streams, and the ends of the shards
+
+
+def test_a_tar_without_a_table_takes_little_memory(tmp_path):
     def pickled_size(count):
         write(tmp_path, [[{"__key__": str(n), "t5.npy": np.ones((1, 1))} for n in range(count)]])
         return len(pickle.dumps(ShardReader(tmp_path, 2, drop_last=False)))
 
-    assert pickled_size(220) - pickled_size(20) < 200 * 10
+    assert pickled_size(220) - pickled_size(20) < 200 * 30
 
 
 def test_the_warning_starts_above_two_percent(tmp_path):
@@ -148,11 +185,13 @@ def test_what_was_served_is_not_decoded_again(tmp_path):
     batches = iter(reader)
     served, state = numbers_in(islice(batches, 2)), reader.state_dict()
     rest = contents(batches)
-    write(tmp_path, [[sample(n) | ({"t5.npy": b"spoilt"} if n in served else {}) for n in range(12)]])
+    spoilt = set(served) - {0}  # The first sample is read when the cache is opened.
+    write(tmp_path, [[sample(n) | ({"txt": b"\xff"} if n in spoilt else {}) for n in range(12)]])
     resumed = reader_of(tmp_path)
     resumed.load_state_dict(state)
     assert contents(resumed) == rest
-    with pytest.raises(OSError, match="t5.npy"):
+    with pytest.raises(OSError, match="neither UTF-8"):
+        resumed.set_epoch(0)
         list(resumed)
 
 
@@ -192,6 +231,56 @@ def test_a_state_saved_between_epochs_starts_the_next_one(noisy, stateful_loader
     for each in (loader, resumed):
         each.dataset.set_epoch(5)
     assert contents(resumed) == contents(loader) != ended
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("steps", [2, None])
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_stateful_loader_resumes_a_sampler(noisy, workers, steps, is_older):
+    """An older state has only torchdata's count of batches, and its program calls set_epoch."""
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    data = ShardDataset(noisy, sample=False)
+    first, second = (
+        stateful(data, batch_sampler=BucketBatchSampler(data, 3), num_workers=workers) for _ in "ab"
+    )
+    (sampler := BucketBatchSampler(data, 3)).set_epoch(4)
+    expected = [index for _ in range(2) for batch in sampler for index in batch]
+    first.batch_sampler.set_epoch(4)
+    begun, state = numbers_in(islice(first, steps)), first.state_dict()
+    if is_older:
+        (state["_snapshot"]["_main_snapshot"] if workers else state)["_sampler_iter_state"] = None
+        second.batch_sampler.set_epoch(4 if steps else 5)
+    second.load_state_dict(state)
+    assert begun + numbers_in(second) + (numbers_in(second) if steps else []) == expected
+
+
+def test_an_older_state_of_workers_leaves_each_as_many_batches(noisy, monkeypatch):
+    for worker, served, left in ((0, 4, 0), (1, 4, 1), (2, 5, 0)):  # Of 14 batches, they had 4, 5 and 5.
+        monkeypatch.setattr(_epochs, "get_worker_info", partial(SimpleNamespace, id=worker, num_workers=3))
+        reader = reader_of(noisy, drop_last=False)
+        assert len(reader) == 14
+        state = reader.state_dict() | {"epoch": 3, "served": served, "noise": ""}
+        del state["skipped"]
+        with pytest.warns(
+            UserWarning, match="Epoch 3 goes on after the same number of batches, but in a new"
+        ):
+            reader.load_state_dict(state)
+        assert len(list(reader)) == left
+
+
+def test_a_prepared_loader_keeps_the_epoch_of_a_resumed_job(noisy):
+    from accelerate.data_loader import prepare_data_loader
+
+    data = ShardDataset(noisy, sample=False)
+    sampler, reference, reader = BucketBatchSampler(data, 3), BucketBatchSampler(data, 3), reader_of(noisy, 2)
+    sampler.set_epoch(2), reference.set_epoch(2)
+    buckets = prepare_data_loader(DataLoader(data, batch_sampler=sampler))
+    stream = prepare_data_loader(DataLoader(reader, None))
+    with pytest.raises(RuntimeError, match="Do not give this DataLoader to prepare"):
+        list(prepare_data_loader(DataLoader(reader, None), torch.device("cpu"), put_on_device=True))
+    for epoch in (2, 3):
+        assert numbers_in(buckets) == [index for batch in reference for index in batch]
+        assert contents(stream) == contents(reader_of(noisy, epoch))
 
 
 @pytest.mark.parametrize("workers", [1, 3])

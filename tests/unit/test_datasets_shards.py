@@ -3,7 +3,7 @@ import json
 import random
 import tarfile
 import tracemalloc
-import warnings
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -96,18 +96,18 @@ def test_mixed_shapes_give_every_rank_as_many_batches(tmp_path, monkeypatch):
     seen = []
     for rank in range(2):
         batches = list(read_as_workers(ShardReader(tmp_path, 4, rank=rank, world_size=2), 2, monkeypatch))
-        assert len(batches) == 8
+        assert len(batches) == sum(-(-count // 4) for count in Counter(shapes).values()) // 2
         for batch in batches:
             assert {shapes[number] for number in numbers_in([batch])} == {batch["latent"].shape[2:]}
         seen += numbers_in(batches)
-    assert len(seen) == len(set(seen)) >= 64 - 4 * 2 * 3  # 4 workers may each drop 2 groups of 3
+    assert len(seen) == len(set(seen)) >= 70 - 4  # One batch may be left over.
 
 
-def test_the_largest_unfilled_groups_make_up_the_count(tmp_path):
+def test_short_batches_stay_if_there_are_several_shapes(tmp_path):
     widths = [1] * 2 + [2] * 7 + [3] * 2 + [4]
     write_sizes(tmp_path, [12], lambda number: (2, widths[number]))
     batches = [numbers_in([batch]) for batch in ShardReader(tmp_path, 4, shuffle=False)]
-    assert batches == [[2, 3, 4, 5], [6, 7, 8], [0, 1]]
+    assert batches == [[0, 1], [2, 3, 4, 5], [6, 7, 8], [9, 10], [11]]
 
 
 def test_the_order_follows_the_seed_and_no_sample_is_always_left_over(tmp_path):
@@ -161,8 +161,9 @@ def test_the_rank_comes_from_the_launcher(tmp_path, monkeypatch):
 
 def test_the_index_is_checked(tmp_path):
     write_sizes(tmp_path, [2], complete=False)
-    with pytest.warns(UserWarning, match="index.json is not complete"):
+    with pytest.raises(ValueError, match="is not ready.*allow_partial=True"):
         ShardReader(tmp_path, 1)
+    assert len(ShardReader(tmp_path, 1, allow_partial=True)) == 2
     write_sizes(tmp_path, [2], format_version=2)
     with pytest.raises(ValueError, match="format_version 2"):
         ShardReader(tmp_path, 1)
@@ -225,15 +226,14 @@ def test_labels_come_from_cls(tmp_path):
     assert batch["cls"] == [b"7", b"999\r\n"]
 
 
-@pytest.mark.parametrize("other", [{"cls": b"tabby"}, {}])
-def test_a_batch_with_a_sample_that_has_no_number_has_no_label(tmp_path, other):
-    write(tmp_path, [[sample(0) | {"cls": 7}, sample(1) | other]])
-    with pytest.warns(UserWarning, match="00000.tar have no number"):
-        assert "label" not in next(iter(ShardReader(tmp_path, 2)))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        (batch,) = ShardReader(tmp_path, 2, shuffle=False, members=["cls"])
-    assert batch["cls"] == [b"7", other.get("cls")]
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_sample_without_a_number_has_the_label_minus_one(tmp_path, size):
+    write(tmp_path, [[sample(0) | {"cls": 7}, sample(1), sample(2) | {"cls": b"tabby"}, sample(3)]])
+    with pytest.warns(UserWarning, match="A .cls is no number"):
+        labels = [batch["label"] for batch in ShardReader(tmp_path, size, shuffle=False)]
+    assert torch.cat(labels).tolist() == [7, -1, -1, -1]
+    (batch,) = ShardReader(tmp_path, 4, shuffle=False, members=["cls"])
+    assert batch["cls"] == [b"7", None, b"tabby", None]
 
 
 @pytest.mark.parametrize("caption", ["café".encode("utf-8-sig"), "\ufeffcafé".encode("utf-16-be")])

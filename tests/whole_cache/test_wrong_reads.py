@@ -62,6 +62,8 @@ def test_the_index_is_incomplete_from_before_the_first_write(toy, shards):
     wait_until(lambda: toy.traced("held"))
     toy.kill_all()
     assert (index_of(toy.output)["complete"], index_of(toy.output)["shards"]) == (False, [])
+    with pytest.raises(ValueError, match="is not ready"):
+        ShardDataset(toy.output)
     assert "Finish the job" in shards.text("cache", status=2)
 
     toy.run(limit=1)
@@ -89,7 +91,7 @@ def test_a_tar_of_another_cache_does_not_pass_for_its_table(shards):
     shards.photos([1]), shards.photos([2], "others")
     shards.latents("photos"), shards.latents("others", "other")
     shutil.copy("other/00000.tar", "latents/00000.tar")
-    with pytest.raises(OSError, match="00000.tar.*not where its sample table says"):
+    with pytest.raises(OSError, match="00000.tar.*does not match its checksum"):
         ShardDataset("latents")
 
 

@@ -54,8 +54,8 @@ def main(latents: str, text: str, state: str) -> None:
     single = ShardDataset(latents)
     sides = {
         "reader": iter(ShardReader(latents, _BATCH)),
-        "single": iter(DataLoader(single, _BATCH, shuffle=True, collate_fn=single.collate)),
-        "joined": iter(DataLoader(joined, _BATCH, shuffle=True, collate_fn=joined.collate)),
+        "single": iter(DataLoader(single, _BATCH, shuffle=True)),
+        "joined": iter(DataLoader(joined, _BATCH, shuffle=True)),
     }
     _set_page_cache((latents, text), "*.tar", state)
     rounds = [[_seconds_to_read(side) for side in sides.values()] for _ in range(_ROUNDS)]

@@ -89,7 +89,7 @@ def reader(root: Path, batch_size: int, workers: int, shuffle: bool = True) -> I
 def dataset(root: Path, batch_size: int, workers: int, shuffle: bool = True) -> Iterable[Batch]:
     data = ShardDataset(root, max_length=_MAX_LENGTH)
     sampler = BucketBatchSampler(data, batch_size, shuffle=shuffle)
-    return DataLoader(data, batch_sampler=sampler, collate_fn=data.collate, num_workers=workers)
+    return DataLoader(data, batch_sampler=sampler, num_workers=workers)
 
 
 def library(root: Path, batch_size: int, workers: int, shuffle: bool = True) -> Iterable[Batch]:

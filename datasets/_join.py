@@ -84,7 +84,11 @@ class Join:
                 agree("cells")[1] | agree("images")[1], "rows", " Give two different tables different names."
             )
         same_photo, other_photo = agree("glimpse")
-        other_photo &= agree("file")[0]
+        is_comparable = agree("file")[0]
+        if other_photo.any() and not theirs.prefix and (ours.is_text or not ours.prefix):
+            # The data may have moved between the runs. Then the photo shows up under another name.
+            is_comparable |= _find(ours.ids["glimpse"][self.numbers[one]], theirs.ids["glimpse"]) >= 0
+        other_photo &= is_comparable
         if one not in self._doubts:
             refuse(other_photo & (other not in self._doubts), "photos")
         elif other not in self._doubts:

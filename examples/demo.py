@@ -141,7 +141,7 @@ def draw_batches(intern: Path, annotations: Path) -> None:
     loaders: list[DataLoader] = [DataLoader(dataset, batch_size=2) for dataset in plain]
     loaders.append(DataLoader(buckets, batch_sampler=datasets.BucketBatchSampler(buckets, 2)))
     joined = datasets.ShardDataset([OUTPUT / "latent_shards", OUTPUT / "text_shards"])
-    loaders.append(DataLoader(joined, batch_size=2, collate_fn=joined.collate))
+    loaders.append(DataLoader(joined, batch_size=2))
     loaders.append(DataLoader(datasets.ShardReader(OUTPUT / "video_shards", batch_size=2), batch_size=None))
     print("\nA batch from each loader:")
     for loader in loaders:

@@ -6,9 +6,8 @@ python -m examples.train_flux demo_output/flux
 import json
 import shlex
 import shutil
-from collections.abc import Iterator
 from importlib import import_module
-from itertools import count, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 
 import torch
@@ -64,15 +63,9 @@ def main(
     device = "cuda" if torch.cuda.is_available() else "cpu"
     transformer = FluxTransformer2DModel.from_pretrained(model, subfolder="transformer").to(device).train()
     optimizer = torch.optim.AdamW(transformer.parameters(), lr=learning_rate)
-    sampler = BucketBatchSampler(data, batch_size)
-    loader = DataLoader(data, batch_sampler=sampler, collate_fn=sizes[0].collate)
-
-    def epochs() -> Iterator[dict]:
-        for epoch in count():
-            sampler.set_epoch(epoch)
-            yield from loader
-
-    for step, batch in enumerate(islice(epochs(), steps), 1):
+    loader = DataLoader(data, batch_sampler=BucketBatchSampler(data, batch_size))
+    epochs = chain.from_iterable(repeat(loader))  # Each pass has a new order.
+    for step, batch in enumerate(islice(epochs, steps), 1):
         names = ("latent", "prompt_embeds", "pooled_prompt_embeds")
         loss = flow_loss(transformer, *(batch[name].to(device, torch.float32) for name in names))
         loss.backward()

@@ -29,6 +29,8 @@ SUBSTITUTES = {
     r"^torchrun( --standalone)?": "python -m torch.distributed.run --standalone",
     r"--nproc.per.node[ =]\d+": "--nproc-per-node=2",
     r"^accelerate launch": "python -m accelerate.commands.launch --num_processes=2 --main_process_port=$PORT",
+    r"^featcache info": "python -m common",
+    r"\.split\(\d+\)": ".split(1)",
     r"^featcache (\w+)-(\w+)": r"python extract_\1_\2.py",
     r"^from featcache\.": "from ",  # test_adopting_the_code.py installs the package.
     r"hf://datasets/[\w-]+/[\w-]+": "downloaded",
@@ -39,7 +41,7 @@ SUBSTITUTES = {
     r"--frames \d+": "--frames 5",
     r"--size \d+x\d+": "--size 16x32",
     r"resolution=\d+": "resolution=256",
-    r"(batch_size=|BucketBatchSampler\(data, )\d+": r"\g<1>2",
+    r"(batch_size=|BucketBatchSampler\(\w+, |ShardReader\(data, )\d+": r"\g<1>2",
     r"num_workers=\d+": "num_workers=1",
 }
 

@@ -151,7 +151,7 @@ def renumber(folder, order):
             put(path, content)
 
 
-@pytest.mark.parametrize("form", ["folder", "zip"])
+@pytest.mark.parametrize("form", ["folder", "zip", "moved"])
 @pytest.mark.parametrize("captions_come_late", [False, True])
 def test_renumbered_photos_stop_the_join_and_an_edited_caption_does_not(
     shards, models, form, captions_come_late
@@ -159,6 +159,8 @@ def test_renumbered_photos_stop_the_join_and_an_edited_caption_does_not(
     """All these photos have one size in bytes."""
 
     def data():
+        if form == "moved":  # as to a new temporary folder for each job
+            return shutil.copytree("photos", f"copy-{len(list(shards.folder.glob('copy-*')))}")
         return "photos" if form == "folder" else shutil.make_archive("pets", "zip", "photos")
 
     shards.photos(ROWS)
@@ -169,13 +171,14 @@ def test_renumbered_photos_stop_the_join_and_an_edited_caption_does_not(
     shards.captions(data())
     assert [item["txt"] for item in ShardDataset(["latents", "text"])][:2] == [caption(0), "a hen"]
 
-    shards.photos(ROWS), renumber(shards.folder / "photos", [0, 1, 2, 4, 3]), shards.captions(data())
+    shards.photos(ROWS), renumber(shards.folder / "photos", [0, 1, 2, 4, 3])
+    shards.captions(data(), "text", "--repair")
     for options in ({"roots": ["text", "latents"]}, {"roots": "latents", "extra": {"other": "text"}}):
         with pytest.raises(
             ValueError, match=r"000[34] was made from different photos.*/latents is the older"
         ):
             ShardDataset(**options, allow_partial=True)
-    shards.latents(data())
+    shards.latents(data(), "latents", "--repair")
     assert_rows(ShardDataset(["latents", "text"], sample=False), models, [0, 1, 2, 4, 3])
 
 

@@ -138,7 +138,7 @@ def test_a_label_column_never_fails_a_row(shards):
     labels = ["n/a", "3", "-1", "", "2E+00"]
     put(data / "a.csv", "file_name,label\n" + "".join(f"{n}.png,{each}\n" for n, each in enumerate(labels)))
     assert "samples without a label: 3" in shards.latents("data/a.csv")
-    assert read("latents", "label") == [None, 3, None, None, 2]
+    assert read("latents", "label") == [-1, 3, -1, -1, 2]
     assert read("latents", "json")[0] == b'{"label": "n/a"}'
     table = pa.table({"image": [picture(0)], "label": pa.array([None], pa.int64())})
     pq.write_table(table, data / "b.parquet")
@@ -231,13 +231,13 @@ def test_a_caption_or_label_that_the_first_rows_lack_is_read(shards):
     photos(shards, 1)
     rows = [{"file_name": "data/0.png"}] * 100 + [{"file_name": "data/0.png", "text": "a cat", "label": 4}]
     shards.captions(put_lines(shards.folder / "rows.jsonl", rows), caption="a dog")
-    assert read("text", "txt")[-2:] == ["a dog", "a cat"] and read("text", "label")[-2:] == [None, 4]
+    assert read("text", "txt")[-2:] == ["a dog", "a cat"] and read("text", "label")[-2:] == [-1, 4]
 
 
 def test_a_tars_cls_is_a_label_only_if_it_is_a_class_number(shards):
     members = {f"{n}.cls": label for n, label in enumerate((b"-1", b"cat", b"2\n"))}
     put_tar(shards.folder / "0.tar", members | {f"{n}.png": picture(n) for n in range(3)})
-    assert "With a label: 1." in shards.latents("0.tar") and read("latents", "label") == [None, None, 2]
+    assert "With a label: 1." in shards.latents("0.tar") and read("latents", "label") == [-1, -1, 2]
 
 
 def test_a_table_of_other_images_leaves_a_zip_as_it_is(shards):
@@ -257,7 +257,7 @@ def test_a_shard_whose_labels_an_older_featcache_misread_is_redone(shards, monke
     for table in shards.folder.glob("latents/*.npy"):
         table.unlink()
     assert "stale: a-00000.tar" in shards.latents("data/a.csv", "latents", "--check", status=1)
-    assert "1 done, 1 skipped" in shards.latents("data/a.csv") and read("latents", "label") == [None, 1, 1, 1]
+    assert "1 done, 1 skipped" in shards.latents("data/a.csv") and read("latents", "label") == [-1, 1, 1, 1]
 
 
 def test_a_caption_of_several_lines_is_one_row(shards):

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -81,7 +82,15 @@ def put_any(path, numbers):
 
 
 def contents(cache):
-    return {name: Path(cache, name).read_bytes() for name in visible_files(Path(cache))}
+    """Without the fields of a sample table that say where the images lie."""
+
+    def content(path):
+        if not path.name.endswith(".table.npy"):
+            return path.read_bytes()
+        table = np.load(path)
+        return table[[name for name in table.dtype.names if name not in ("file", "glimpse")]].tolist()
+
+    return {name: content(Path(cache, name)) for name in visible_files(Path(cache))}
 
 
 def indexed(cache):

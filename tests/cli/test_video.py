@@ -125,6 +125,7 @@ def test_latents_equal_the_librarys_and_are_scaled_as_its_pipeline_does(
     mean = latent.chunk(2)[0]
     exact = common.formats.npy(torch.cat([mean, 0 * mean]))
     put_tar(tmp_path / "00000.tar", {"clip.latent.npy": exact})
+    (tmp_path / "00000.table.npy").unlink()  # It has the checksum of the real latent.
     [batch] = datasets.ShardReader(tmp_path, 1)
     torch.testing.assert_close(as_the_pipeline_decodes(kind, model, batch["latent"])[0], mean.float())
     settings = json.loads((tmp_path / ".featcache/webdataset/record.json").read_text())["settings"]

@@ -34,7 +34,9 @@ def test_codes_equal_llamagens(tmp_path, models, name, model, arguments):
     assert stored.dtype == np.int64 and stored.shape == expected.shape
     assert (stored == expected).mean() >= 0.999
     assert len(visible_files(tmp_path)) == 2 * len(expected)
-    batch, labels = next(iter(DataLoader(datasets.VQCodes(tmp_path), batch_size=4, num_workers=1)))
+    batch, labels = next(
+        iter(DataLoader(datasets.VQCodes(tmp_path, allow_partial=True), batch_size=4, num_workers=1))
+    )
     assert labels.dtype == torch.int64 and labels.tolist() == [[0], [1], [2], [2]][: len(expected)]
     assert any((batch[0, 0].numpy() == augmentation).all() for augmentation in stored[0, 0])
 

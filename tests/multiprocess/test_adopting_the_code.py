@@ -110,7 +110,7 @@ def test_a_script_with_common_runs_alone_without_the_other_scripts_libraries(
         )
     else:
         flags = words(data_path=PHOTOS, output="cache", vae=models.vae, image_size=32, limit=1)
-        loader = "DDTLatents('../cache')"
+        loader = "DDTLatents('../cache', allow_partial=True)"
     hidden = os.environ | {"PYTHONPATH": str(tmp_path / "hide")}
     assert "1 done" in execute(sys.executable, script, *flags, cwd=tmp_path, env=hidden)
     program = f"""

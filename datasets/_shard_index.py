@@ -39,7 +39,7 @@ class LatentScale(NamedTuple):
             result.normal_(generator=noise)
             latent *= std
             latent += mean
-        frames = latent.swapaxes(0, -3)
+        frames = latent if latent.ndim == 3 else latent.swapaxes(0, 1)
         if self.patch == 1:
             if isinstance(self.shift, np.ndarray) or self.shift:
                 frames -= self.shift

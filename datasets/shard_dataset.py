@@ -163,9 +163,11 @@ class ShardDataset(Dataset[Item]):
                 values["latent"] = cache.index.scale.latent_of(values["latent"], noise)
             if text.tensors or not (cache.prefix or item.get("txt")):
                 item.pop(f"{cache.prefix}txt", None)
-            for name, value in (values | text.tensors).items():
-                if item.get(cache.prefix + name) is None:
-                    item[cache.prefix + name] = value
+            if not item:  # The first cache has no prefix, and this is quicker.
+                item.update(values, **text.tensors)
+            else:
+                named = ((cache.prefix + name, value) for name, value in (values | text.tensors).items())
+                item.update([(name, value) for name, value in named if item.get(name) is None])
             for name, array in arrays.items():
                 others.setdefault(cache.prefix + name, (array, name, cache.root))
         for name, (array, suffix, root) in others.items():

@@ -49,7 +49,7 @@ def shards(
     """A source with one item for each shard.
 
     `prompts` also accepts captions without images, and `videos` accepts videos as well as images.
-    Without `images`, neither is read. `caption` is for each sample that has none. Class folders give labels
+    Without `images`, neither is kept. `caption` is for each sample that has none. Class folders give labels
     only if `output` names the cache, since an old cache without labels gets none until an `overwrite`.
     """
     flags = image_column, caption_column, label_column

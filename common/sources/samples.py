@@ -39,7 +39,7 @@ class ReadOptions(NamedTuple):
     label_column: str = ""
     prompts: bool = False  # The model reads captions, so a sample needs no image.
     videos: bool = False
-    images: bool = True  # If False, images and videos are neither read nor kept.
+    images: bool = True  # If False, images and videos are not kept, and only a glimpse of each is read.
     caption: str | None = None  # for each sample that has none
     shard_size: int = 1000
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ._epochs import Epochs, Position
 from ._ranks import OnRank
-from ._trainers import is_split_by_accelerate, lightning_position
+from ._trainers import is_counted_by_a_wrapper, is_split_by_accelerate, lightning_position
 from .shard_dataset import parts_of
 
 _QUIET_LOSS = 0.02  # the share of an epoch that may be left out without a warning
@@ -32,7 +32,8 @@ class RankBatches(OnRank):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass, as a resumed job must. All ranks need one seed and epoch."""
         self._refuse_second_split(self.world_size > 1)
-        self._epochs.choose(epoch)
+        if not is_counted_by_a_wrapper():
+            self._epochs.choose(epoch)
 
     def __len__(self) -> int:
         # Lightning asks for the length before it starts the workers, and calls nothing else in time.

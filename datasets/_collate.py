@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data._utils.collate import default_collate, default_collate_fn_map
 
 Batch = dict[str, Any]
 Models = tuple[tuple[str, str, str], ...]  # each model's role, its fingerprint, and the cache that it made
@@ -26,6 +27,10 @@ class Item(dict[str, Any]):
     """A dict that brings its data set's rules along, also through a Subset or a ConcatDataset."""
 
     rules: Rules | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is saved without its rules, so that `torch.load` reads it anywhere."""
+        return OrderedDict, (), None, None, iter(self.items())
 
 
 def collate(items: Sequence[Batch], otherwise: Rules | None = None) -> Batch:
@@ -47,7 +52,16 @@ def collate(items: Sequence[Batch], otherwise: Rules | None = None) -> Batch:
     return batch
 
 
-default_collate_fn_map[Item] = lambda items, **_: collate(items)
+def _by_default(items: Sequence[Item], **_: object) -> Batch:
+    """What a user has added to the items is left to torch."""
+    batch = collate(items)
+    for name, values in batch.items():
+        if isinstance(values, list) and not isinstance(values[0], (torch.Tensor, str, bytes, type(None))):
+            batch[name] = default_collate(values)
+    return batch
+
+
+default_collate_fn_map[Item] = _by_default
 
 
 def require_same_models(groups: Iterable[Models]) -> None:

@@ -1,15 +1,18 @@
 """Pair the samples of several caches exactly, or stop and name the cache to run again.
 
 Caches of the same table or tars are paired by row, and others by their files' names. Every sample must be in
-every cache, unless it failed there. A pair must come from the same row and the same photo.
+every cache, unless it failed there. A pair must come from the same row and the same photo, but text features
+fit any photo that has their caption.
 """
 
 from __future__ import annotations
 
 import os
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import combinations, permutations
+from typing import Any
 
 import numpy as np
 
@@ -81,7 +84,9 @@ class Join:
         is_one_row = ours.key_columns != {_FOLDER} and _share_rows(ours, theirs)
         if is_one_row:
             refuse(
-                agree("cells")[1] | agree("images")[1], "rows", " Give two different tables different names."
+                agree("cells")[1] | agree("images")[1],
+                "rows",
+                " Two different data sets need different names.",
             )
         same_photo, other_photo = agree("glimpse")
         is_comparable = agree("file")[0]
@@ -102,18 +107,24 @@ class Join:
         journals = [journal(cache.root, "webdataset") for cache in caches]
         # A shard that has failed as a whole does not know how many samples it had.
         failed = {name for each in journals for name, (is_done, lost) in each.items() if lost and not is_done}
-        given, failures = [], 0
+        given: list[int] = []
+        failures: Counter[Any] = Counter()
         for cache, entries in zip(caches, journals):
             names = {os.path.relpath(shard.path, cache.root): shard.samples for shard in cache.index.shards}
-            lost = sum(entries.get(name, (True, 0))[1] for name in names.keys() - failed)
-            given.append(lost + sum(names[name] for name in names.keys() - failed))
-            failures += lost
+            lost = [
+                (name, sample)
+                for name in (names.keys() & entries.keys()) - failed
+                for sample in entries[name][1]
+            ]
+            given.append(len(lost) + sum(names[name] for name in names.keys() - failed))
+            failures |= Counter(lost)  # A sample that failed in several caches is lacking only once.
         sizes = " and ".join(f"{cache.root} has {len(cache):,}" for cache in caches)
-        if not allow_partial and (len(set(given)) > 1 or count + failures < given[0]):
-            older = min(caches, key=lambda cache: max(shard.written for shard in cache.index.shards))
+        if not allow_partial and (len(set(given)) > 1 or count + sum(failures.values()) < given[0]):
+            by_age = sorted(caches, key=lambda cache: max(shard.written for shard in cache.index.shards))
             raise ValueError(
-                f"Only {count:,} samples are in every cache, but {sizes}, and failures do not explain that. "
-                f"To train on the common samples, pass allow_partial=True. {_run_again(older)}"
+                f"Only {count:,} samples are in every cache, but {sizes}, and no recorded failures explain "
+                "that. If their inputs differ on purpose, as when only one reads videos, "
+                "pass allow_partial=True. " + _run_again(by_age)
             )
         warnings.warn(
             f"{count:,} samples are in every cache, and the others are left out: {sizes}.", stacklevel=4
@@ -122,17 +133,19 @@ class Join:
 
 def _outdated(pair: list[tuple[ShardCache, int]], what: str, advice: str = "") -> ValueError:
     (one, number), (other, _) = pair
-    older = min(pair, key=lambda each: each[0].shard_of(each[1]).written)[0]
+    by_age = [cache for cache, _ in sorted(pair, key=lambda each: each[0].shard_of(each[1]).written)]
     return ValueError(
         f"In {one.root} and {other.root}, the sample {one.key_and_caption(number)[0]} {what}.{advice} "
-        + _run_again(older)
+        + _run_again(by_age)
     )
 
 
-def _run_again(cache: ShardCache) -> str:
+def _run_again(by_age: list[ShardCache]) -> str:
+    """A copy has new times, so the other commands are given too."""
+    commands = "".join(f"\nFor {cache.root}, run {command_of(cache.index.record)}" for cache in by_age)
     return (
-        f"If the data has changed, {cache.root} is the older cache. To encode only what has changed, "
-        f"run {command_of(cache.index.record)}"
+        f"If the data has changed, {by_age[0].root} is the older cache, by its files' times. "
+        f"A run encodes only what has changed, so if in doubt, run each.{commands}"
     )
 
 
@@ -187,8 +200,8 @@ def _by_name(one: ShardCache, other: ShardCache) -> np.ndarray:
             f"{one.root} and {other.root} are not from the same table or tars, so their samples cannot be "
             "paired. Make each straight from the same data."
         )
-    for cache in (cache for cache in (one, other) if _SUFFIXED in cache.key_columns):
-        raise ValueError(f"{cache.root} has several rows for an image, so it joins only with its own table.")
+    if suffixed := [cache.root for cache in (one, other) if _SUFFIXED in cache.key_columns]:
+        raise ValueError(f"{suffixed[0]} has several rows for an image, so it joins only with its own table.")
     return _by(ShardCache.key_hashes, one, other)
 
 

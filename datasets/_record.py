@@ -41,13 +41,16 @@ def command_of(record: Record) -> str:
     return f"this in {record['directory']}:\n  {record['command']}"
 
 
-def journal(root: str, name: str) -> dict[str, tuple[bool, int]]:
-    """For each item's key: whether it is finished, and how many of its samples have failed."""
+def journal(root: str, name: str) -> dict[str, tuple[bool, list[Any]]]:
+    """For each item's key: whether it is finished, and a name for each of its samples that has failed."""
     entries = {}
     for path in sorted(glob.glob(glob.escape(os.path.join(root, ".featcache", name)) + "/journal/*.log")):
         with open(path, "rb") as file:
             for line in file:
                 with suppress(ValueError):  # A kill may have torn the line.
-                    key, _, _, output_digest, _, _, left_out, *_ = json.loads(line[9:])
-                    entries[key] = bool(output_digest), left_out
+                    key, _, _, output_digest, _, _, left_out, *rest = json.loads(line[9:])
+                    names = (
+                        [name for name, _ in rest[2]] if rest else []
+                    )  # An older line has only their count.
+                    entries[key] = bool(output_digest), names or [(root, n) for n in range(left_out)]
     return entries

@@ -7,30 +7,34 @@ from collections.abc import Iterator
 from typing import Any
 
 _SPLITTERS = ("BatchSamplerShard", "IterableDatasetShard", "DataLoaderDispatcher")  # of accelerator.prepare
+_PASS_COUNTERS = ("iteration", "_num_iter_calls")  # of Accelerate's and of Fabric's loader
 
 
-def callers() -> Iterator[tuple[str, Any]]:
-    """The name and the `self` of each method on the stack that belongs to a trainer or to torchdata."""
+def _calls(*names: str) -> Iterator[dict[str, Any]]:
+    """The variables of each running function of these names that belongs to a trainer or to torchdata."""
     frame: Any = sys._getframe(1)
     while frame := frame.f_back:
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package in ("accelerate", "lightning", "pytorch_lightning", "torchdata"):
-            yield frame.f_code.co_name, frame.f_locals.get("self")
+        package = frame.f_globals.get("__name__", "")
+        if frame.f_code.co_name in names and package.startswith(
+            ("accelerate", "lightning", "pytorch_lightning", "torchdata")
+        ):
+            yield frame.f_locals
 
 
 def is_split_by_accelerate() -> bool:
-    return any(type(caller).__name__ in _SPLITTERS for _, caller in callers())
+    calls = _calls("__iter__", "_iter_with_split", "_iter_with_no_split", "set_epoch")
+    return any(type(call.get("self")).__name__ in _SPLITTERS for call in calls)
 
 
-def is_counted_by_accelerate() -> bool:
-    """A prepared loader sets the epoch before each pass. It counts from 0 again in a resumed job."""
-    return any(name == "__iter__" and hasattr(caller, "iteration") for name, caller in callers())
+def is_counted_by_a_wrapper() -> bool:
+    """Such a loader sets the epoch before each pass, and counts from 0 again in a resumed job."""
+    return any(hasattr(call["self"], name) for call in _calls("__iter__") for name in _PASS_COUNTERS)
 
 
 def batches_restored_by_torchdata() -> int:
     """While a StatefulDataLoader loads a state: its count of batches, which is all that older states hold."""
-    loading = (loader for name, loader in callers() if name in ("load_state_dict", "_restore_main_state"))
-    return getattr(next(loading, None), "_sampler_iter_yielded", 0)
+    call = next(_calls("load_state_dict", "_restore_main_state"), {})
+    return getattr(call.get("self"), "_sampler_iter_yielded", 0)
 
 
 def lightning_position() -> tuple[int, int] | None:
@@ -38,14 +42,24 @@ def lightning_position() -> tuple[int, int] | None:
 
     Lightning starts the workers before it calls a sampler's `set_epoch`, and it never calls a data set's.
     """
-    for name, loop in callers():
-        if name == "setup_data" and hasattr(loop, "epoch_progress"):
-            epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
-            if epochs.started <= epochs.processed:
-                return epochs.processed, 0
-            return (
-                (epochs.processed + 1, 0)
-                if batches.is_last_batch
-                else (epochs.processed, batches.current.processed)
-            )
-    return None
+    loop = next(_calls("setup_data"), {}).get("self")
+    if loop is None or not hasattr(loop, "epoch_progress"):
+        return None
+    epochs, batches = loop.epoch_progress.state_dict(), loop.epoch_loop.batch_progress.state_dict()
+    # `estimated_stepping_batches` sets the loader up before the checkpoint has reached the loop.
+    if saved := loop.trainer._checkpoint_connector._loaded_checkpoint.get("loops"):
+        epochs, batches = (
+            saved["fit_loop"][name] for name in ("epoch_progress", "epoch_loop.batch_progress")
+        )
+    elif loop.trainer.ckpt_path is None and next(_calls("_run"), {}).get("ckpt_path"):
+        raise RuntimeError(
+            "This strategy starts the loader before it reads the checkpoint, so the epoch is not known. "
+            "Count the steps from len(loader) instead of trainer.estimated_stepping_batches."
+        )
+    epoch, is_begun = (
+        epochs["current"]["processed"],
+        epochs["current"]["started"] > epochs["current"]["processed"],
+    )
+    if is_begun and not batches["is_last_batch"]:
+        return epoch, batches["current"]["processed"]
+    return epoch + is_begun, 0

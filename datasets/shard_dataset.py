@@ -52,6 +52,10 @@ class ShardDataset(Dataset[Item]):
             raise ValueError(
                 "caption_dropout must be from 0 to 1, and needs null_prompt, a file of --null-prompt"
             )
+        if isinstance(roots, Dataset):
+            raise TypeError(
+                "Give the caches' paths. ShardReader also takes one ShardDataset, without other options."
+            )
         named = [("", root) for root in ([roots] if isinstance(roots, (str, os.PathLike)) else roots)]
         if not named:
             raise ValueError("roots must name at least one cache")
@@ -119,19 +123,20 @@ class ShardDataset(Dataset[Item]):
                 return cache.index.scale.unscaled(latents, -cache.latent_axes)
         raise ValueError(f"{self.caches[0].root} holds no latents")
 
-    def split(self, validation: int, *, seed: int = 0) -> tuple[ShardDataset, ShardDataset]:
-        """A training set, and a validation set of this many samples, which has neither noise nor dropout.
+    def split(self, validation: float, *, seed: int = 0) -> tuple[ShardDataset, ShardDataset]:
+        """A training set, and about this fraction as a validation set, which has neither noise nor dropout.
 
-        The keys and the seed decide. So all ranks agree, and so do other sizes or flips of the same photos.
+        Only a sample's key and the seed decide. So all ranks agree, and so do all caches of the same photos.
         """
-        if not 0 < validation < len(self) or validation != int(validation):
+        is_held_out = self.caches[0].key_hashes(seed)[self._numbers[0]] / 2.0**64 < validation
+        if is_held_out.all() or not is_held_out.any():
             raise ValueError(
-                f"validation must be a count of samples from 1 to {len(self) - 1}, not {validation}"
+                f"split({validation}) holds out {is_held_out.sum()} of {len(self)} samples. "
+                "Give another fraction between 0 and 1, or another seed."
             )
-        order = self.caches[0].key_hashes(seed)[self._numbers[0]].argsort(kind="stable")
         rest, held_out = copy.copy(self), copy.copy(self)
-        for part, indices in ((rest, order[validation:]), (held_out, order[:validation])):
-            part._numbers = [numbers[np.sort(indices)] for numbers in self._numbers]
+        for part, is_taken in ((rest, ~is_held_out), (held_out, is_held_out)):
+            part._numbers = [numbers[is_taken] for numbers in self._numbers]
         held_out._sample, held_out._dropout, held_out.is_validation = False, 0, True
         return rest, held_out
 

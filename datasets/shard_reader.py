@@ -55,7 +55,6 @@ class ShardReader(RankBatches, IterableDataset[Batch]):
             (os.path.basename(one.path), one.samples) for cache in data.caches for one in cache.index.shards
         ]
         self._contents = f"{len(data)} samples, checksum {zlib.crc32(ascii(shards).encode()):08x}"
-        self._read_by_workers = torch.tensor(False).share_memory_()
         self._position: Position | None = None  # of the last pass that began
         self._resumed: dict[str, Any] | None = None  # a loaded state, until its pass begins
         self._require_a_batch()
@@ -69,7 +68,7 @@ class ShardReader(RankBatches, IterableDataset[Batch]):
 
     def state_dict(self) -> dict[str, Any]:
         """Where this worker is in its pass. torchdata's StatefulDataLoader collects it from each."""
-        if self._read_by_workers and not (get_worker_info() or self._resumed):
+        if self._epochs.last_ran_in_workers and not (get_worker_info() or self._resumed):
             raise RuntimeError(
                 "DataLoader workers read this ShardReader, and only they know its position. "
                 "Use torchdata's StatefulDataLoader, and save its state_dict()."
@@ -97,13 +96,7 @@ class ShardReader(RankBatches, IterableDataset[Batch]):
             self._require_same_settings(self._resumed)  # it may have been loaded before the workers started
         self._position, self._resumed = self._epochs.upcoming, None
         self._epochs.count(self._position)
-        self._read_by_workers.fill_(get_worker_info() is not None)
         return self._pass(self._position)
-
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        """A deep copy's tensor is not in shared memory yet."""
-        self.__dict__.update(attributes)
-        self._read_by_workers.share_memory_()
 
     def _pass(self, position: Position) -> Iterator[Batch]:
         self._require_a_batch()  # The ranks may have started after this reader was made.

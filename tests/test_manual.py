@@ -30,7 +30,7 @@ SUBSTITUTES = {
     r"--nproc.per.node[ =]\d+": "--nproc-per-node=2",
     r"^accelerate launch": "python -m accelerate.commands.launch --num_processes=2 --main_process_port=$PORT",
     r"^featcache info": "python -m common",
-    r"\.split\(\d+\)": ".split(1)",
+    r"\.split\([\d.]+\)": ".split(0.5)",
     r"^featcache (\w+)-(\w+)": r"python extract_\1_\2.py",
     r"^from featcache\.": "from ",  # test_adopting_the_code.py installs the package.
     r"hf://datasets/[\w-]+/[\w-]+": "downloaded",

@@ -13,7 +13,7 @@ import numpy as np
 
 from .. import atomic
 from ..errors import UsageError
-from ..hashes import hash_text
+from ..hashes import hash_bytes, hash_text
 from ..items import Item, Task
 from ..layouts import Contents, Files, files_under
 from . import migrate
@@ -159,10 +159,10 @@ class Cache:
 
     def _publish(self, outdated: np.ndarray, *, finished: bool) -> None:
         ready = finished and self._is_whole(outdated)
-        if ready:  # The index must be there first. When the cache is not ready, the record says so first.
-            self._write_index(outdated, finished=finished)
+        # The index must be there first. When the cache is not ready, the record says so first.
+        indexes = self._write_index(outdated, finished=finished) if ready else {}
         counts = self.journal.load().counts(self.items.key_hashes[self.items.listed])
-        self.record = replace(self.record, ready=ready, counts=counts)
+        self.record = replace(self.record, ready=ready, counts=counts, indexes=indexes)
         if self.record != Record.read(self.folder, even_if_damaged=True):
             self.record.write(self.folder)
         if not ready:
@@ -173,12 +173,14 @@ class Cache:
         is_tried = entries.were_tried(keys).all() and entries.are_finished(keys).any()
         return bool(is_tried and not len(outdated) and not self.layout.input_is_incomplete)
 
-    def _write_index(self, outdated: np.ndarray, *, finished: bool) -> None:
-        for name, content in self.index(outdated, finished=finished).items():
+    def _write_index(self, outdated: np.ndarray, *, finished: bool) -> dict[str, str]:
+        """Gives a checksum of each file."""
+        for name, content in (files := self.index(outdated, finished=finished)).items():
             if not content:
                 (self.layout.root / name).unlink(missing_ok=True)
             elif not (self.layout.root / name).is_file() or (self.layout.root / name).read_bytes() != content:
                 atomic.write(self.layout.root / name, content)
+        return {name: f"{hash_bytes(content):016x}" for name, content in files.items() if content}
 
     def index(self, outdated: np.ndarray, *, finished: bool) -> dict[str, bytes]:
         """What the layout's index or summary should hold."""

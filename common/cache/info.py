@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import formats, layouts
 from ..errors import UsageError, cause_of
-from ..hashes import output_digest
+from ..hashes import hash_file, output_digest
 from ..items import Item
 from ..layouts import Files
 from ..messages import counted, say
@@ -38,7 +38,7 @@ def report(root: Path, *, verify: bool) -> int:
         )
     faults = 0
     for folder in folders:
-        if not (record := Record.read(folder, even_if_damaged=verify)):
+        if not (record := Record.read(folder, even_if_damaged=True)):
             say(f"{folder}/record.json is damaged.")
             faults += 1
         else:
@@ -132,13 +132,11 @@ def _verify(record: Record, layout: Files, journal: Journal) -> int:
     """Name each fault, and count them."""
     newest = compress(journal, journal.load().newest_lines())
     finished = (entry for entry in newest if entry.output_digest)
-    whole, faults, elsewhere, shards = 0, 0, 0, {}
+    whole = faults = elsewhere = 0
     with Workers(
         partial(_fault_of, record, layout), min(os.cpu_count() or 1, 16), "worker that verifies"
     ) as pool:
         for entry, fault in pool.map(finished, ahead=256):
-            if layout.unit == "shard" and _is_item(layout, entry):
-                shards[entry.key] = entry
             if fault and os.path.isabs(entry.key) and not os.path.exists(entry.key):
                 elsewhere += 1  # It lay outside the folder, and so it need not have been copied.
             elif fault:
@@ -146,7 +144,7 @@ def _verify(record: Record, layout: Files, journal: Journal) -> int:
                 say(f"{entry.key}: {fault}")
             else:
                 whole += 1
-    for fault in _faults_of_the_whole(record, layout, shards, whole + faults):
+    for fault in _faults_of_the_whole(record, layout, whole + faults):
         faults += 1
         say(fault)
     outside = f" {counted(elsewhere, 'output')} outside this folder could not be found." * bool(elsewhere)
@@ -167,21 +165,18 @@ def _fault_of(record: Record, layout: Files, entry: Entry) -> str:
     return "" if layout.is_linked(entry.key) else "no rank file links to it"
 
 
-def _faults_of_the_whole(
-    record: Record, layout: Files, shards: dict[str, Entry], found: int
-) -> Iterator[str]:
+def _faults_of_the_whole(record: Record, layout: Files, found: int) -> Iterator[str]:
     expected = record.counts.get("finished", 1) if record.ready else int(record.ready is None)
     if found < expected:
         yield f"the record: {expected:,} outputs should be there, but its journal leads to only {found:,}"
-    # Only a ready cache has its final index. REPA's labels have no checksum, so they are only counted.
-    names = {"webdataset": ["index.json"], "repa": ["images/dataset.json", "vae-sd/dataset.json"]}
-    for name in names.get(layout.name, ()) if record.ready is not False else ():
-        index = _json_in(layout, name)
-        listed = [{"name": key, "samples": shards[key].samples} for key in sorted(shards)]
-        if layout.name == "repa":
-            is_right = len(index.get("labels", ())) == found
-        else:
-            scaling = {fact: index.get(fact) or None for fact in record.facts if fact != "made_from"}
-            is_right = index.get("shards") == listed and record.facts | scaling == record.facts
-        if not is_right:
-            yield f"{name}: it is missing, or does not say what the record says"
+    for name, checksum in record.indexes.items():
+        if not (layout.root / name).is_file() or f"{hash_file(str(layout.root / name)):016x}" != checksum:
+            yield f"{name}: it is missing, or differs from its checksum"
+    layout.classes = record.classes if record.ready else None
+    if layout.classes is not None:
+        names = [
+            name for name in layout.classes if not (layout.root / name).is_dir()
+        ] + layout.stray_classes()
+        yield from (
+            f"{name}/: this class folder is missing or was added, which shifts the labels" for name in names
+        )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from functools import cache
@@ -44,6 +44,8 @@ class Record:
     directory: str = ""  # where the command ran
     ready: bool | None = False  # None in a cache from before this key
     counts: dict[str, int] = field(default_factory=dict)  # as they were when a job last began or ended
+    indexes: dict[str, str] = field(default_factory=dict)  # a checksum of each, once the cache is ready
+    classes: Sequence[str] | None = None  # the subfolders that a trainer numbers for labels
     settings: dict[str, Any]
     choices: dict[str, Any] = field(default_factory=dict)
     models: dict[str, dict[str, str]]

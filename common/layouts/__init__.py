@@ -90,7 +90,7 @@ class Files:
         self.shares_root, self.per_list = shares_root or per_list, per_list
         self.can_have_strays = listing is not None
         self._prefix, self._save, self._names = os.path.join(self.root, ""), save, paths
-        self._listing, self._summary, self._classes = listing, summary, classes
+        self._listing, self._summary, self.classes = listing, summary, classes
         self.fingerprints: dict[str, str] = {}  # of the record's models, from `attach` on
 
     def attach(self, cache_id: str, generation: str, writer: int) -> None:
@@ -159,9 +159,9 @@ class Files:
 
     def stray_classes(self) -> list[str]:
         """The folders that a trainer would take for classes, although the data set lacks them."""
-        if self._classes is None or not self.root.is_dir():
+        if self.classes is None or not self.root.is_dir():
             return []
-        folders = {entry.name for entry in os.scandir(self.root) if entry.is_dir()} - set(self._classes)
+        folders = {entry.name for entry in os.scandir(self.root) if entry.is_dir()} - set(self.classes)
         return sorted(filter(_is_visible, folders))
 
     def with_outputs(self, items: Iterable[Item]) -> Iterator[Item]:
@@ -176,7 +176,7 @@ class Files:
 
     def lacking(self) -> list[str]:
         """What `set_up` makes, and is not there."""
-        return [name for name in self._classes or () if not (self.root / name).is_dir()]
+        return [name for name in self.classes or () if not (self.root / name).is_dir()]
 
     def set_up(self, subset: tuple[int, int]) -> None:
         """Rank 0 calls this before any rank writes."""

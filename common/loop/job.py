@@ -83,6 +83,7 @@ class Job:
             "models": self._models,
             "facts": self.layout.facts(),
             "script": self.script,
+            "classes": self.layout.classes and list(self.layout.classes),
             "shares_root": self.layout.shares_root,
         }
         if stored and not anew:

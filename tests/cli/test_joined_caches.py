@@ -135,6 +135,16 @@ def test_folders_join_by_key_and_leave_out_only_what_has_failed(shards, models):
         assert_rows(ShardDataset(["target", "text"], sample=False, allow_partial=True), models, [1, 4, 5])
 
 
+def test_a_failure_of_both_caches_excuses_only_one_sample(shards):
+    shards.photos([0, 2]), put(shards.folder / "photos/0001.png", "neither an image nor with a caption")
+    shards.latents("photos", allow_failures=1)
+    for ending in ("png", "txt"):
+        (shards.folder / f"photos/0002.{ending}").rename(f"photos/0003.{ending}")
+    shards.captions("photos", allow_failures=1)
+    with pytest.raises(ValueError, match="Only 1 samples .* no recorded failures explain"):
+        ShardDataset(["latents", "text"])
+
+
 def test_a_tar_that_failed_in_one_cache_is_left_out(shards, models):
     data = write(shards, "tars")
     shards.captions(data, image_column="target")

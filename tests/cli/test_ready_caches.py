@@ -103,6 +103,12 @@ def test_from_a_part_to_a_whole_cache_to_a_damaged_copy(unpacked, tmp_path, monk
         assert part in text
     assert f"counts    {count - (job == 'sigma-text')} " in text  # The null prompt is no item.
     assert f"Verified {count} outputs" in text and snapshot(copy) == before
+    for index in copy.glob("*/dataset.json"):
+        put(index, index.read_text().replace("1]", "7]"))
+        assert "dataset.json: it is missing, or differs" in describe(copy, "--verify", status=1)
+    if job == "ddt":
+        (copy / "ant").mkdir()
+        assert "ant/: this class folder" in describe(copy, "--verify", status=1)
     flip_a_bit(damaged := min(copy.glob(output)))
     assert "differs from its checksum" in describe(copy, "--verify", status=1)
     damaged.unlink()
@@ -138,7 +144,7 @@ def test_what_lies_around_the_shards_is_verified_too(shards):
     index = json.loads(Path("text/index.json").read_text())
     damage = {
         "its sample table is damaged": lambda root: flip_a_bit(root / "00001.table.npy"),
-        "index.json: it is missing, or": lambda root: put(
+        "index.json: it is missing, or differs": lambda root: put(
             root / "index.json", json.dumps(index | {"scaling_factor": 1})
         ),
         "2 outputs should be there": lambda root: shutil.rmtree(root / ".featcache/webdataset/journal"),

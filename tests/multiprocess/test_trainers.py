@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from pathlib import Path
 
+from datasets import ShardDataset
 from tests.shard_runs import picture
 from tests.support import TORCHRUN, execute, put
 
@@ -20,7 +21,7 @@ def test_each_epoch_has_every_sample_once_in_a_new_order_with_new_noise(shards):
     shards.latents("photos", "buckets", "--multi-scale", image_size=64)
     execute(*TORCHRUN, "--standalone", "--nproc-per-node=2", Path(__file__).with_name("trainers.py"), ".")
     (first, validated), (second, more) = (json.loads(Path(f"{rank}.json").read_text()) for rank in (0, 1))
-    assert len(first) == 19
+    assert len(first) == 22
     for way in first:
         assert len(first[way]) == len(second[way]) == 12, way
         epochs = [first[way][step : step + 4] + second[way][step : step + 4] for step in (0, 4, 8)]
@@ -32,5 +33,7 @@ def test_each_epoch_has_every_sample_once_in_a_new_order_with_new_noise(shards):
             assert keys_of(first[way]) == keys_of(first["buckets"]), way
         if way.startswith("reader"):
             assert first[way] == first["reader"], way
-    for ours, theirs in zip(validated, more, strict=True):  # the same five values in each of three epochs
-        assert list(Counter(map(tuple, ours + theirs)).values()) == [3] * 5
+    for ours, theirs in zip(validated, more, strict=True):  # the same values in each of three epochs
+        assert list(Counter(map(tuple, ours + theirs)).values()) == [3] * len(
+            ShardDataset("buckets").split(0.3)[1]
+        )

@@ -30,8 +30,9 @@ def seen(batch):
 
 
 class Model(lightning.LightningModule):
-    def __init__(self):
+    def __init__(self, counts_steps):
         super().__init__()
+        self.counts_steps = counts_steps
         self.gain, self.seen, self.validated = torch.nn.Parameter(torch.ones(())), [], []
 
     def training_step(self, batch):
@@ -42,10 +43,12 @@ class Model(lightning.LightningModule):
         self.validated += seen(batch)
 
     def configure_optimizers(self):
+        if self.counts_steps:  # This starts the loader before the checkpoint has reached the loop.
+            assert self.trainer.estimated_stepping_batches == len(EPOCHS) * STEPS
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def fit(loader, validation=None, resume=None, callbacks=(), **options):
+def fit(loader, validation=None, resume=None, callbacks=(), counts_steps=False, **options):
     options |= dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
     options |= {
         "callbacks": list(callbacks),
@@ -55,7 +58,7 @@ def fit(loader, validation=None, resume=None, callbacks=(), **options):
     trainer = lightning.Trainer(
         accelerator="cpu", devices=2, strategy="ddp", max_epochs=len(EPOCHS), **options
     )
-    trainer.fit(model := Model(), loader, validation, ckpt_path=resume)
+    trainer.fit(model := Model(counts_steps), loader, validation, ckpt_path=resume)
     return model
 
 
@@ -67,8 +70,13 @@ def under_lightning(name, folder, make_loader):
         ModelCheckpoint(filename="{step}", every_n_train_steps=1, **saving),
     ]
     found = {name: (whole := fit(make_loader(), callbacks=callbacks).seen)}
-    for checkpoint, done in (("epoch=1", 2 * STEPS), ("step=5", 5), ("step=8", 8)):
-        rest = fit(make_loader(), resume=folder / name / f"{checkpoint}.ckpt").seen
+    for checkpoint, done, counts_steps in (
+        ("epoch=1", 8, False),
+        ("step=5", 5, False),
+        ("step=6", 6, True),
+        ("step=8", 8, False),
+    ):
+        rest = fit(make_loader(), resume=folder / name / f"{checkpoint}.ckpt", counts_steps=counts_steps).seen
         found[f"{name}, resumed at {checkpoint}"] = whole[:done] + rest
     return found
 
@@ -120,11 +128,15 @@ def main(folder):
     (sampler := BucketBatchSampler(mixed, 2)).set_epoch(1)
     rest = [*map(seen, skip_first_batches(buckets(sampler), 1)), *map(seen, buckets(sampler))]
     found["buckets, skip_first_batches"] = found["buckets"][: STEPS + 1] + rest
+    fabric = lightning.Fabric(accelerator="cpu", devices=1)
+    (sampler := BucketBatchSampler(mixed, 2)).set_epoch(1)
+    rest = passes(fabric.setup_dataloaders(buckets(sampler, num_workers=0)), epochs=EPOCHS[1:])
+    found["buckets, Fabric"] = found["buckets"][:STEPS] + rest
     for loader in (buckets(), reader()):
         with pytest.raises(RuntimeError, match="Do not give this DataLoader to prepare"):
             next(iter(accelerator.prepare(loader)))
 
-    train, validation = mixed.split(5)
+    train, validation = mixed.split(0.3)
     loaders = (buckets(data=data, num_workers=0) for data in (train, validation))
     validated = [
         fit(*loaders).validated,

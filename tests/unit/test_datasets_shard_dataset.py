@@ -120,6 +120,23 @@ def test_sums_and_subsets_need_no_collate_fn(tmp_path):
     assert (a + b).collate([dict(a[0]), dict(a[3])])["t5"].shape == (2, 6, 3)
 
 
+def test_an_item_takes_what_a_wrapper_adds_and_is_saved_as_plain_data(tmp_path):
+    write_sizes(tmp_path, [2])
+    items = list(data := ShardDataset(tmp_path))
+    for item in items:
+        item.update(weight=np.float32(2), more={"box": np.ones(4)})
+    [batch] = DataLoader(items, 2)
+    assert (batch["weight"].tolist(), batch["more"]["box"].shape, batch["t5"].shape[1]) == (
+        [2, 2],
+        (2, 4),
+        300,
+    )
+    torch.save(data[1], tmp_path / "item.pt")
+    assert torch.load(tmp_path / "item.pt", weights_only=True)["key"] == "in.dir/1"
+    with pytest.raises(TypeError, match="Give the caches' paths"):
+        ShardReader(data + data, 1)
+
+
 def test_a_caption_is_cut_only_on_request(tmp_path):
     write(tmp_path, [[sample(0) | {"t5.npy": np.ones((441, 3), np.float16)}, sample(1)]])
     [batch] = ShardReader(tmp_path, 2, shuffle=False)  # This index does not say how long they may be.
@@ -171,14 +188,17 @@ def test_a_validation_set_is_stable_and_each_of_its_samples_counts_once(tmp_path
     torch.save({"prompt_embed": torch.ones(1, 1, 3), "prompt_attention_mask": torch.ones(1, 1)}
                | {"pooled_prompt_embed": torch.ones(1, 2)}, tmp_path / "null.pt")  # fmt: skip
     data = ShardDataset(tmp_path, null_prompt=tmp_path / "null.pt", caption_dropout=1)
-    train, validation = data.split(7)
+    train, validation = data.split(0.2)
     keys = [item["key"] for item in validation]
     assert sorted(keys + [item["key"] for item in train]) == sorted(item["key"] for item in data)
     assert (
         keys
-        == [item["key"] for item in data.split(7)[1]]
-        != [item["key"] for item in data.split(7, seed=1)[1]]
+        == [item["key"] for item in data.split(0.2)[1]]
+        != [item["key"] for item in data.split(0.2, seed=1)[1]]
     )
+    (tmp_path / "fewer").mkdir()
+    write(tmp_path / "fewer", [[sample(n) for n in range(40) if f"in.dir/{n}" != keys[0]]])
+    assert [item["key"] for item in ShardDataset(tmp_path / "fewer").split(0.2)[1]] == keys[1:]
     assert train[0]["txt"] == "" and not train[0]["latent"].equal(train[0]["latent"])
     for make in (
         lambda **on: DataLoader(validation, batch_sampler=BucketBatchSampler(validation, 2, **on)),
@@ -189,5 +209,5 @@ def test_a_validation_set_is_stable_and_each_of_its_samples_counts_once(tmp_path
         batches = [batch for each in loaders for batch in each]
         assert sorted(key for batch in batches for key in batch["key"]) == sorted(keys)
         assert all(all(batch["txt"]) and batch["latent"].eq(1).all() for batch in batches)
-    with pytest.raises(ValueError, match="a count of samples from 1 to 39, not 0.1"):
-        data.split(0.1)
+    with pytest.raises(ValueError, match="holds out 40 of 40 samples"):
+        data.split(7)

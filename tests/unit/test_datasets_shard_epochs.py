@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import multiprocessing
 import pickle
 import random
 import traceback
@@ -20,6 +21,7 @@ from torch.utils.data import DataLoader
 from benchmarks._shard_caches import npy, write_cache
 from datasets import BucketBatchSampler, ShardDataset, ShardReader, _epochs
 from tests.shard_fixtures import numbers_in, read_as_workers, sample, write, write_sizes
+from tests.support import put
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(leaves out|set_vital|will create)")
 
@@ -96,6 +98,21 @@ def test_any_number_of_workers_gives_the_same_epochs(noisy):
     for epoch, workers in enumerate([1, 3, 0, 2]):
         loader = DataLoader(reader, batch_size=None, num_workers=workers)
         assert contents(loader) == contents(reader_of(noisy, epoch))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_ranks_that_are_forked_from_one_process_count_their_own_epochs(noisy, tmp_path, workers):
+    def rank():
+        put(tmp_path / "seen.json", json.dumps([numbers_in(loader) for _ in range(2)]))
+
+    loader = DataLoader(reader_of(noisy, epoch=3), batch_size=None, num_workers=workers)
+    for _ in range(2):
+        (process := multiprocessing.get_context("fork").Process(target=rank)).start()
+        process.join()
+        assert json.loads((tmp_path / "seen.json").read_text()) == [
+            numbers_in(reader_of(noisy, n)) for n in (3, 4)
+        ]
+        (tmp_path / "seen.json").unlink()
 
 
 def test_a_worker_that_missed_a_pass_stops_the_next(noisy, monkeypatch):

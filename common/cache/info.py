@@ -19,7 +19,8 @@ from ..workers import Workers
 from .journal import Entry, Journal, hash_keys
 from .record import RECORDS, Record
 
-_SAMPLES_SHOWN = 4  # whose shapes are printed
+_SAMPLES_SHOWN, _OUTPUTS_TRIED = 4, 1000  # for the shapes
+_QUICK_JOURNAL_BYTES = 10 << 20
 _READINESS = {
     True: "yes",
     False: "NO. Its job has not ended, or covered only a part of the data. Run the command again.",
@@ -87,15 +88,18 @@ def _description(record: Record, layout: Files, journal: Journal) -> Iterator[tu
 
 
 def _counts(record: Record, layout: Files, journal: Journal) -> str:
-    """Only a ready cache's record is up to date. Otherwise the journal is read, which takes longer."""
+    """Only a ready cache's record is up to date. Otherwise the journal is read, if that is quick."""
     counts = record.counts
+    total = f", of {counts['items']:,}" if counts else ""
     if not (record.ready and counts):
+        if journal.size() > _QUICK_JOURNAL_BYTES:
+            lines = sum(path.read_bytes().count(b"\n") for path in journal.folder.glob("*.log"))
+            return f"at most {counted(lines, layout.unit)} finished{total}; --verify counts them exactly"
         keys = journal.load().key_hashes
         if layout.unit == "shard":
             keys = hash_keys({entry.key for entry in journal if entry.key.lower().endswith(".tar")})
         counts = journal.entries.counts(keys)
-    text = f"{counted(counts['finished'], layout.unit)} finished, {counts['failed']:,} failed"
-    text += f", of {record.counts['items']:,}" if record.counts else ""
+    text = f"{counted(counts['finished'], layout.unit)} finished, {counts['failed']:,} failed{total}"
     samples = f"; {counted(counts['samples'], 'sample')} in them, {counts['failed_samples']:,} failed"
     return text + samples * (layout.unit == "shard")
 
@@ -104,7 +108,7 @@ def _shapes(layout: Files, journal: Journal) -> dict[str, dict[str, None]]:
     """The types and shapes of the first few samples' arrays. A damaged output is left to --verify."""
 
     def samples() -> Iterator[layouts.Contents]:
-        for entry in filter(partial(_is_item, layout), journal):
+        for entry in islice(filter(partial(_is_item, layout), journal), _OUTPUTS_TRIED):
             with suppress(Exception):
                 yield from (contents for _, contents in layout.read(Item(entry.key, path=entry.key)))
 

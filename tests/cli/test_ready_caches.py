@@ -121,6 +121,11 @@ def test_released_caches_are_described_and_verified(unpacked):
         assert "ready     not recorded" in text and "  shape  " in text, root
 
 
+def test_a_long_journal_is_not_parsed_for_its_count(unpacked, monkeypatch):
+    monkeypatch.setattr("common.cache.info._QUICK_JOURNAL_BYTES", 10)
+    assert "at most 3 items finished; --verify counts" in describe(unpacked / "caches/ddt")
+
+
 def test_another_lists_unfinished_cache_does_not_stop_pyramids_loader(shards, models):
     for name, flags in (("a", {}), ("b", {"limit": 1})):
         put_lines(Path(f"{name}.jsonl"), [{"text": "a cat", "text_fea": f"{name}/{n}.pt"} for n in range(2)])

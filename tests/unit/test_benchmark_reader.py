@@ -10,6 +10,7 @@ pytestmark = pytest.mark.exhaustive  # Only developers run the benchmarks.
 @pytest.mark.parametrize("loader", [reader.reader, reader.dataset])
 def test_all_sides_make_the_same_batches(tmp_path, monkeypatch, loader, text_width):
     monkeypatch.setattr(torch, "randn", lambda shape, **_: torch.full(shape, 0.5))
+    monkeypatch.setattr(torch.Tensor, "normal_", lambda tensor, **_: tensor.fill_(0.5))
     reader.write_shards(tmp_path, reader.Case((4, 2, 2), text_width, 2, 2), 4)
     ours, theirs = (list(side(tmp_path, 2, 0, shuffle=False)) for side in (loader, reader.library))
     assert len(ours) == 8

@@ -309,6 +309,7 @@ def test_another_number_of_workers_is_refused(noisy, stateful_loader, workers):
     with pytest.raises(ValueError, match=f"num_workers=2, and now num_workers={workers}") as caught:
         iter(resumed)
     traceback.clear_frames(caught.tb)  # left to the garbage collector, each worker takes five seconds to end
+    del loader
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,7 @@ assert datasets.Dataset.from_dict({"a": [1]})[0] == {"a": 1} and not importlib.u
 print(len(DDTLatents("cache")), "latents")
 """
     assert "4 latents" in execute(python, "-c", program, cwd=tmp_path)
+    assert "0 faults" in execute(tmp_path / "env/bin/featcache", "info", "cache", "--verify", cwd=tmp_path)
 
 
 @pytest.mark.exhaustive

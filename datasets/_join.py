@@ -156,10 +156,14 @@ def _common_samples(caches: Sequence[ShardCache]) -> list[np.ndarray]:
                 f"{one.root} and {other.root} both hold {min(shared)}. For pairs, name one of them: "
                 "extra={'source': path}. To train on the samples of both, add two ShardDatasets with +."
             )
-    numbers = [np.arange(len(caches[0]))]
+    numbers, has_one_photo = [np.arange(len(caches[0]))], sum(not cache.is_text for cache in caches) == 1
     for place, cache in enumerate(caches[1:], 1):
         partner = next((each for each in range(place) if _share_rows(caches[each], cache)), None)
-        found = _by_name(caches[0], cache) if partner is None else _by(_places, caches[partner], cache)
+        found = (
+            _by_name(caches[0], cache, has_one_photo)
+            if partner is None
+            else _by(_places, caches[partner], cache)
+        )
         numbers.append(np.where(numbers[partner or 0] >= 0, found[numbers[partner or 0]], -1))
     if not (is_common := np.all([each >= 0 for each in numbers], axis=0)).any():
         roots = " and ".join(cache.root for cache in caches)
@@ -188,11 +192,11 @@ def _share_rows(one: ShardCache, other: ShardCache) -> bool:
     return not any(cache.prefix and not cache.is_text for cache in (one, other))
 
 
-def _by_name(one: ShardCache, other: ShardCache) -> np.ndarray:
-    """For each sample of `one`, its number in `other`, or -1."""
+def _by_name(one: ShardCache, other: ShardCache, has_one_photo: bool) -> np.ndarray:
+    """For each sample of `one`, its number in `other`, or -1. Equal captions cannot pair two photos."""
     has_folder = {_FOLDER} in (one.key_columns, other.key_columns)
     for cache in (one, other):
-        if not cache.has_tables and not has_folder and not _has_text_for_captions(one, other):
+        if not (cache.has_tables or has_folder or (has_one_photo and _has_text_for_captions(one, other))):
             command = command_of(cache.index.record)
             raise ValueError(f"A join needs the sample tables, which {cache.root} lacks. Run {command}")
     if one.has_tables and other.has_tables and not (has_folder or _name_files_alike(one, other)):

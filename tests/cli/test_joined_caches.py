@@ -310,6 +310,15 @@ def test_tables_that_were_not_copied_with_their_tars_are_not_trusted(shards):
         ShardDataset(["copy", "text"])
 
 
+def test_equal_captions_do_not_pair_two_photos_through_the_text(shards):
+    extract_all(shards, write(shards, "parquet"))
+    (shards.folder / "target/rows-00000.table.npy").unlink()
+    assert len(ShardDataset(["target", "text"])) == len(ROWS)
+    for roots in (["target", "text"], ["text", "target"]):
+        with pytest.raises(ValueError, match="needs the sample tables, which .*target lacks"):
+            ShardDataset(roots, extra={"source": "source"})
+
+
 def test_two_folders_with_their_own_metadata_join_by_key(shards, models):
     for name, shift, numbers in (("photos", 0, [0, 1, 2]), ("sources", 1, [2, 0, 1])):
         rows = [{"file_name": f"{n}.png", "text": "before" if shift and n else caption(n)} for n in numbers]

@@ -46,6 +46,7 @@ def main(
     annotations: Annotated[
         Path | None, Option(help="COCO or LVIS file. Default: every image under the root.")
     ] = None,
+    split: common.options.Split = None,
     cache_dir: Annotated[Path, Option(help="Output folder.")] = Path("sd_self_attn_cache"),
     sd_version: Annotated[str, Option(help="v2.1, v1.5, v1.4, a hub id or a folder.")] = "v2.1",
     attention_layers: Annotated[
@@ -83,11 +84,13 @@ def main(
         ) from None
     if category and not annotations:
         raise common.errors.UsageError("--category needs --annotations.")
+    if split and annotations:
+        raise common.errors.UsageError("--annotations chooses the images. Leave out --split.")
     common.folders.require_folder(image_root, flag="--image-root")
     if annotations:
         source = common.lists.coco.source(annotations, image_root, category or ())
     else:
-        source = common.items.Source(common.folders.all_images(image_root), inputs=[image_root])
+        source = common.items.Source(common.folders.all_images(image_root, split), [image_root], split=split)
 
     repository = SD_VERSIONS.get(sd_version, sd_version)
     locate = partial(common.models.locate, repository, revision=options.revision, lazy=options.dry_run)

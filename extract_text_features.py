@@ -10,7 +10,7 @@ import os
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -321,8 +321,7 @@ def locate_models(
     if (kind := t5.config.get("model_type")) not in ("t5", "umt5", "mt5"):
         sd3 = " Pyramid Flow's SD3 encoders need --model-name pyramid_mmdit." * (model_name == "pyramid_flux")
         raise common.errors.UsageError(f"{t5.name} holds a model of type {kind}, not a T5.{sd3} {advice}")
-    pipeline = str(common.models.pipeline_index(path, options.revision).get("_class_name"))
-    if pipeline.endswith("Pipeline") and not pipeline.startswith(made_for):
+    if (pipeline := pipeline_class(path, options)) and not pipeline.startswith(made_for):
         logging.getLogger("featcache").warning(
             f"{path} is a {pipeline}, which wants other features than this run stores. {advice}"
         )
@@ -331,6 +330,12 @@ def locate_models(
         models[f"{name}_tokenizer"] = locate([f"tokenizer{suffix}", *top], kind="tokenizer")
         models[name] = locate([f"text_encoder{suffix}", *top])
     return models
+
+
+def pipeline_class(path: str, options: Options) -> str:
+    """The name of the diffusers pipeline at this path, or "" for any other model."""
+    name = str(common.models.pipeline_index(path, options.revision).get("_class_name"))
+    return name if name.endswith("Pipeline") else ""
 
 
 def null_prompt_items(key: str | None) -> list[Item]:
@@ -347,8 +352,9 @@ def draw_preview(max_length: int, cached: Iterator[Cached], _compute: Compute) -
         masks = [value for name, value in stored.items() if name.endswith("attention_mask")]
         return int(masks[0].sum()) if masks else len(stored["t5"])
 
-    captions = ((tokens(row.stored), TRUNCATED in row.sample.notes) for row in cached)
-    return common.preview.token_lengths(captions, max_length)
+    return common.preview.token_lengths(
+        cached, lambda row: (tokens(row.stored), TRUNCATED in row.sample.notes), max_length
+    )
 
 
 # The command line.
@@ -358,17 +364,18 @@ ModelName = Literal["pyramid_flux", "pyramid_mmdit"]
 DEFAULT_LENGTHS = {"pyramid": 128, "pixart-alpha": 120, "pixart-sigma": 300, "webdataset": 300}
 ONLY_FOR = {  # the flags that only some layouts take
     "anno-file": ["pyramid"],
-    "caption": ["webdataset"],
     "caption-column": ["webdataset"],
     "compress": ["pixart-alpha", "pixart-sigma"],
     "data-path": ["pixart-alpha", "pixart-sigma", "webdataset"],
     "image-column": ["webdataset"],
+    "image-root": ["webdataset"],
     "label-column": ["webdataset"],
     "image-list-json": ["pixart-alpha", "pixart-sigma"],
     "model-name": ["pyramid", "webdataset"],
     "multi-scale": ["pixart-sigma"],
     "no-images": ["webdataset"],
     "pipeline": ["webdataset"],
+    "split": ["webdataset"],
 }
 
 
@@ -381,6 +388,7 @@ def main(
     data_path: Annotated[
         str | None, Option(help="PixArt's InternData; or tars, captioned images, a table, prompts or a URL.")
     ] = None,
+    split: common.options.Split = None,
     output: Annotated[
         Path | None, Option(help="Output folder. For pyramid, relative text_fea paths start here.")
     ] = None,
@@ -389,7 +397,7 @@ def main(
         bool | None,
         Option(
             "--pipeline/--no-pipeline",
-            help="webdataset: store what the pipeline itself computes. A begun cache keeps its choice.",
+            help="webdataset: store what a pipeline itself computes, or plain T5's features. Default: the former for a pipeline.",
         ),
     ] = None,
     model_name: Annotated[
@@ -422,8 +430,9 @@ def main(
     label_column: Annotated[
         str | None, Option(help="webdataset: a table's column of labels, or none.")
     ] = None,
+    image_root: Annotated[Path | None, Option(help="webdataset: where a table's paths start.")] = None,
     caption: Annotated[
-        str | None, Option(metavar="TEXT", help="webdataset: the caption of each sample that has none.")
+        str | None, Option(metavar="TEXT", help="The caption of each sample that has none.")
     ] = None,
     no_images: Annotated[
         bool | None,
@@ -440,7 +449,7 @@ def main(
                   "pooled_prompt_embed"}
     pixart-*:     one .npz per caption, with caption_feature and attention_mask
     webdataset:   tars with <key>.t5.npy added, which has no padding,
-                  or with --pipeline <key>.prompt.safetensors
+                  or for a pipeline <key>.prompt.safetensors
 
     torchrun --nproc-per-node 8 extract_text_features.py \\
         --anno_file video_text.jsonl --model_path rain1011/pyramid-flow-miniflux
@@ -459,12 +468,22 @@ def main(
         if no_images is None:
             no_images = not (begun and begun.choices.get("images", True))
         if pipeline is None:
-            pipeline = bool(begun and "pipeline" in begun.settings)
+            pipeline = (
+                "pipeline" in begun.settings
+                if begun
+                else not model_name and bool(pipeline_class(model_path, options))
+            )
+        if pipeline and (model_name or padding != "encode"):
+            raise common.errors.UsageError(
+                "A pipeline chooses its encoders and padding. Drop --model-name and --padding, or pass --no-pipeline."
+            )
         source = common.sources.shards(
             str(data_path),
             image_column=image_column,
             caption_column=caption_column,
             label_column=label_column,
+            image_root=image_root,
+            split=split,
             output=output,
             prompts=True,
             videos=True,
@@ -495,7 +514,10 @@ def main(
         )
         recipe = pixart(data, root, sigma, compress, model_path, pad, options)
 
-    common.loop.run(recipe, options)
+    if caption and layout != "webdataset":
+        items = (item if item.text.strip() else item._replace(text=caption) for item in recipe.source.items)
+        recipe = replace(recipe, source=replace(recipe.source, items=items))
+    common.loop.run(replace(recipe, needs_captions=caption is None), options)
 
 
 def check_flags(given: dict[str, Any]) -> None:
@@ -512,10 +534,6 @@ def check_flags(given: dict[str, Any]) -> None:
         raise common.errors.UsageError(f"--layout {layout} needs {' and '.join(missing)}.")
     if layout.startswith("pixart"):
         common.folders.refuse_url(given["data_path"])
-    if given["pipeline"] and (given["model_name"] or given["padding"] != "encode"):
-        raise common.errors.UsageError(
-            "With --pipeline, the pipeline chooses its encoders and padding. Drop --model-name and --padding."
-        )
 
 
 app = common.cli.app(main, aliases={"--dtype": "--model-dtype"})

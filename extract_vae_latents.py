@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 __all__ = ["app", "main"]  # the rest is the recipe: to read and to copy, not to import
 
 
-def ddt(root: Path, output: Path, cropper: Cropper, vae: Autoencoder) -> Recipe:
+def ddt(root: Path, split: str | None, output: Path, cropper: Cropper, vae: Autoencoder) -> Recipe:
     """DDT's files: OUTPUT/<image path>.pt holds {"mean", "logvar"}, float16 (C, h, w)."""
 
     def crop(image: Image, _item: Item) -> Image:
@@ -53,18 +53,23 @@ def ddt(root: Path, output: Path, cropper: Cropper, vae: Autoencoder) -> Recipe:
     def save(_item: Item, feature: Tensors) -> bytes:
         return common.formats.pt(feature)
 
+    def summary(_finished: object) -> dict[str, bytes]:
+        has_other_folders = images.top_folders != images.classes
+        return {"no_classes.txt": b"These folders are no classes. Every label is 0.\n" * has_other_folders}
+
     # The label is not stored, so adding a class makes no file stale.
-    items = (image._replace(key=f"{image.key}.pt", label=0) for image in common.folders.image_folder(root))
+    images = common.folders.ImageFolder(root, split)
+    items = (image._replace(key=f"{image.key}.pt", label=0) for image in images)
     endings = tuple(f"{extension}.pt" for extension in common.folders.IMAGE_EXTENSIONS)
     listing = partial(common.layouts.files_under, suffix=endings)
     return latents_recipe(
         cropper,
         vae,
-        source=common.items.Source(items, inputs=[root]),
+        source=common.items.Source(items, inputs=[root], split=split),
         crop=crop,
         encode=encode,
         layout=common.layouts.Files(
-            output, "ddt", save, listing=listing, classes=common.folders.classes(root)
+            output, "ddt", save, listing=listing, summary=summary, classes=images.top_folders
         ),
         settings={"layout": "ddt"},  # A new choice of yours goes here, so that another value is refused.
         feature_bytes=2 * latent_values(cropper, vae),
@@ -120,7 +125,7 @@ def load_encoder(
 # The other layouts. To drop one from your copy, delete its function and its branch in `main`.
 
 
-def repa(root: Path, output: Path, cropper: Cropper, vae: Autoencoder) -> Recipe:
+def repa(root: Path, split: str | None, output: Path, cropper: Cropper, vae: Autoencoder) -> Recipe:
     """REPA's files: the latents in OUTPUT/vae-sd, and the crops in OUTPUT/images."""
 
     def crop(image: Image, _item: Item) -> Image:
@@ -129,12 +134,12 @@ def repa(root: Path, output: Path, cropper: Cropper, vae: Autoencoder) -> Recipe
     def encode(model: Any, pixels: Tensor, crops: Tensor) -> Tensors:
         return {"latent": mean_then_std(model, pixels), "crop": crops}
 
-    images = enumerate(common.folders.image_folder(root))
+    images = enumerate(common.folders.image_folder(root, split))
     items = (image._replace(key=common.layouts.repa.key(number)) for number, image in images)
     return latents_recipe(
         cropper,
         vae,
-        source=common.items.Source(items, inputs=[root]),
+        source=common.items.Source(items, inputs=[root], split=split),
         crop=crop,
         encode=encode,
         layout=common.layouts.repa.files(output),
@@ -318,7 +323,8 @@ ONLY_FOR = {  # the flags that only some layouts take
     "caption-column": ["webdataset"],
     "label-column": ["webdataset"],
     "image-list-json": ["pixart-alpha", "pixart-sigma"],
-    "image-root": ["pixart-alpha", "pixart-sigma"],
+    "image-root": ["pixart-alpha", "pixart-sigma", "webdataset"],
+    "split": ["ddt", "repa", "webdataset"],
 }
 
 
@@ -337,6 +343,7 @@ def main(
             help="An image folder, or PixArt's InternData. For webdataset also tars, zips, parquet, a URL."
         ),
     ],
+    split: common.options.Split = None,
     output: Annotated[
         Path | None, Option(help="Default: DATA_<size>_latent or _repa; for PixArt, the data path.")
     ] = None,
@@ -377,7 +384,10 @@ def main(
         list[str] | None, Option(help="PixArt's lists; repeatable. Default: data_info.json.")
     ] = None,
     image_root: Annotated[
-        Path | None, Option(help="PixArt's images. Default: InternImgs beside InternData.")
+        Path | None,
+        Option(
+            help="Where the paths of a table or a list start. Default: beside it; for PixArt, InternImgs."
+        ),
     ] = None,
     stats: Annotated[
         Path | None,
@@ -401,39 +411,44 @@ def main(
     model = common.autoencoders.describe(vae, config=vae_config, revision=options.revision, lazy=True)
     is_shards = layout == "webdataset"  # they need not match an original script's pixels or buckets
     side, buckets = crop_shapes(model, image_size, size, frames, multi_scale, any_size=is_shards)
-    decoder = common.images.Decoder(images, default_exif="ignore" if layout == "ddt" else "apply")
     size_name = "{}x{}".format(*common.transforms.parse_size(size)) if size else image_size
     output = output or default_output(
-        data_path, layout, f"{frames}x{size_name}" if frames else size_name, flip
+        data_path, layout, f"{frames}x{size_name}" if frames else size_name, flip, split
     )
     begun = common.cache.record.begun(output, "webdataset", options)  # Such a cache keeps its own settings.
-    reduces = (
-        is_shards
-        and not (full_jpegs or images.raw_pixels)
-        and (not begun or "reduced_jpegs" in begun.settings)
-    )
+
+    def has_default(setting: str) -> bool:
+        return is_shards and (not begun or setting in begun.settings)
+
+    exif: Literal["apply", "ignore"] = "ignore" if layout == "ddt" else "apply"
+    decoder = common.images.Decoder(images, exif, default_icc="apply" if has_default("icc") else "ignore")
+    reduces = has_default("reduced_jpegs") and not (full_jpegs or images.raw_pixels)
     settings = {"image_size": size_name, "flip": flip, "multi_scale": multi_scale, **decoder.settings}
     settings |= {"reduced_jpegs": True} if reduces else {}
     clips = None
     if frames:
-        model.check_frames(frames)
+        converts = has_default("converted_frames") and not images.raw_pixels
+        step = model.clip_step if converts else model.frame_step
+        model.check_frames(frames, step)
         shape_for = partial(common.transforms.bucket_shape, buckets)
-        clips = common.video.ClipReader(frames, model.frame_step, fps, shape_for, flip, model.is_trained_on)
-        settings |= {"frames": frames, "fps": fps}
+        clips = common.video.ClipReader(frames, step, fps, shape_for, flip, converts)
+        settings |= {"frames": frames, "fps": fps} | ({"converted_frames": True} if converts else {})
     fast = images.resizes_fast(options, by_default=is_shards)
     advice = images.input_advice(options, by_default=is_shards)
     cropper = Cropper(decoder, side, buckets, flip, fast, reduces, clips, settings, advice)
 
     if layout == "ddt":
-        recipe = ddt(Path(data_path), output, cropper, model)
+        recipe = ddt(Path(data_path), split, output, cropper, model)
     elif layout == "repa":
-        recipe = repa(Path(data_path), output, cropper, model)
+        recipe = repa(Path(data_path), split, output, cropper, model)
     elif layout == "webdataset":
         source = common.sources.shards(
             data_path,
             image_column=image_column,
             caption_column=caption_column,
             label_column=label_column,
+            image_root=image_root,
+            split=split,
             output=output,
             videos=bool(frames),
             overwrite=options.overwrite,
@@ -470,7 +485,8 @@ def crop_shapes(
     """The `size` and `buckets` of a Cropper. Without `any_size`, only PixArt's bucket tables are allowed."""
     buckets = {}
     if multi_scale:  # a transformer cuts latents into 2×2 patches
-        buckets = common.transforms.bucket_table(side, multiple=2 * vae.downscale if any_size else None)
+        multiple = 2 * vae.downscale if any_size else None
+        buckets = common.transforms.bucket_table(side, multiple=multiple, side_step=vae.side_step)
     elif size or frames:
         height, width = common.transforms.parse_size(size) if size else (side, side)
         side, buckets = min(height, width), {height / width: (height, width)}
@@ -479,12 +495,14 @@ def crop_shapes(
     return side, buckets
 
 
-def default_output(data_path: str, layout: str, size: str | int, flip: bool) -> Path:
+def default_output(data_path: str, layout: str, size: str | int, flip: bool, split: str | None) -> Path:
     if not os.path.isdir(data_path):
         raise common.errors.UsageError(
             "--data-path is not a folder, so there is no default output. Give --output."
         )
-    suffix = f"_{size}_{'repa' if layout == 'repa' else 'latent'}{'_flip' * flip}"
+    suffix = (
+        f"{f'_{split}' if split else ''}_{size}_{'repa' if layout == 'repa' else 'latent'}{'_flip' * flip}"
+    )
     return Path(os.path.abspath(data_path) + ("" if layout.startswith("pixart") else suffix))
 
 

@@ -44,6 +44,7 @@ def main(
     *,
     data_path: Annotated[Path, Option(help="The data set's folder.")],
     code_path: Annotated[Path, Option(help="Output folder. LlamaGen's loader needs 'flip' in its name.")],
+    split: common.options.Split = None,
     vq_model: Annotated[Literal["VQ-16", "VQ-8"], Option(help="The tokenizer's architecture.")] = "VQ-16",
     vq_ckpt: Annotated[
         str | None, Option(help="A file, or owner/repo/file on the hub. Default: LlamaGen's.")
@@ -81,9 +82,9 @@ def main(
         )
 
     common.folders.require_folder(data_path)
-    source = DATASETS[dataset](data_path)
+    source = DATASETS[dataset](data_path, split)
     numbered = (item._replace(key=f"{index}.npy") for index, item in enumerate(source.items))
-    source = replace(source, items=numbered)
+    source = replace(source, items=numbered, split=split)
     decoder = common.images.Decoder(images)
     crop_size = int(image_size * crop_range) if ten_crop else image_size
     crop = partial(common.transforms.adm_crop, size=crop_size, fast=images.resizes_fast(options))
@@ -126,35 +127,35 @@ def main(
     common.loop.run(recipe, replace(options, single_process=True, num_workers=0) if debug else options)
 
 
-def class_folders(data_path: Path) -> Source:
-    return common.items.Source(common.folders.image_folder(data_path), inputs=[data_path])
+def class_folders(data_path: Path, split: str | None) -> Source:
+    return common.items.Source(common.folders.image_folder(data_path, split), inputs=[data_path])
 
 
-def flat_folder(data_path: Path) -> Source:
-    return common.items.Source(common.folders.flat_folder(data_path), inputs=[data_path])
+def flat_folder(data_path: Path, split: str | None) -> Source:
+    return common.items.Source(common.folders.flat_folder(data_path, split), inputs=[data_path])
 
 
-def list_of_paths(data_path: Path) -> Source:
+def list_of_paths(data_path: Path, split: str | None) -> Source:
     def item(row: Row) -> list[Item]:
         return [common.items.Item("", os.path.abspath(data_path / row.path(None)))]
 
-    return common.lists.source([data_path / "image_paths.json"], item)
+    return common.lists.of_split([data_path / "image_paths.json"], item, None, split)
 
 
-def lists_of_rows(data_path: Path) -> Source:
+def lists_of_rows(data_path: Path, split: str | None) -> Source:
     def item(row: Row) -> list[Item]:
         path = row.path("image_path")  # LlamaGen reads a relative one from the working directory
         found = path if os.path.isabs(path) or os.path.exists(path) else data_path / path
         return [common.items.Item("", os.path.abspath(found), label=row.index)]
 
     if lists := sorted(data_path.glob("[!.]*.jsonl")):
-        return common.lists.source(lists, item)
+        return common.lists.of_split(lists, item, "image_path", split)
     raise common.errors.UsageError(
         f"No .jsonl files in {data_path}. Give the folder that holds t2i_image's lists."
     )
 
 
-DATASETS: dict[Dataset, Callable[[Path], Source]] = {
+DATASETS: dict[Dataset, Callable[[Path, str | None], Source]] = {
     "imagenet": class_folders,
     "pexels": class_folders,
     "coco": flat_folder,

@@ -26,5 +26,5 @@ def info(
 
 if __name__ == "__main__":
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    app.command(context_settings={"help_option_names": ["--help", "-h"]})(info)
+    app.command(cls=cli.Command, context_settings={"help_option_names": ["--help", "-h"]})(info)
     app()

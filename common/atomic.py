@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import count
 
+from .errors import UsageError
+
 TOKEN = secrets.token_hex(6)  # marks the temporary files of this rank and its workers, and its claim
 STALE = ".stale"  # ends the name of every output that was set aside
 OLD_COPY = f".old{STALE}"  # and this, of one that goes when its new output is in place
@@ -114,6 +116,15 @@ def read_shared(path: str | os.PathLike[str]) -> bytes:
 def is_url(path: str | os.PathLike[str]) -> bool:
     """Also for a list of them in braces, and for a Path, which keeps only one of the two slashes."""
     return bool(re.match(r"\{?[a-zA-Z][a-zA-Z0-9+]+:/", os.fspath(path)))
+
+
+def refuse_url(path: str | os.PathLike[str], flag: str = "--data-path") -> None:
+    """Stop if this file or folder, which must be on a disk, is a URL."""
+    if is_url(path):
+        raise UsageError(
+            f"{flag} must be on a disk, not a URL. Download an input first, and upload an output afterwards. "
+            "Only --layout webdataset reads from a server, and only its --data-path."
+        )
 
 
 def set_aside(paths: Sequence[str], *, keep: bool, now_ending: str = "") -> None:

@@ -47,19 +47,28 @@ class Autoencoder:
         """What a cache's record must hold besides the weights."""
         return {"tiling": dict(self._family.tiling)} if self._family.tiling else {}
 
+    @property
+    def side_step(self) -> int:
+        """The sides of an input are multiples of this."""
+        return self.downscale * max(self._family.patch, self._family.cells)
+
+    @property
+    def clip_step(self) -> int:
+        """A clip has k * clip_step + 1 frames. CogVideoX also encodes 8k + 5, but decodes three more."""
+        return self._family.clip_step or self.frame_step
+
     def check_size(self, height: int, width: int) -> None:
         """Refuse a size that does not come out as a whole number of latent cells."""
-        step = self.downscale * self._family.patch
-        if min(height, width) < step or height % step or width % step:
-            patches = " and its latents are used in 2×2 patches" if self._family.patch == 2 else ""
+        if min(height, width) < (step := self.side_step) or height % step or width % step:
+            patches = " and its latents are used in 2×2 patches" if step > self.downscale else ""
             raise UsageError(
                 f"{self.files.name} cannot take {height}×{width} pixels: it downscales by {self.downscale}"
                 f"{patches}. Choose a size that is a multiple of {step}."
             )
 
-    def check_frames(self, frames: int) -> None:
+    def check_frames(self, frames: int, step: int) -> None:
         """Refuse a number of frames for which diffusers would silently drop the last few."""
-        if not (step := self.frame_step):
+        if not step:
             raise UsageError(
                 f"{self.files.name} is for images. With --frames, give --vae the autoencoder of Wan, "
                 "HunyuanVideo, CogVideoX or LTX."
@@ -69,24 +78,18 @@ class Autoencoder:
                 f"{self.files.name} takes {step}k + 1 frames, so not {frames}. "
                 f"Give --frames {frames - extra} or {frames - extra + step}."
             )
-        if not self.is_trained_on(frames):
-            log.warning(f"CogVideoX is trained on 8k + 1 frames, and decodes {frames} as {frames + 3}.")
-        elif self._config.get("invert_scale_latents"):  # Only version 1.5 has this setting.
+        if self._config.get("invert_scale_latents"):  # Only version 1.5 has this setting.
             log.warning(
                 "CogVideoX 1.5's transformer takes an even number of latent frames, and these are odd. "
                 "Your trainer must repeat the first, as its makers' does."
             )
-
-    def is_trained_on(self, frames: int) -> bool:
-        """False for a number of frames that the autoencoder takes, but decodes as another number."""
-        return self._config["_class_name"] != "AutoencoderKLCogVideoX" or frames % 8 == 1
 
     def scaling(self) -> dict[str, Any]:
         """Trainers use (latent - shift_factor) * scaling_factor, after pixel_unshuffle by latent_patch.
 
         Each factor is a number, or a list with an entry for each channel.
         """
-        if not self.files.config:
+        if not self.files.config and self._family.scaling is _config_factors:
             raise UsageError(
                 f"{self.files.name} does not say how its latents are scaled. "
                 f"{models.single_file.GIVE_CONFIG} "
@@ -104,7 +107,7 @@ class Autoencoder:
         needed = next((new for key, new in family.newer.items() if self._config.get(key)), family.since)
         libraries.require("diffusers", needed, f"{self.files.name} ({name})")
         if dtype == torch.float16 and not family.takes_fp16:
-            log.warning(
+            raise UsageError(
                 f"{self.files.name} is not made for fp16, so its latents may be wrong. "
                 "Use --dtype fp32 or bf16, with --overwrite if the cache was begun in fp16."
             )
@@ -355,6 +358,8 @@ class _Family(NamedTuple):
     takes_fp16: bool = True
     takes_clips: bool = False  # If so, an image goes in as a clip of one frame.
     patch: int = 1  # the side of the patches over which the latents are scaled
+    cells: int = 1  # Its pipeline needs a multiple of this many latent cells along each side.
+    clip_step: int = 0  # if it decodes only some of the clips that it can encode
     newer: Mapping[str, str] = {}  # keys of the config that need a later release
     tiling: Mapping[str, Any] = {}  # diffusers' defaults that change the latents, so are fixed and recorded
 
@@ -380,6 +385,7 @@ _FAMILIES = {
         "0.41",
         lambda config: _Geometry(config["z_dim"], _downscale_of(config["dim_mult"]), inputs=4),
         encode=_with_alpha,
+        cells=2,
         takes_clips=True,
     ),
     "AutoencoderKLHunyuanImage": _Family("0.36", _stated_geometry),
@@ -399,7 +405,12 @@ _FAMILIES = {
     ),
     "AutoencoderKLHunyuanVideo15": _Family("0.36", _stated_geometry, encode=_one_by_one, takes_clips=True),
     "AutoencoderKLCogVideoX": _Family(
-        "0.31", _kl_geometry, encode=_one_by_one, takes_clips=True, tiling={"num_sample_frames_batch_size": 8}
+        "0.31",
+        _kl_geometry,
+        encode=_one_by_one,
+        takes_clips=True,
+        clip_step=8,
+        tiling={"num_sample_frames_batch_size": 8},
     ),
     "AutoencoderKLLTXVideo": _Family("0.33", _ltx_geometry, _ltx_factors, _in_chunks, takes_clips=True),
     "AutoencoderKLLTX2Video": _Family("0.37", _ltx_geometry, _ltx_factors, _in_chunks, takes_clips=True),

@@ -13,13 +13,28 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
+from typer.core import TyperCommand
 
 from . import libraries, messages
+from .atomic import refuse_url
 from .distributed import Ranks, signals
 from .errors import RunError, UsageError, cause_of
-from .folders import refuse_url
 from .hashes import script_hash
 from .options import Options
+
+
+class Switches:
+    """Typer would show a switch as if it took a value, as in `--flip <bool>`."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        for flag in (flags := super().get_params(ctx)):  # type: ignore[misc]
+            if getattr(flag, "is_flag", False):
+                flag.metavar = " "
+        return flags
+
+
+class Command(Switches, TyperCommand):
+    pass
 
 
 def app(main: Callable[..., None], *, aliases: Mapping[str, str] | None = None) -> typer.Typer:
@@ -49,13 +64,12 @@ def app(main: Callable[..., None], *, aliases: Mapping[str, str] | None = None) 
             main(**values)
 
     parameters = own + [flag for group in flags.values() for flag in group]
-    if libraries.is_older("typer", "0.19"):
-        parameters = [_with_choices(parameter) for parameter in parameters]
+    parameters = [_for_help(parameter) for parameter in parameters]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     program = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     settings = {"token_normalize_func": _with_dashes, "help_option_names": ["--help", "-h"]}
-    program.command(help=inspect.getdoc(main), context_settings=settings)(command)
+    program.command(cls=Command, help=inspect.getdoc(main), context_settings=settings)(command)
     return program
 
 
@@ -88,10 +102,8 @@ def _as_flag(hint: Any) -> Any:
     return hint if hasattr(hint, "__metadata__") else Annotated[hint, typer.Option()]
 
 
-def _with_choices(flag: inspect.Parameter) -> inspect.Parameter:
-    """Spell out a Literal's values, for a Typer that cannot read them."""
-    import click
-
+def _for_help(flag: inspect.Parameter) -> inspect.Parameter:
+    """A long list of choices goes into the flag's text, as its narrow column would break the words."""
     kind, option = get_args(flag.annotation)[:2]
     inner = kind
     while get_args(inner) and get_origin(inner) is not Literal:  # through `| None` and `list[]`
@@ -99,7 +111,12 @@ def _with_choices(flag: inspect.Parameter) -> inspect.Parameter:
     if get_origin(inner) is not Literal:
         return flag
     option = copy.copy(option)
-    option.click_type = click.Choice(get_args(inner))
+    if len(choices := ", ".join(get_args(inner))) > 16:
+        option.metavar, option.help = "NAME", f"{option.help or ''} One of: {choices}."
+    if libraries.is_older("typer", "0.19"):  # It cannot read a Literal's values.
+        import click
+
+        option.click_type = click.Choice(get_args(inner))
     return flag.replace(annotation=Annotated[kind, option])
 
 
@@ -132,7 +149,7 @@ def guarded() -> Iterator[None]:
     except UsageError as error:
         if not leads:
             time.sleep(3)  # the first exit makes a launcher kill the rest: let rank 0 say it, once
-        typer.echo(messages.printable(f"Error: {error}"), err=True)
+        typer.echo(f"Error: {messages.printable(*map(str, error.args))}", err=True)
         raise typer.Exit(2) from None
     except (RunError, OSError) as error:
         typer.echo(messages.printable(f"Error: {cause_of(error)}"), err=True)

@@ -7,7 +7,10 @@ if TYPE_CHECKING:
 
 
 class UsageError(Exception):
-    """The command cannot work as given. The message says what to change. Exit status 2."""
+    """The command cannot work as given. Each argument is a line of the message. Exit status 2."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.args))
 
 
 class RunError(Exception):

@@ -118,6 +118,8 @@ class Task:
     identity: Identity = _UNREAD  # of the input, when it was read
     row_id: RowId = _NO_ROW  # of a sample in a shard
     notes: tuple[str, ...] = ()  # the source's, for the summary
+    label: int | None = None  # of a sample in a shard, for the summary
+    in_shard: int = 0  # about how many samples its shard has, for the progress
     content_hash: int = 0  # of the sample: equal samples are encoded once
     metadata: dict[str, Any] | None = None  # the sample's
     reused: Mapping[str, Kept] | None = None  # its features, if the shard that is redone already has them
@@ -189,6 +191,7 @@ class Source:
     copy_without: Callable[[Collection[int], Path], None] | None = None  # writes a list less some rows
     location: str = ""  # the absolute pattern or the URL that names the data set; default: `inputs`
     partial: bool = False  # other lists or patterns may add their items to the same cache
+    split: str | None = None  # the value of --split, which is a part of the data path
 
     holds_shards: ClassVar[bool] = False
 

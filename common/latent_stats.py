@@ -46,7 +46,7 @@ def write(
     std = (squares / cells - mean**2).clamp(min=0).sqrt()
     result = {"count": count, "mean": mean.tolist(), "std": std.tolist()}
     atomic.write(path.absolute(), f"{json.dumps(result)}\n".encode())
-    say("\n".join([f"Wrote {path}, from {counted(count, 'latent')}.", *remarks]))
+    say(f"Wrote {path}, from {counted(count, 'latent')}.", *remarks)
 
 
 def _require_safe_to_replace(path: Path) -> None:

@@ -12,6 +12,7 @@ log = logging.getLogger("featcache")
 NAMES_SHOWN = 5  # of a longer list, in a message
 remarks: list[str] = []  # what was noticed along the way, kept for the closing summary
 late_faults: list[str] = []  # of fast paths whose earlier results were used; the loop stops at one
+_CONTROLS = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 class _AboveTheBar(logging.Handler):
@@ -38,14 +39,14 @@ def to_terminal(*, quiet: bool) -> Iterator[None]:
         log.propagate = propagate
 
 
-def say(text: str) -> None:
+def say(*lines: str) -> None:
     """Results go to standard output; progress and warnings go to standard error."""
-    print(printable(text), flush=True)
+    print(printable(*lines), flush=True)
 
 
-def printable(text: str) -> str:
-    """A file name need not be valid in the terminal's encoding, and may hold its escape codes."""
-    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+def printable(*lines: str) -> str:
+    """A file name need not be valid in the terminal's encoding, and may hold escape codes or a line break."""
+    text = "\n".join(_CONTROLS.sub(lambda match: ascii(match[0])[1:-1], line) for line in lines)
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -58,7 +59,7 @@ def without_secrets(text: str) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
 def some(names: Sequence[str], total: int) -> str:

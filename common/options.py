@@ -14,6 +14,14 @@ def _flag(panel: str, text: str, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, **more)
 
 
+Split = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="Where the data has several splits: the one to take, such as train, or all."
+    ),
+]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """How to run any script."""
@@ -100,11 +108,14 @@ class ImageOptions:
         _flag("Images", "EXIF orientation. Default: apply; ignore for ddt and attention maps."),
     ] = None
     icc: Annotated[
-        Literal["apply", "ignore"],
-        _flag("Images", "apply converts colour profiles to sRGB. The original scripts ignore them."),
-    ] = "ignore"
+        Literal["apply", "ignore"] | None,
+        _flag("Images", "Convert colours to sRGB. Default: apply for shards; ignore, as the originals do."),
+    ] = None
     raw_pixels: Annotated[
-        bool, _flag("Images", "Do not rotate images, fill transparency or scale 16 bits.", "--raw-pixels")
+        bool,
+        _flag(
+            "Images", "Do not rotate, convert colours, fill transparency or scale 16 bits.", "--raw-pixels"
+        ),
     ] = False
     fast_resize: Annotated[
         bool,

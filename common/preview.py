@@ -1,7 +1,8 @@
 """The figures that --preview draws of a cache."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+import textwrap
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 
 import numpy as np
 import torch
@@ -84,10 +85,15 @@ def heat_maps(cached: Iterator[Cached]) -> Figure:
     return figure
 
 
-def token_lengths(captions: Iterable[tuple[int, bool]], max_length: int) -> Figure:
-    """Draw a histogram. `captions` gives each caption's number of tokens, and whether it was truncated."""
-    lengths, truncated = zip(*islice(captions, 2000), strict=True)
-    figure = Figure(figsize=(9, 4.5), layout="constrained")
+def token_lengths(
+    cached: Iterator[Cached], count: Callable[[Cached], tuple[int, bool]], max_length: int
+) -> Figure:
+    """Draw a histogram above a few captions. `count` gives a caption's tokens, and whether it was truncated."""
+    rows = list(islice(cached, _ROWS))
+    lengths, truncated = zip(*map(count, islice(chain(rows, cached), 2000)), strict=True)
+    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    examples = "\n".join(_shortened(row.caption, 120) for row in rows)
+    figure.supxlabel(examples, x=0.02, ha="left", fontsize=9, parse_math=False)
     axes = figure.subplots()
     step = max(1, max_length // 64)
     axes.hist(lengths, bins=np.arange(0.5, max_length + step, step).tolist())
@@ -123,4 +129,10 @@ def _show(axes: Axes, pixels: np.ndarray, title: str) -> None:
 
 def _name(row: Cached) -> str:
     name = "/".join((row.item.path or row.item.name).split("/")[-2:])
-    return name[-40:].encode(errors="replace").decode()
+    lines = [name[-40:], *textwrap.wrap(_shortened(row.caption, 80), 42)]
+    return "\n".join(lines).encode(errors="replace").decode()
+
+
+def _shortened(caption: str, length: int) -> str:
+    text = " ".join(caption.split()).encode(errors="replace").decode()
+    return text if len(text) <= length else f"{text[: length - 1]}…"

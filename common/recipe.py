@@ -29,6 +29,7 @@ class Cached(NamedTuple):
     data: bytes  # its input file
     sample: Sample
     stored: Tensors  # read back from the disk
+    caption: str = ""  # of a sample in a shard
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,7 @@ class Recipe:
     tolerance: float = 0.02  # relative error within which an original script's output agrees
     order: Callable[[Item], int] | None = None  # work in this order, to bring similar items together
     extras: Sequence[Item] = ()  # items outside the list: the first job makes them, whatever --limit says
+    needs_captions: bool = False  # A run stops if every item's text is blank.
     gap_warning: str = ""  # what a failed item means for this cache's trainer
     get_ready: Callable[[], object] = lambda: None  # loads what `prepare` needs, before workers are forked
     # Raises UsageError if the model cannot fit. A new cache asks before the weights are fetched.

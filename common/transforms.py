@@ -93,16 +93,18 @@ def mirror(image: Image.Image) -> Image.Image:
     return mirrored
 
 
-def bucket_table(base_size: int, *, multiple: int | None = None) -> dict[float, tuple[int, int]]:
+def bucket_table(
+    base_size: int, *, multiple: int | None = None, side_step: int = 1
+) -> dict[float, tuple[int, int]]:
     """Map each height / width to a (height, width), for buckets of about base_size² pixels.
 
     PixArt's five sizes get its tables. For any other size, each side is a multiple of `multiple`, which is
-    two latent cells. The same holds if PixArt's sides are not a whole number of latent cells.
+    two latent cells. The same holds if PixArt's sides are no multiples of `side_step`.
     """
     if base_size in (256, 512, 1024, 2048, 2880):
         base, factor = (_BASE_2880, 1) if base_size == 2880 else (_BASE_256, base_size // 256)
         pixart = {ratio: (height * factor, width * factor) for ratio, (height, width) in base.items()}
-        if multiple is None or not any(2 * side % multiple for shape in pixart.values() for side in shape):
+        if multiple is None or not any(side % side_step for shape in pixart.values() for side in shape):
             return pixart
     if multiple is None:
         raise UsageError(

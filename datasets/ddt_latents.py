@@ -19,6 +19,8 @@ class DDTLatents(Dataset[tuple[torch.Tensor, int]]):
         require_ready(self.root, "ddt", allow_partial)
         with os.scandir(self.root) as entries:
             self.classes = sorted(e.name for e in entries if e.is_dir() and not is_litter(e.name))
+        if os.path.exists(os.path.join(self.root, "no_classes.txt")):  # as in img2dataset's numbered folders
+            self.classes = []
         folders = [os.path.join(self.root, name) for name in self.classes] or [self.root]
         found = ((path, label) for label, folder in enumerate(folders) for path in _latent_files(folder))
         self.samples = Column(PackedRows(found))

@@ -18,6 +18,7 @@ def main(
     data_path: Path,
     output: Path,
     model: str = "facebook/dinov2-small",
+    split: common.options.Split = None,
     images: ImageOptions,
     options: Options,
 ) -> None:
@@ -38,9 +39,11 @@ def main(
     def labels(finished: Iterable[Item]) -> dict[str, bytes]:
         return {"labels.json": json.dumps({item.key: item.label for item in finished}).encode()}
 
-    items = (image._replace(key=f"{image.key}.npy") for image in common.folders.image_folder(data_path))
+    items = (
+        image._replace(key=f"{image.key}.npy") for image in common.folders.image_folder(data_path, split)
+    )
     recipe = common.recipe.Recipe(
-        source=Source(items, inputs=[data_path]),
+        source=Source(items, inputs=[data_path], split=split),
         prepare=decoder.prepare(lambda image: common.transforms.adm_crop(image, 224)),
         load=load,
         layout=common.layouts.Files(

@@ -73,7 +73,9 @@ def _description(record: Record, layout: Files, journal: Journal) -> Iterator[tu
         and _json_in(layout, "index.json").get("complete") is False
     )
     yield "ready", _READINESS[False if is_incomplete else record.ready]
-    yield "command", f"{record.command}\n{'':12}in {record.directory}" if record.command else "not recorded"
+    yield "command", record.command or "not recorded"
+    if record.command:
+        yield "", f"in {record.directory}"
     for role, model in record.models.items():
         yield "model", f"{role}: {model['name']} (fingerprint {model['fingerprint'][:8]})"
     for role, fingerprint in (record.facts.get("made_from") or {}).items():

@@ -29,7 +29,8 @@ class ItemList:
     def __init__(self, source: Source, extras: Sequence[Item] = ()) -> None:
         self.source, self.is_remote = source, is_url(source.location)
         places = map(os.path.realpath, [source.location] if source.location else source.inputs)
-        self.source_id = combine(source.location) if self.is_remote else combine(*places)
+        split = {(source.split or "").strip().lower()} - {"", "all"}
+        self.source_id = combine(*([source.location] if self.is_remote else places), *split)
         self.signature = 0  # equal on two ranks if they list the same
         self._packed, self._offsets, hashes = bytearray(), array("Q", [0]), array("Q")
         self._unpacked: tuple[int, list[tuple]] = (-1, [])

@@ -4,6 +4,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from .. import submodule
 from ..atomic import PendingFile
 from ..errors import BadItem, UsageError
+from ..folders import splits
+from ..folders.names import as_on_disk
 from ..items import Item, Source
 from ..messages import counted, remarks
 from . import json_rows
@@ -80,8 +83,30 @@ def source(
     """
     for path in lists:  # A wrong path is reported now, before any model is downloaded.
         if next(rows(path), None) is None:
-            remarks.append(f"Warning: {path} has no rows.")
+            remarks.append(f"{path} has no rows.")
     return Source(_items(lists, make), lists, partial(_copy_without, lists, fix))
+
+
+def of_split(
+    lists: Sequence[Path], make: Callable[[Row], Iterable[Item]], field: str | None, split: str | None
+) -> Source:
+    """A `source` for a trainer that reads every output, so that --split must choose among lists and rows.
+
+    A row's split is its "split", or else the folder of the path in its `field`.
+    """
+
+    def split_of(row: Row) -> str:
+        with suppress(BadItem):
+            if field and row.get("split") is not None:
+                return splits.of_cell(row.get("split"))
+            return splits.of_image(row.path(field))
+        return "/"
+
+    choice, where = splits.Choice(split), str(lists[0].parent)
+    chosen = [lists[0].parent / name for name in choice.among_paths(where, [path.name for path in lists])]
+    taken = choice.among_rows(where, {split_of(row) for path in chosen for row in rows(path)})
+    choice.require_found(where)
+    return source(chosen, lambda row: make(row) if split_of(row) in taken else ())
 
 
 def _items(lists: Sequence[Path], make: Callable[[Row], Iterable[Item]]) -> Iterator[Item]:
@@ -93,7 +118,7 @@ def _items(lists: Sequence[Path], make: Callable[[Row], Iterable[Item]]) -> Iter
         except BadItem as error:
             made = [Item("", problem=str(error))]
         for item in made:
-            yield item._replace(origin=row.origin, row=number)
+            yield item._replace(path=as_on_disk(item.path), origin=row.origin, row=number)
 
 
 def _copy_without(
@@ -102,13 +127,16 @@ def _copy_without(
     """Join the lists without some rows: as JSON Lines if the name ends in .jsonl, otherwise as an array."""
     changes: Counter[str] = Counter()
 
-    def line_of(row: Row) -> bytes:
-        if fix and (change := fix(row)):
+    def is_fixed(row: Row) -> bool:
+        """A row that has failed stays if it is fixed."""
+        if change := fix(row) if fix else "":
             changes[change] += 1
-        return json.dumps(row.value).encode()
+        return bool(change)
 
     every = enumerate(row for path in lists for row in rows(path))
-    kept = (line_of(row) for number, row in every if number not in left_out)
+    kept = (
+        json.dumps(row.value).encode() for number, row in every if is_fixed(row) or number not in left_out
+    )
     with PendingFile(destination.absolute()) as pending:
         if destination.suffix == ".jsonl":
             pending.file.writelines(line + b"\n" for line in kept)

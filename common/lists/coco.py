@@ -12,6 +12,7 @@ from typing import Any
 
 from .. import atomic, lists
 from ..errors import BadItem, UsageError
+from ..folders.names import as_on_disk
 from ..items import Item, Source
 from .json_rows import as_text, invalid_json
 
@@ -32,7 +33,7 @@ def _images(annotations: Path, image_root: Path, categories: Sequence[str]) -> I
         try:
             if wanted is None or str(row.get("id")) in wanted:
                 name = _name(row, image_root)
-                path = os.path.abspath(image_root / name)
+                path = as_on_disk(os.path.abspath(image_root / name))
                 yield Item(name.lstrip("/"), path, origin=row.origin, row=index)
         except BadItem as error:
             yield Item("", origin=row.origin, row=index, problem=str(error))

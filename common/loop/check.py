@@ -11,10 +11,12 @@ import numpy as np
 
 from .. import atomic
 from ..cache import NO_ITEMS
+from ..cache.journal import hash_keys
 from ..cache.plan import Plan, State, refuse_harm
 from ..cache.record import Record
 from ..errors import UsageError
 from ..items import Item, Tensors
+from ..lists.json_rows import encoding_of
 from ..messages import NAMES_SHOWN, counted, remarks, say, some
 from ..recipe import Cached
 from .job import Job, shuffled
@@ -22,6 +24,7 @@ from .report import estimate_space
 from .tables import add_tables
 
 _WORDS = {State.MISSING: "missing", State.STALE: "stale", State.DAMAGED: "damaged", State.NO_INPUT: "stale"}
+_SPREAD = 4  # as many samples as a preview draws
 _Fault = tuple[str, str, str]  # one of those words, what it is said of, and the cause
 
 
@@ -39,7 +42,7 @@ def check(job: Job) -> int:
         say("missing: the record: it does not say that the cache is ready, as the last run did not end")
     totals = ", ".join(f"{counts[word]:,} {word}" for word in ("missing", "stale", "damaged"))
     checked = counted(len(job.items.counted(job.covered)), job.layout.unit)
-    say("\n".join([f"Checked {checked} in {job.layout.root}: {totals}.", *remarks]))
+    say(f"Checked {checked} in {job.layout.root}: {totals}.", *remarks)
     if counts:
         say("Run with --repair instead of --check to redo them, and to set aside what does not belong.")
     return 1 if counts else 0
@@ -111,12 +114,29 @@ def preview(job: Job, path: Path) -> int:
         raise UsageError(f"--preview {path}: give a name that ends in .png.")
 
     def finished() -> Iterator[Cached]:
-        for item in job.done_among(
+        """The first few come from as many shards as can be, and from all over each. The others follow."""
+        done = job.done_among(
             shuffled(np.setdiff1d(job.covered, job.items.extras) if has_record else NO_ITEMS)
-        ):
-            for task, stored in job.cache.finished_samples(item):
-                if not isinstance(sample := task.prepared(recipe.prepare), str):
-                    yield Cached(task.item, bytes(task.data or b""), sample, job.layout.parse(stored))
+        )
+        first, entries = list(islice(done, _SPREAD)), job.cache.journal.load()
+        counts = entries.column("samples", hash_keys(item.key for item in first))
+        spread = [shuffled(np.arange(count))[: -(-_SPREAD // len(first))].tolist() for count in counts]
+        turns = [
+            (item, places, is_first)
+            for is_first in (True, False)
+            for item, places in zip(first, spread, strict=True)
+        ]
+        for item, places, is_first in chain(turns, ((item, [], False) for item in done)):
+            for place, (task, stored) in enumerate(job.cache.finished_samples(item)):
+                if (place in places) == is_first and not isinstance(
+                    sample := task.prepared(recipe.prepare), str
+                ):
+                    caption = task.item.text or (text := stored.get("txt", b"")).decode(
+                        encoding_of(text), "replace"
+                    )
+                    yield Cached(
+                        task.item, bytes(task.data or b""), sample, job.layout.parse(stored), caption
+                    )
 
     found = finished()
     if (first := next(found, None)) is None:

@@ -18,6 +18,7 @@ from ..cache.journal import hash_keys
 from ..cache.plan import Plan
 from ..cache.record import Record
 from ..errors import UsageError
+from ..images import SWAPPED_SIDES
 from ..items import Item, Sample, Task
 from ..layouts import Contents, Files
 from ..messages import log
@@ -56,15 +57,16 @@ def require_same_features(
         if difference := _Comparison(job, stored).difference(samples):
             way_out = f" {if_sure}" if difference.endswith(_OTHER_BYTES) else ""
             raise UsageError(
-                f"{changed}, so this run computes other features than {root} holds: {difference}.\n"
+                f"{changed}, so this run computes other features than {root} holds: {difference}.",
                 f"Undo the change, use another output folder, or pass --overwrite to redo "
-                f"everything.{way_out}"
+                f"everything.{way_out}",
             )
     elif is_edited and (_leaves_outputs(job, plan) or job.cache.claim.sees_other_script()):
         raise UsageError(
             f"{changed} since {root} was begun, and its outputs cannot be compared, as this run does not "
-            "have their inputs.\nFirst run the command that made them, use another output folder, or pass "
-            f"--overwrite to redo everything. {if_sure}"
+            "have their inputs.",
+            "First run the command that made them, use another output folder, or pass "
+            f"--overwrite to redo everything. {if_sure}",
         )
     elif is_edited or any(_can_be_read(job, shard) for shard in job.items.at(plan.to_do)):
         job.layout.prevent_reuse(item.key for item in job.items.at(plan.to_do))  # They could not be compared.
@@ -77,9 +79,10 @@ def require_same_unrecorded(job: Job, items: Iterable[Item], way_out: str) -> No
     samples = _stored_samples(job, islice(items, _LOOKED_AT))
     if reason := _Comparison(job, None).difference(samples) if samples else "none of them can be compared":
         raise UsageError(
-            f"{job.layout.root} holds outputs with no record, and {reason}.\nUse the model and the flags "
+            f"{job.layout.root} holds outputs with no record, and {reason}.",
+            "Use the model and the flags "
             "that made them (--raw-pixels gives an original script's pixels), use another output folder, "
-            f"or pass {way_out}."
+            f"or pass {way_out}.",
         )
 
 
@@ -174,7 +177,7 @@ class _Comparison:
         samples: list[tuple[Task, Sample]] = []
         for task, contents in stored.items():
             if isinstance(sample := task.prepared(self._job.recipe.prepare), str):
-                results[task] = sample
+                results.update({task: sample} if sample != SWAPPED_SIDES else {})  # That was once encoded.
             elif not misreading(self._job, task, sample, contents):
                 samples.append((task, sample))
         encoder, serialise = self._encoder, self._job.layout.serialise

@@ -14,7 +14,7 @@ from ..items import Item
 from ..messages import NAMES_SHOWN, log
 
 _FAILURES_PRINTED = 20
-NO_CAPTION, NO_LABEL = "Warning: samples without a caption", "Warning: samples without a label"
+NO_CAPTION, NO_LABEL = "Samples without a caption", "Samples without a label"
 
 
 @dataclass
@@ -23,6 +23,8 @@ class Counters:
     done: int = 0
     samples: int = 0  # in the items done; more than one for a shard
     encoded: int = 0  # samples handed to the writers
+    opened: int = 0  # shards whose first sample has been read
+    in_opened: int = 0  # the samples that those have in all
     reused: int = 0  # of `samples`: their features came from the shards that they replace
     skipped: int = 0
     skipped_samples: int = 0
@@ -36,6 +38,9 @@ class Counters:
     input_seconds: float = 0.0  # waiting for a batch
     disk_seconds: float = 0.0  # waiting for the writers
     device_bytes: int = 0  # at the peak
+    labels: list[int] = field(
+        default_factory=list
+    )  # the distinct ones in this run's shards, once it has ended
     notes: dict[str, tuple[int, list[str]]] = field(default_factory=dict)  # how often, and the first names
 
     def note(self, text: str, names: list[str], count: int = 1) -> None:
@@ -50,6 +55,11 @@ class Counters:
         finally:
             setattr(self, name, getattr(self, name) + time.perf_counter() - start)
 
+    @property
+    def samples_to_do(self) -> int:
+        """It assumes that the shards to come are as large as those so far."""
+        return round(self.in_opened * max(1, self.to_do / self.opened)) if self.opened else 0
+
     def snapshot(self) -> dict[str, Any]:
         return {**vars(self), "notes": dict(self.notes)}
 
@@ -57,9 +67,10 @@ class Counters:
     def total(cls, snapshots: Iterable[dict[str, Any]]) -> "Counters":
         total = cls()
         for snapshot in snapshots:
-            for name in (each.name for each in fields(cls) if each.name != "notes"):
+            for name in (each.name for each in fields(cls) if each.name not in ("notes", "labels")):
                 merge = max if name in ("device_bytes", "longest_seconds") else sum
                 setattr(total, name, merge([getattr(total, name), snapshot[name]]))
+            total.labels = sorted({*total.labels, *snapshot["labels"]})
             for text, (count, names) in snapshot["notes"].items():
                 total.note(text, names, count)
         return total

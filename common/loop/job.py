@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -98,8 +99,9 @@ class Job:
         wanted = self.wanted_record(stored)
         if stored and (differences := stored.differences(wanted)):
             raise UsageError(
-                "\n  ".join([f"The cache in {self.layout.root} was made with other settings:", *differences])
-                + "\nUse those settings or another output folder, or pass --overwrite to redo everything."
+                f"The cache in {self.layout.root} was made with other settings:",
+                *(f"  {difference}" for difference in differences),
+                "Use those settings or another output folder, or pass --overwrite to redo everything.",
             )
         self.cache.attach(wanted)
 
@@ -120,7 +122,23 @@ class Job:
             workers=self.audit_workers,
         )
         self.cache.out_of_reach = found.out_of_reach
+        if self.recipe.needs_captions and not (len(found.done) or options.check):
+            self._refuse_blank_captions()
         return found
+
+    def _refuse_blank_captions(self) -> None:
+        """It reads up to the first caption that is not blank, or up to many rows that fail."""
+        blank = ""
+        tasks = chain.from_iterable(map(self.items.source.tasks, self.items.at(self.items.listed)))
+        for number, task in enumerate(tasks):
+            if task.item.text.strip() or (number > 100 and not blank):
+                return
+            blank = blank or ("" if task.item.problem else task.item.name)
+        if blank:
+            raise UsageError(
+                f"Every caption is blank, such as that of {blank}. --caption TEXT gives one to all samples, "
+                "and --caption '' encodes the blanks. For shards, --caption-column names other captions."
+            )
 
     def recorded(self, indices: np.ndarray) -> np.ndarray:
         """Those of these items that the journal calls finished."""

@@ -65,28 +65,28 @@ def _show_progress(total: Callable[[], Counters], unit: str, stopped: threading.
     on_terminal = sys.stderr.isatty()
     started = time.monotonic()
     next_line = started + _FIRST_LINE_SECONDS
+    noun = "item" if unit == "item" else "sample"  # A shard may take minutes.
     with tqdm(
-        unit=f" {unit}s", disable=not on_terminal, dynamic_ncols=True, smoothing=0.05, leave=False
+        unit=f" {noun}s", disable=not on_terminal, dynamic_ncols=True, smoothing=0.05, leave=False
     ) as bar:
         while not stopped.wait(0.25):
             counters = total()
-            to_do = counters.to_do
-            reached = counters.done + counters.failed_items
-            seconds = time.monotonic() - started
-            notes = [f"{counters.failed:,} failed"]
-            if unit != "item":  # a shard may take minutes
-                notes.insert(0, f"{counters.encoded:,} samples at {rate(counters.encoded / seconds)}/s")
+            reached, to_do = counters.done + counters.failed_items, counters.to_do
+            notes = f"{counters.failed:,} failed"
+            if unit != "item":
+                notes = f"{reached:,}/{to_do:,} {unit}s, {notes}"
+                reached, to_do = (
+                    min(counters.encoded + counters.failed, counters.samples_to_do),
+                    counters.samples_to_do,
+                )
             if on_terminal:
                 bar.total = to_do
                 bar.update(reached - bar.n)
-                bar.set_postfix_str(", ".join(notes))
+                bar.set_postfix_str(notes)
             elif time.monotonic() >= next_line:
-                next_line += _LINE_SECONDS
+                next_line, seconds = next_line + _LINE_SECONDS, time.monotonic() - started
                 left = duration((to_do - reached) * seconds / reached) if reached else "unknown time"
-                log.info(
-                    f"{reached:,}/{to_do:,} {unit}s, {rate(reached / seconds)}/s, {left} left, "
-                    + ", ".join(notes)
-                )
+                log.info(f"{reached:,}/{to_do:,} {noun}s, {rate(reached / seconds)}/s, {left} left, {notes}")
 
 
 def summarise(heading: str, job: Job, counters: Counters, seconds: float) -> None:
@@ -117,7 +117,15 @@ def summarise(heading: str, job: Job, counters: Counters, seconds: float) -> Non
                 for note in (NO_CAPTION, NO_LABEL)
             }
             lines[-1] += f" With a caption: {having[NO_CAPTION]:,}. With a label: {having[NO_LABEL]:,}."
-        lines += _limit(counters, recipe) if counters.longest_seconds >= _SHORT_RUN_SECONDS else []
+            if labels := counters.labels:
+                lines[-1] += (
+                    f" They are of {counted(len(labels), 'class')}: {some([*map(str, labels[:3])], len(labels))}."
+                )
+        lines += (
+            _limit(counters, recipe, job.ranks.count)
+            if counters.longest_seconds >= _SHORT_RUN_SECONDS
+            else []
+        )
     else:
         lines.append(f"The cache is in {place}.")
     for text, (count, names) in counters.notes.items():
@@ -135,7 +143,7 @@ def summarise(heading: str, job: Job, counters: Counters, seconds: float) -> Non
             lines.append("Every input failed, for one reason. Fix that, or check the paths and flags.")
         elif counters.failed > job.options.allow_failures:
             lines.append(f"To accept them, pass --allow-failures {counters.failed}.")
-    say("\n".join([*lines, *remarks]))
+    say(*lines, *dict.fromkeys(remarks))
 
 
 def _place(job: Job) -> str:
@@ -148,7 +156,7 @@ def _place(job: Job) -> str:
     return os.path.commonpath(folders or [str(job.layout.root)])
 
 
-def _limit(counters: Counters, recipe: Recipe) -> list[str]:
+def _limit(counters: Counters, recipe: Recipe, ranks: int) -> list[str]:
     busy, input_wait, disk_wait = (
         min(1, seconds / counters.working_seconds)
         for seconds in (counters.device_seconds, counters.input_seconds, counters.disk_seconds)
@@ -160,7 +168,8 @@ def _limit(counters: Counters, recipe: Recipe) -> list[str]:
     if counters.device_bytes:
         line += f" Peak device memory: {size(counters.device_bytes)}."
     if busy >= _BUSY:
-        advice = "The model is the limit: add ranks, or try another --batch-size."
+        more = "add ranks, or " if counters.to_do > ranks else ""  # One rank writes each shard.
+        advice = f"The model is the limit: {more}try another --batch-size."
     elif max(input_wait, disk_wait) < (1 - busy) / 2:
         advice = "The launching process is the limit: raise --batch-size, or leave it a core (--num-workers)."
     elif input_wait > disk_wait:

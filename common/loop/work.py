@@ -84,10 +84,14 @@ def _usable(
     prepared: Iterable[tuple[Task, Sample | str]], writers: Writers, counters: Counters, feature_bytes: int
 ) -> Iterator[tuple[Task, Sample]]:
     """The samples for the model. A task that has failed, or needs no model, goes straight to the writers."""
+    labels = set()
     for task, sample in prepared:
+        if task.in_shard and not task.position:
+            counters.opened, counters.in_opened = counters.opened + 1, counters.in_opened + task.in_shard
         if isinstance(sample, str):
             writers.write([(task, sample)])
             continue
+        labels.add(task.label)
         for note in (*sample.notes, *task.notes):
             counters.note(note, [task.item.path or task.item.name])
         # A tar is written in order, so features wait in memory. Assume that a quarter of them are buffered.
@@ -96,6 +100,7 @@ def _usable(
             writers.write([(task, Feature([], ()))])
             counters.encoded += 1
         yield task, sample
+    counters.labels = [label for label in labels if label is not None]
 
 
 def _keep_device_busy(prefetcher: Prefetcher, encoder: Encoder, writers: Writers, counters: Counters) -> None:

@@ -324,9 +324,10 @@ class TextPipeline:
     def preview(self, cached: Iterator[Cached], _compute: Compute) -> Figure:
         from ..preview import token_lengths
 
-        samples = (row.sample for row in cached)
-        lengths = ((int(sample.arrays["mask"].sum()), _TRUNCATED in sample.notes) for sample in samples)
-        return token_lengths(lengths, self.max_length)
+        def count(row: Cached) -> tuple[int, bool]:
+            return int(row.sample.arrays["mask"].sum()), _TRUNCATED in row.sample.notes
+
+        return token_lengths(cached, count, self.max_length)
 
     def _is_trimmed(self, name: str) -> bool:
         """Whether the tensor of this name is computed without its padding rows."""

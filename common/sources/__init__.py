@@ -1,9 +1,10 @@
 """The input of the webdataset layout: finds what --data-path holds, and chooses the source that reads it."""
 
-import glob
 import os
-from collections.abc import Iterator
+import posixpath
 from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +12,31 @@ from .. import folders
 from ..atomic import is_url
 from ..cache import migrate
 from ..errors import BadItem, UsageError
+from ..folders import names, splits
+from ..folders.names import ARCHIVE_EXTENSIONS, extension
+from ..folders.tree import Tree, refuse_left_out, report_left_out, walk
+from ..hashes import read_file
 from ..items import Item
 from ..layouts import sample_table
 from ..messages import remarks, without_secrets
 from . import inputs, tables, tars, trees
-from .inputs import extension
-from .samples import ReadOptions, ShardSource
+from .rows import TableSource, Zipped
+from .samples import RawSample, ReadOptions, ShardSource
+from .zips import open_zip
 
 SAMPLES_PER_SHARD = 1000
 
 _KINDS = {  # If a folder or a pattern has several kinds, the first is read.
-    "tars": (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz"),
+    "tars": names.TAR_EXTENSIONS,
     "zips": (".zip",),
     "parquet files": (".parquet",),
-    "images": inputs.MEDIA_EXTENSIONS,
+    "images": names.MEDIA_EXTENSIONS,
     "tables": (".csv", ".tsv", ".jsonl"),
     "lists": (".txt",),
     "JSON arrays": (".json",),
     "others": (".arrow", ".xlsx", ".xls", ".ods", ".gz", ".zst", ".7z", ".rar"),
 }
-_ARCHIVES = _KINDS["tars"] + _KINDS["zips"]
+_PACKED = (*ARCHIVE_EXTENSIONS, ".parquet")
 
 
 def shards(
@@ -39,6 +45,8 @@ def shards(
     image_column: str | None = None,
     caption_column: str | None = None,
     label_column: str | None = None,
+    image_root: Path | None = None,
+    split: str | None = None,
     output: Path | None = None,
     prompts: bool = False,
     videos: bool = False,
@@ -54,116 +62,164 @@ def shards(
     """
     flags = image_column, caption_column, label_column
     image, text, label = ((name or "").strip().lower().lstrip(".") for name in flags)
-    options = ReadOptions(image, text, label, prompts, videos, images, caption, SAMPLES_PER_SHARD)
-    if os.path.isdir(data_path):
-        source = _from_folder(os.path.abspath(data_path), options, output, overwrite)
-    else:
-        source = _from_pattern(str(data_path), options)
-    if label not in ("", "none") and not isinstance(source, tables.TableSource):
-        raise UsageError(
-            f"{source.location} is no table, so it has no column {label}. --label-column can be none."
-        )
+    if image_root:
+        folders.require_folder(image_root, "--image-root")
+    root = os.path.abspath(image_root) if image_root else ""
+    options = ReadOptions(image, text, label, prompts, videos, images, caption, SAMPLES_PER_SHARD, root)
+    path = str(data_path)
+    location = without_secrets(path) if is_url(path) else os.path.abspath(path)
+    finder = _Finder(location, options, splits.Choice(split), output, overwrite)
+    source = finder.in_folder() if os.path.isdir(path) else finder.by_pattern(path)
+    if not isinstance(source, tars.TarSource):  # A tar's splits may lie inside it.
+        finder.choice.require_found(location)
+    if not isinstance(source, TableSource) and (root or label not in ("", "none")):
+        what = "--image-root is for a table's paths" if root else f"it has no column {label}"
+        raise UsageError(f"{location} is no table, so {what}.{' --label-column can be none.' * (not root)}")
     return source
 
 
-def _from_pattern(pattern: str, options: ReadOptions) -> ShardSource:
-    paths = inputs.matching(pattern)
-    location = without_secrets(pattern) if is_url(pattern) else os.path.abspath(pattern)
-    if is_url(pattern) and not any(path.lower().endswith((*_ARCHIVES, ".parquet")) for path in paths):
-        raise UsageError(
-            f"{location}: only tars, zips and parquet files are read from a server. "
-            "Give a pattern for them, such as 's3://bucket/data/*.tar', or download the data."
-        )
-    folder = os.path.dirname(paths[0])
-    if extension(paths[0]) == ".zip" and (beside := glob.glob("metadata.*", root_dir=folder)):
-        remarks.append(f"Warning: {min(beside)} is not read. For its captions, give --data-path {folder}.")
-    return _from_files(location, paths, paths, options)
+@dataclass
+class _Finder:
+    location: str
+    options: ReadOptions
+    choice: splits.Choice
+    output: Path | None
+    overwrite: bool
 
-
-def _from_folder(root: str, options: ReadOptions, output: Path | None, overwrite: bool) -> ShardSource:
-    if paths := tars.in_folder(root):
-        return _from_files(root, paths, list(_data_files(root)), options)
-    if tars.index_of(root):
-        raise UsageError(f"{root} is a cache without a finished shard. Finish the job that made it.")
-    listing = folders.walk(Path(root))
-    shared: dict[str, Any] = {"inputs": [Path(root)], "location": root, "options": options}
-    if paths := _archives_or_parquet(root, listing, options):
-        if trees.metadata_tables(listing) and all(extension(path) == ".zip" for path in paths):
-            with suppress(BadItem, OSError):  # A damaged zip fails later, as a shard.
-                listing, zipped = trees.unzipped(root, listing, paths)
-                if items := tables.metadata_items(root, listing, options, zipped):
-                    return tables.TableSource(items, zipped=zipped, **shared)
-        return _from_files(root, paths, list(_data_files(root)), options)
-    if items := tables.metadata_items(root, listing, options, {}):
-        return tables.TableSource(items, **shared)
-    extensions = trees.image_extensions(options)
-    if not trees.image_folders(listing, extensions):
-        raise UsageError(
-            f"No images in {root}. Looked for {' '.join(extensions)}, and found "
-            f"{inputs.counted_files(list(trees.paths_in(listing)))}. "
-            f"Give a table or a list by its own name, and archives in subfolders as '{root}/**/*.tar'."
-        )
-    labels = trees.labels_of(listing, options) if output else None
-    if labels and not overwrite and migrate.lacks_labels(str(output)):
-        remarks.append(f"No labels are stored, as {output} was made without them. --overwrite adds them.")
-        labels = None
-    elif labels:
-        labels.report()
-    return trees.FolderSource(trees.items(root, listing, options), labels=labels, **shared)
-
-
-def _from_files(location: str, candidates: list[str], found: list[str], options: ReadOptions) -> ShardSource:
-    """Read one kind of the `candidates`, and report the other files that were `found` at the location."""
-    kind, paths = _first_kind(candidates)
-    chosen = set(paths)
-    inputs.report_unread(
-        [path.removeprefix(f"{location}/") for path in found if path not in chosen],
-        f"the {len(paths):,} {kind}" if len(paths) > 1 else f"the samples in {paths[0]}",
-    )
-    inputs.warn_of_splits(location, paths)
-    on_disk = () if is_url(location) else list(map(Path, paths))
-    shared: dict[str, Any] = {"inputs": on_disk, "location": location, "options": options}
-    if kind == "tars":
-        indexes = {folder: tars.index_of(folder) for folder in dict.fromkeys(map(os.path.dirname, paths))}
-        return tars.TarSource(tars.items(paths, indexes), facts=tars.facts(indexes), **shared)
-    if kind == "zips":
-        items, labels = _zip_items(paths, options)
-        return trees.ZipSource(items, labels=labels, **shared)
-    return tables.TableSource(tables.items(paths, options), **shared)
-
-
-def _zip_items(paths: list[str], options: ReadOptions) -> tuple[list[Item], trees.Labels | None]:
-    def listing_of(path: str) -> trees.Listing:
-        with suppress(BadItem, OSError):  # A damaged zip fails later, as a shard.
-            return trees.open_zip(path).listing()
-        return []
-
-    items: list[Item] = []
-    labels = None
-    listings = inputs.map_files(listing_of, paths)
-    for path, name, listing in zip(paths, inputs.unique_names(paths), listings, strict=True):
-        # Several zips would each number their own classes, and a zip of one folder may be one of several.
-        has_classes = (
-            len(paths) == 1 and len(trees.image_folders(listing, trees.image_extensions(options))) > 1
-        )
-        if has_classes and (labels := trees.labels_of(listing, options)):
-            labels.report()
-        if unread := trees.metadata_tables(listing):
-            remarks.append(
-                f"Warning: {unread[0]} in {path} is not read. Unpack the zip for its captions and labels."
+    def by_pattern(self, pattern: str) -> ShardSource:
+        paths = inputs.matching(pattern)
+        if is_url(pattern) and not any(path.lower().endswith(_PACKED) for path in paths):
+            raise UsageError(
+                f"{self.location}: only tars, zips and parquet files are read from a server. "
+                "Give a pattern for them, such as 's3://bucket/data/*.tar', or download the data."
             )
-        items += trees.items(path, listing, options, prefix=f"{os.path.splitext(name)[0]}-")
-    return items, labels
+        kind, chosen = _first_kind(paths)
+        root = os.path.commonpath([os.path.dirname(path) for path in paths])
+        if kind != "images":
+            if kind == "zips" and (beside := [*Path(root).glob("metadata.*")]):
+                remarks.append(f"{beside[0].name} is not read. For its captions, give --data-path {root}.")
+            return self._from_files(root, kind, chosen, paths)
+        matched = {path[len(root.rstrip("/")) + 1 :] for path in chosen}
+        data = (*names.MEDIA_EXTENSIONS, *_PACKED)
+        tree = walk(root).only(lambda path: path in matched or not names.ends_with(path, data))
+        if table := tables.metadata_in(tree):
+            raise UsageError(f"{root}/{table[0]} lists these images. Give it as --data-path, not a pattern.")
+        return self._from_tree(tree, is_chosen=True)
+
+    def in_folder(self) -> ShardSource:
+        root = self.location
+        tree = walk(root)
+        found = (f"{root}/{path}" for path in tree.paths())
+        if tars.index_of(root):
+            if not (paths := tars.in_folder(root)):
+                raise UsageError(f"{root} is a cache without a finished shard. Finish the job that made it.")
+            others = [path for path in found if not path.endswith(("/index.json", sample_table.SUFFIX))]
+            return self._from_files(root, "tars", paths, others)
+        if not (packed := _packed_samples(tree, self.options)):
+            return self._from_metadata(tree, {}) or self._from_tree(tree, is_chosen=False)
+        kind, paths = _first_kind([f"{root}/{path}" for path in packed])
+        if kind == "zips" and tables.metadata_in(tree):
+            with suppress(BadItem, OSError):  # A damaged zip fails later, as a shard.
+                if source := self._from_metadata(*tables.unzipped(tree, paths)):
+                    return source
+        return self._from_files(root, kind, paths, list(found))
+
+    def _from_metadata(self, tree: Tree, zipped: Zipped) -> ShardSource | None:
+        cuts = tables.metadata_cuts(tree, self.options, self.choice, zipped)
+        return self._from_cuts(cuts, [tree.root], zipped) if cuts else None
+
+    def _from_cuts(self, cuts: list[tables.Cut], paths: list[str], zipped: Zipped) -> ShardSource:
+        items, taken = tables.of_split(self.location, cuts, self.choice)
+        return TableSource(items, zipped=zipped, taken=taken, **self._shared(paths))
+
+    def _from_tree(self, tree: Tree, *, is_chosen: bool) -> ShardSource:
+        """With `is_chosen`, a pattern has said which images are the data."""
+        options, extensions = self.options, trees.image_extensions(self.options)
+        if not tree.folders_with(extensions):
+            tree, extensions = _prompt_files(tree, options), (".txt",)
+        tree = tree.of_split(self.choice, extensions).without_companions(extensions)
+        if not (is_chosen or options.image_column):
+            _refuse_other_data(tree, extensions)
+        labels = None
+        if self.output and not self.overwrite and migrate.lacks_labels(str(self.output)):
+            remarks.append(
+                f"No labels are stored, as {self.output} was made without them. --overwrite adds them."
+            )
+        elif self.output:
+            labels = trees.labels(tree, options, extensions)
+        return trees.FolderSource(
+            trees.items(tree, options, extensions),
+            labels={tree.root: labels} if labels else {},
+            repeats=trees.has_repeats(tree, extensions),
+            **self._shared([tree.root]),
+        )
+
+    def _from_files(self, root: str, kind: str, paths: list[str], found: list[str]) -> ShardSource:
+        """Read these `paths` of one kind, and account for the other files that were `found` with them."""
+        short = {path: posixpath.normpath(path).removeprefix(f"{root}/") for path in (*found, *paths)}
+        others = set(found) - set(paths)
+        taken = set(self.choice.among_paths(self.location, [short[path] for path in paths]))
+        paths = [path for path in paths if short[path] in taken]
+        _refuse_other_kinds(root, paths, sorted(others), short)
+        read = f"the {len(paths):,} {kind}" if len(paths) > 1 else f"the samples in {paths[0]}"
+        report_left_out(sorted(map(short.__getitem__, others)), read)
+        if kind == "zips":
+            return self._from_zips(paths)
+        if kind != "tars":
+            return self._from_cuts(tables.cuts_of(paths, self.options), paths, {})
+        indexes = {folder: tars.index_of(folder) for folder in dict.fromkeys(map(os.path.dirname, paths))}
+        items, facts = tars.items(paths, indexes), tars.facts(indexes)
+        inside = "all" if self.choice.is_found or self.choice.takes_all else self.choice.name
+        return tars.TarSource(items, facts=facts, split_inside=inside, **self._shared(paths))
+
+    def _from_zips(self, paths: list[str]) -> ShardSource:
+        def tree_of(path: str) -> Tree:
+            with suppress(BadItem, OSError):  # A damaged zip fails later, as a shard.
+                return open_zip(path).tree()
+            return Tree(path, {})
+
+        options, extensions = self.options, trees.image_extensions(self.options)
+        items: list[Item] = []
+        cuts: list[tables.Cut] = []
+        labels = {}
+        for tree, name in zip(inputs.map_files(tree_of, paths), inputs.unique_names(paths), strict=True):
+            prefix = f"{os.path.splitext(name)[0]}-"
+            if own := tables.metadata_cuts(tree, options, self.choice, {}, prefix):
+                cuts += own
+                continue
+            tree = tree.of_split(self.choice, extensions).without_companions(extensions)
+            if not options.image_column:
+                _refuse_other_data(tree, extensions)
+            # Several zips would each number their own classes, and a zip of one folder may be one of several.
+            has_classes = len(paths) == 1 and len(tree.folders_with(extensions)) > 1
+            if (has_classes or any(tree.paths(("dataset.json",)))) and (
+                found := trees.labels(tree, options, extensions)
+            ):
+                labels |= {tree.root: found} if has_classes or found.of_file else {}
+            items += trees.items(tree, options, extensions, prefix)
+        if cuts and (plain := next((item.path for item in items if item.members), "")):
+            raise UsageError(
+                f"{cuts[0].shard.path} has a table, and {plain} has none. Give each its own cache."
+            )
+        if cuts:
+            return self._from_cuts([*cuts, *(tables.Cut(item, set()) for item in items)], paths, {})
+        repeats = len(labels) == len(paths) == 1 and trees.has_repeats(tree, extensions)
+        return trees.ZipSource(items, labels=labels, repeats=repeats, **self._shared(paths))
+
+    def _shared(self, paths: list[str]) -> dict[str, Any]:
+        on_disk = [Path(path) for path in paths if not is_url(path)]
+        return {
+            "inputs": on_disk,
+            "location": self.location,
+            "split": self.choice.name,
+            "options": self.options,
+        }
 
 
 def _first_kind(paths: list[str]) -> tuple[str, list[str]]:
     """The kind to read, and its files. Files of no known kind are read as tars."""
     for kind, endings in _KINDS.items():
         if chosen := [path for path in paths if path.lower().endswith(endings)]:
-            if kind == "images":
-                raise UsageError(
-                    f"{chosen[0]} is one image or video. Give --data-path the folder that holds them."
-                )
             if kind == "others":
                 raise UsageError(
                     f"{chosen[0]}: shards are not made from {extension(chosen[0])} files. "
@@ -173,29 +229,72 @@ def _first_kind(paths: list[str]) -> tuple[str, list[str]]:
     return "tars", paths
 
 
-def _archives_or_parquet(root: str, listing: trees.Listing, options: ReadOptions) -> list[str]:
-    """The files to read in place of a folder's images. Images give way only to parquet that embeds images."""
-    has_images = trees.image_folders(listing, options.extensions)
-    archives = [name for name in listing[0][1] if name.lower().endswith(_ARCHIVES)]
-    if archives and not has_images:
-        return [os.path.join(root, name) for name in archives]
-    parquet = [name for name in trees.paths_in(listing) if extension(name) == ".parquet"]
-    if parquet and has_images:
-        try:
-            from .parquet import embeds_files
-        except UsageError:  # A folder of images needs no pyarrow.
-            return []
-        if not any(embeds_files(os.path.join(root, name)) for name in parquet):
-            return []
-    inputs.refuse_splits(root, parquet)
-    return [os.path.join(root, name) for name in parquet]
+def _packed_samples(tree: Tree, options: ReadOptions) -> list[str]:
+    """The archives or parquet files to read in place of a folder's images, if any."""
+    archives, parquet = list(tree.paths(ARCHIVE_EXTENSIONS)), list(tree.paths((".parquet",)))
+    at_top = [path for path in archives if "/" not in path]
+    if not tree.folders_with(options.extensions):
+        return at_top or parquet or archives
+    return [path for path in at_top if extension(path) == ".tar"] or (
+        parquet if any(_holds_samples(f"{tree.root}/{path}") for path in parquet) else []
+    )
 
 
-def _data_files(root: str) -> Iterator[str]:
-    """The visible files, for a message. It skips our caches in subfolders, and a cache's index and tables."""
-    ours = ("/index.json", sample_table.SUFFIX) if tars.index_of(root) else ()
-    for parent, subfolders, names in os.walk(root):
-        visible = (name for name in sorted(subfolders) if not name.startswith("."))
-        subfolders[:] = [name for name in visible if not os.path.isdir(f"{parent}/{name}/.featcache")]
-        paths = (os.path.join(parent, name) for name in sorted(names) if not name.startswith("."))
-        yield from (path for path in paths if not path.endswith(ours))
+def _holds_samples(parquet: str) -> bool:
+    with suppress(UsageError):  # A folder of images needs no pyarrow.
+        from .parquet import holds_samples
+
+        return holds_samples(parquet)
+    return False
+
+
+def _refuse_other_kinds(root: str, read: list[str], others: list[str], short: dict[str, str]) -> None:
+    """Stop if archives or parquet files are read, and other archives or many images would be left out."""
+    stems = set(map(names.stem, read))  # img2dataset puts a parquet file of URLs beside each tar.
+    packed = [
+        short[path]
+        for path in others
+        if path.lower().endswith(ARCHIVE_EXTENSIONS)
+        or (extension(path) == ".parquet" and names.stem(path) not in stems and _holds_samples(path))
+    ]
+    pictures = [short[path] for path in others if names.ends_with(path, names.MEDIA_EXTENSIONS)]
+    if packed or pictures:
+        taken = [short[path] for path in read]
+        one, other = (
+            f"'{root}/{'**/' * ('/' in path)}*{extension(path)}'"
+            for path in (taken[0], (packed or pictures)[0])
+        )
+        advice = f"Choose with a pattern, such as --data-path {one} or {other}."
+        refuse_left_out(root, packed or pictures, taken, advice, tolerant=not packed)
+
+
+def _refuse_other_data(tree: Tree, extensions: tuple[str, ...]) -> None:
+    """Stop if the images that are read may only be the logos or thumbnails beside the data."""
+    videos = [path for path in tree.paths(names.VIDEO_EXTENSIONS) if not names.ends_with(path, extensions)]
+    stems = set(map(names.stem, tree.paths(extensions))) if videos else set()
+    videos = [
+        path for path in videos if extension(path) != ".mov" or names.stem(path) not in stems
+    ]  # Live Photos
+    if others := tree.unreadable_data(extensions) + videos:
+        read = list(tree.paths(extensions))
+        advice = (
+            f"Choose with a pattern, such as --data-path '{tree.root}/**/*{extension(read[0])}'."
+            if read
+            else ""
+        )
+        refuse_left_out(tree.root, others, read, "Videos need --frames. " * bool(videos) + advice)
+
+
+def _prompt_files(tree: Tree, options: ReadOptions) -> Tree:
+    """A folder without images is read only by the text script, which takes each .txt for one prompt."""
+    prompts = tree.only(lambda path: posixpath.basename(path).lower() not in ("readme.txt", "license.txt"))
+    if not (options.prompts and any(prompts.paths((".txt",)))):
+        raise folders.no_images(tree, "Give a table or a list by its own name.")
+    for path in () if options.caption_column else islice(prompts.paths((".txt",)), 100):
+        with suppress(BadItem, OSError):
+            if "\n" in RawSample("", {"txt": read_file(f"{tree.root}/{path}")}).caption_text():
+                raise UsageError(
+                    f"{tree.root}/{path} has several lines. For a prompt from each line, give --data-path "
+                    f"'{tree.root}/**/*.txt'. For one from each file, pass --caption-column txt."
+                )
+    return prompts

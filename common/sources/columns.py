@@ -4,7 +4,7 @@ import json
 import os
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -12,16 +12,22 @@ from typing import Any, NamedTuple
 import xxhash
 
 from ..errors import BadItem, UsageError
+from ..folders import splits
+from ..folders.names import is_video
 from ..messages import remarks
-from .inputs import is_video, listed
-from .samples import ReadOptions, whole_number
+from .inputs import listed
+from .samples import ReadOptions, is_unclear_number, whole_number
 
 TableRow = dict[str, Any] | BadItem  # An unreadable row stays in the table, as its error.
 Span = tuple[int, ...]  # where a shard's rows lie in their table; it starts with the number of the first row
 
 
 class NoSuchColumn(UsageError):
-    """A table lacks a column that the run needs."""
+    """A table lacks a column that the run needs. `names` are those that it has."""
+
+    def __init__(self, message: str, names: Sequence[str]) -> None:
+        super().__init__(message)
+        self.names = {name.strip().lower() for name in names}
 
 
 class Columns(NamedTuple):
@@ -45,6 +51,8 @@ class Columns(NamedTuple):
 class Table(ABC):
     """One file of rows. `embedded` names its columns that hold files, and `binary` those with any bytes."""
 
+    partition: Mapping[str, Any] = {}  # cells that all rows share, and that only the file's folders name
+
     def __init__(
         self,
         path: str,
@@ -53,7 +61,7 @@ class Table(ABC):
         embedded: Collection[str] = (),
         binary: Collection[str] = (),
     ) -> None:
-        self.path, self.folder = path, posixpath.normpath(os.path.dirname(path))
+        self.path, self.folder = path, posixpath.normpath(options.image_root or os.path.dirname(path))
         self.options, self.names = options, names
         image = self._image_column(embedded, binary)
         unread = tuple(name for name in binary if name != image)
@@ -61,6 +69,7 @@ class Table(ABC):
         self.embeds = image in embedded  # whether the image column holds the images themselves
         # Later rows may have labels. The flag then changes the samples, though it changes no column.
         self.drops_late_labels = options.label_column == "none" and not self._usual_label_column()
+        self.split_column = next(filter(self._holds_splits, self.names), "")
 
     @abstractmethod
     def examples(self, name: str) -> list[Any]:
@@ -72,6 +81,16 @@ class Table(ABC):
 
     @abstractmethod
     def rows(self, span: Span) -> Iterator[TableRow]: ...
+
+    def cells(self, span: Span, names: list[str]) -> Iterable[TableRow]:
+        """Rows with at least these columns, in which each of their values occurs."""
+        return self.rows(span)
+
+    def split_of(self, row: TableRow) -> str:
+        """What says which split a row is of: its cell, or else its image's folder, if that may name one."""
+        if self.split_column:
+            return splits.of_cell(row.get(self.split_column) if isinstance(row, dict) else None)
+        return splits.of_image(self.image_name(row))
 
     def holds_videos(self) -> bool:
         image = self.columns.image
@@ -124,8 +143,7 @@ class Table(ABC):
         flag, found = self.options.caption_column, self.options.captions_among(self.names)
         if len(found) > 1 and not (self.options.prompts or flag):
             remarks.append(
-                f"Warning: {self.path} has several caption columns. "
-                "Without --caption-column, all go to .json."
+                f"{self.path} has several caption columns. Without --caption-column, all go to .json."
             )
             return ""
         return self._only(found, "caption", flag, required=self.options.needs_captions)
@@ -149,14 +167,22 @@ class Table(ABC):
         if len(found) > 1:
             raise UsageError(f"{self.path} has more than one {role} column ({listed(found)}). {advice}")
         if not found and (flag or required):
-            raise NoSuchColumn(f"{self.path} has no {role} column{flag and f' named {flag}'}. {advice}")
+            raise NoSuchColumn(
+                f"{self.path} has no {role} column{flag and f' named {flag}'}. {advice}", self.names
+            )
         return found[0] if found else ""
 
     def _called(self, choice: str) -> list[str]:
         return [name for name in self.names if name.strip().lower() == choice]
 
     def _holds_numbers(self, name: str) -> bool:
-        return any(whole_number(value) is not None for value in self.examples(name))
+        values = self.examples(name)
+        return any(whole_number(value) is not None or is_unclear_number(value) for value in values)
+
+    def _holds_splits(self, name: str) -> bool:
+        if name.strip().lower() in ("partition", "subset", "set", "data set", "dataset", "usage"):
+            return any(splits.parse(str(value))[0] for value in self.examples(name))
+        return name.strip().lower() == "split"
 
     def _holds_paths(self, name: str) -> bool:
         cell = self._first_text(name)

@@ -1,14 +1,17 @@
 """Parquet files, as Hugging Face's datasets and pandas write them, streamed a page at a time."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import repeat
 from typing import Any
+from urllib.parse import unquote
 
 import xxhash
 
 from ..atomic import is_url
 from ..errors import BadItem, UsageError, cause_of
+from ..lists.json_rows import MAX_ROW_CHARACTERS
 from ..messages import size as size_text
 from . import inputs
 from .columns import Span, Table, TableRow
@@ -16,17 +19,21 @@ from .samples import ReadOptions
 
 try:
     import pyarrow as pa
+    import pyarrow.compute as pc
     import pyarrow.parquet as pq
 except ImportError:
     raise UsageError("Reading parquet needs pyarrow: pip install pyarrow") from None
 
 MAX_ROW_GROUP_BYTES = 2 << 30
 
+_BATCH_BYTES = 64 << 20  # of text that is decoded at once
 _MOST_CUTS = 64  # of one row group, because each piece is decoded from the start of the group
 
 
-def embeds_files(path: str) -> bool:
-    """Whether a column holds the bytes of images or videos."""
+def holds_samples(path: str) -> bool:
+    """Whether a column holds the bytes of images or videos, or the file is one part of a partitioned table."""
+    if _partition(path):
+        return True
     try:
         with inputs.open_file(path) as file:
             return any(_is_file(field.type) for field in pq.read_schema(file))
@@ -47,9 +54,12 @@ class ParquetTable(Table):
             self._types = {field.name: field.type for field in fields}
         embedded = [name for name, kind in self._types.items() if _is_file(kind)]
         binary = [name for name, kind in self._types.items() if _holds_bytes(kind)]
-        super().__init__(path, options, list(self._types), embedded, binary)
+        self.partition = {name: value for name, value in _partition(path).items() if name not in self._types}
+        super().__init__(path, options, [*self._types, *self.partition], embedded, binary)
 
     def examples(self, name: str) -> list[Any]:
+        if name in self.partition:
+            return [0 if name.lower() == "label" and self.partition[name] is None else self.partition[name]]
         if pa.types.is_integer(self._types[name]):
             return [0]
         batch = next(self._batches(range(min(1, self._metadata.num_row_groups)), [name], 100), None)
@@ -72,18 +82,33 @@ class ParquetTable(Table):
             yield first, count, *start
 
     def rows(self, span: Span) -> Iterator[TableRow]:
-        _, count, _, skip = span
         names = [name for name in self._types if name not in self.columns.unread]
         if self.embeds and not self.options.images and not self.may_name_files(span):
             names.remove(self.columns.image)
         self._prefetch(span, names)
+        yield from self._rows(span, names)
+
+    def _rows(self, span: Span, names: list[str]) -> Iterator[TableRow]:
+        _, count, _, skip = span
         for batch in self._batches(self._groups(span), names, 16 if self.embeds else 1024):
             part = batch.slice(min(skip, len(batch)), count)
             skip, count = max(0, skip - len(batch)), count - len(part)
-            yield from _as_rows(part)
+            yield from (row | dict(self.partition) for row in _as_rows(part))
             if not count:
                 return
         raise BadItem("the parquet file is damaged (it holds fewer rows than its footer says)")
+
+    def cells(self, span: Span, names: list[str]) -> Iterable[TableRow]:
+        """The footer gives a cell that all rows share, so that most files of one split need no reading."""
+        stored = [name for name in names if name in self._types]
+        known = [(name, chunk.statistics) for name, chunk in self._chunks(span) if name in stored]
+        ends = {
+            (each.min, each.max) if each and each.has_min_max and not each.null_count else ()
+            for _, each in known
+        }
+        if not stored or (len(stored) == len(ends) == 1 and len(values := set(ends.pop())) == 1):
+            return [{name: values.pop() for name in stored} | dict(self.partition)]
+        return self._rows(span, stored)
 
     def may_name_files(self, span: Span) -> bool:
         """Where Hugging Face leaves out an image's bytes, it stores the path of its file."""
@@ -154,19 +179,71 @@ class ParquetTable(Table):
                         f"row group {group} unpacks to {size_text(size)}, over the limit of 2 GiB; "
                         "write the file with a smaller row_group_size"
                     )
-                yield from file.iter_batches(rows, [group], names, use_threads=False)
+                fitting = max(1, _BATCH_BYTES // self._most_text_in_a_row(group, names, _BATCH_BYTES // rows))
+                yield from file.iter_batches(min(rows, fitting), [group], names, use_threads=False)
+
+    def _most_text_in_a_row(self, number: int, names: list[str], harmless: int) -> int:
+        """A dictionary stores a repeated text once, so the footer's sizes do not show what the rows take."""
+        group, total = self._metadata.row_group(number), 1
+        starts = tuple(f"{name}." for name in names if not _holds_bytes(self._types.get(name, pa.binary())))
+        for path, chunk in zip(self._column_paths, map(group.column, range(group.num_columns)), strict=False):
+            if (
+                f"{path}.".startswith(starts)
+                and chunk.physical_type == "BYTE_ARRAY"
+                and chunk.has_dictionary_page
+            ):
+                each_row, longest = (
+                    -(-chunk.num_values // max(group.num_rows, 1)),
+                    chunk.total_uncompressed_size,
+                )
+                if longest * each_row > harmless:
+                    with self._opened(read_dictionary=[path]) as file:
+                        first = next(file.iter_batches(1, [number], [path], use_threads=False), None)
+                    longest = _longest_entry(first.column(0)) if first else 0
+                if (
+                    longest * each_row > MAX_ROW_CHARACTERS
+                    and longest * chunk.num_values > MAX_ROW_GROUP_BYTES
+                ):
+                    raise BadItem(
+                        f'"{path}" has a text of {size_text(longest)}, so row group {number} may unpack to '
+                        "more than the limit of 2 GiB; shorten that text"
+                    )
+                total += longest * each_row
+        return total
 
     @contextmanager
-    def _opened(self) -> Iterator[Any]:
+    def _opened(self, **options: Any) -> Iterator[Any]:
         with inputs.open_file(self.path) as raw:
             try:
-                yield pq.ParquetFile(raw, metadata=self._metadata, buffer_size=1 << 20, pre_buffer=False)
+                yield pq.ParquetFile(
+                    raw, metadata=self._metadata, buffer_size=1 << 20, pre_buffer=False, **options
+                )
             except MemoryError:
                 raise
             except (pa.ArrowException, OSError, UnicodeError) as error:
                 if getattr(error, "filename", None):  # This is an error of the server, not of the file.
                     raise
                 raise BadItem(f"the parquet file is damaged or cut short ({cause_of(error)})") from None
+
+
+def _partition(path: str) -> dict[str, Any]:
+    """Hive, Spark and pandas store a partition's column only in the names of folders, such as label=3."""
+    folders = re.search(r"((?:/[^/=]+=[^/]*)*)/[^/]*$", path)
+    pairs = (unquote(folder).split("=", 1) for folder in folders[1].split("/")[1:]) if folders else ()
+    nulls = {"__HIVE_DEFAULT_PARTITION__": None}
+    return {
+        name: int(text) if re.fullmatch(r"-?\d{1,18}", text) else nulls.get(text, text)
+        for name, text in pairs
+    }
+
+
+def _longest_entry(column: Any) -> int:
+    """The longest text in the dictionary of a column, which may lie within lists and structs."""
+    while not pa.types.is_dictionary(column.type):
+        if not column.type.num_fields:
+            return 0
+        column = column.field(0) if pa.types.is_struct(column.type) else column.values
+    return pc.max(pc.binary_length(column.dictionary)).as_py() or 0
 
 
 def _byte_range(chunk: Any) -> tuple[int, int]:

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 from ..atomic import is_url
 from ..errors import BadItem, cause_of
+from ..folders.names import IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, VIDEO_EXTENSIONS
 from ..hashes import MAX_INPUT_BYTES, Identity, combine, hash_bytes, hash_text, read_file
 from ..items import FilePart, Item, RowId, Source, Task
 from ..lists.json_rows import encoding_of
 from ..loop.counters import NO_CAPTION, NO_LABEL
-from .inputs import IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, VIDEO_EXTENSIONS, extension, listed, open_file
+from .inputs import listed, open_file, suffix_of
 
 VIDEO_WEIGHT = 32  # In a shard, a video counts as this many images, so a few hundred keep many ranks busy.
 CAPTION_NAMES = ("text", "caption", "prompt")
@@ -28,7 +29,8 @@ MAX_NAME_BYTES = 2048  # of a sample's key and suffixes together
 
 _LARGE_BYTES = 16 << 10  # A writer reads a larger member from the input file.
 _CAPTION_TOO_LONG = "its caption is larger than the limit of 1 MiB"
-_CAPTION_LEFT_OUT = "Warning: captions left out, as they are not UTF-8 text of at most 1 MiB"
+_SEVERAL_LINES = "Captions of several lines, each taken whole (--caption-column txt.2 takes the second line)"
+_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([,.'’\s]\d{3})+")
 
 
 class ReadOptions(NamedTuple):
@@ -42,6 +44,7 @@ class ReadOptions(NamedTuple):
     images: bool = True  # If False, images and videos are not kept, and only a glimpse of each is read.
     caption: str | None = None  # for each sample that has none
     shard_size: int = 1000
+    image_root: str = ""  # where a table's paths start, if not in its own folder
 
     @property
     def needs_captions(self) -> bool:
@@ -90,6 +93,7 @@ class RawSample:
     glimpse: int = 0
     notes: tuple[str, ...] = ()  # for the summary to count
     problem: str = ""  # why it cannot be used
+    in_shard: int = 0  # about how many samples its shard has, for the progress
 
     @classmethod
     def failed(cls, key: str, error: Exception) -> "RawSample":
@@ -112,6 +116,15 @@ class RawSample:
                 "Lists of captions, of which the first is taken (--caption-column NAME.2 takes the second)",
             )
         self.put("txt", caption.encode(errors="surrogatepass"))  # Invalid text stays so, and fails later.
+
+    def put_caption_file(self, suffix: str, options: ReadOptions) -> None:
+        """Take the caption from this member: all of it, or the line that --caption-column txt.2 chooses."""
+        self.put("txt", self.members[suffix])
+        lines = [line for line in self.caption_text().splitlines() if line.strip()]
+        if options.caption_column.rpartition(".")[0] == suffix:
+            self.put_caption(lines, suffix, options)
+        elif len(lines) > 1:
+            self.notes += (_SEVERAL_LINES,)
 
     def put_caption_from_json(self, options: ReadOptions) -> None:
         fields = self.json_fields()
@@ -236,7 +249,7 @@ class ShardSource(Source, ABC):
                     yield task
                     position += 1
                 task = self._task(shard, sample)
-                task.position, task.identity = position, identity
+                task.position, task.identity, task.in_shard = position, identity, sample.in_shard
             if task is None:
                 raise BadItem("it holds no samples")
         except (BadItem, OSError) as error:
@@ -261,10 +274,10 @@ class ShardSource(Source, ABC):
             del sample.members["cls"]
         if not sample.members.get("txt", b"").strip():
             sample.notes += (NO_CAPTION,)
-        if class_number(sample.members.get("cls")) is None:
+        if (label := class_number(sample.members.get("cls"))) is None:
             sample.notes += (NO_LABEL,)
         task = Task(item, shard.key, name=sample.key, data=data, kept={**sample.members, **sample.parts})
-        task.held_bytes, task.notes = task.bytes_in_memory, sample.notes
+        task.held_bytes, task.notes, task.label = task.bytes_in_memory, sample.notes, label
         row_id = sample.row_id or RowId(hash_text(sample.key), hash_text(sample.key))
         task.row_id = row_id._replace(file=sample.file, glimpse=sample.glimpse)
         return task
@@ -275,15 +288,11 @@ def _take_image(sample: RawSample) -> bytes:
         raise BadItem(
             f"the sample lacks an image (its members: {listed(sample.members)}; --image-column names one)"
         )
-    try:
-        sample.caption_text()
-    except BadItem:  # This run does not need the caption, and a trainer could not read it.
-        del sample.members["txt"]
-        sample.notes += (_CAPTION_LEFT_OUT,)
+    sample.caption_text()  # This run does not need the caption, but a trainer must be able to read it.
     sample.parts.pop(sample.image, None)
     image = sample.members.pop(sample.image, b"")
     if any(map(_is_media, sample.members)):
-        sample.notes += ("Warning: samples with a second image or video, which gets no latent",)
+        sample.notes += ("Samples with a second image or video, which gets no latent",)
     return image
 
 
@@ -319,7 +328,7 @@ class SampleFile(NamedTuple):
     @classmethod
     def at(cls, path: str) -> "SampleFile":
         size = os.path.getsize(path)
-        return cls(extension(path)[1:], size, partial(read_file, path), path, FilePart(path, 0, size))
+        return cls(suffix_of(path), size, partial(read_file, path), path, FilePart(path, 0, size))
 
 
 def read_sample(key: str, files: Sequence[SampleFile], options: ReadOptions, tar: str = "") -> RawSample:
@@ -336,13 +345,10 @@ def read_sample(key: str, files: Sequence[SampleFile], options: ReadOptions, tar
         to_read = {
             suffix: file for suffix, file in to_read.items() if suffix != image and not _is_media(suffix)
         }
-    if f".{sample.image}" in VIDEO_EXTENSIONS and to_read[image].path:
+    if options.videos and f".{sample.image}" in VIDEO_EXTENSIONS and to_read[image].path:
         sample.video_path = to_read.pop(image).path
     if caption and to_read[caption].size > MAX_CAPTION_BYTES:
-        if options.prompts:
-            raise BadItem(_CAPTION_TOO_LONG)
-        del to_read[caption]
-        caption, sample.notes = "", (_CAPTION_LEFT_OUT,)
+        raise BadItem(_CAPTION_TOO_LONG)
     if sum(file.size for file in to_read.values()) > MAX_INPUT_BYTES:
         raise BadItem("the sample is larger than the limit of 1 GiB")
     sample.members = {suffix: file.read() for suffix, file in to_read.items()}
@@ -352,7 +358,7 @@ def read_sample(key: str, files: Sequence[SampleFile], options: ReadOptions, tar
     if tar:
         sample.row_id = _row_in_tar(combine(tar, key), files, sample.members, options)
     if caption:
-        sample.put("txt", sample.members[caption])
+        sample.put_caption_file(caption, options)
     elif options.caption_column or options.caption is not None:
         sample.put_caption_from_json(options)
     return sample
@@ -371,17 +377,22 @@ def image_and_caption(
 ) -> tuple[str, str]:
     """The suffixes of a sample's image and caption. Each is "" if it is missing or ambiguous."""
 
-    def choose(flag: str, usual: Iterable[str], others: list[str]) -> str:
+    def choose(flag: str, flagged: Iterable[str], usual: Iterable[str], others: list[str]) -> str:
         """The first of the usual suffixes that is there, or else the only other one."""
         if flag:  # "input" also chooses "input.jpg".
-            usual, others = [flag], [suffix for suffix in suffixes if suffix.rpartition(".")[0] == flag]
+            usual, others = flagged, [suffix for suffix in suffixes if suffix.rpartition(".")[0] == flag]
         return next((suffix for suffix in usual if suffix in suffixes), others[0] if len(others) == 1 else "")
 
     images = [suffix for suffix in suffixes if suffix.endswith(options.extensions)]
     captions = [suffix for suffix in suffixes if suffix.endswith(".txt") or suffix in caption_suffixes]
     return (
-        choose(options.image_column, (ending[1:] for ending in options.extensions), images),
-        choose(options.caption_column, ["txt"], captions),
+        choose(
+            options.image_column,
+            [options.image_column],
+            (ending[1:] for ending in options.extensions),
+            images,
+        ),
+        choose(options.caption_column, options.caption_names, ["txt"], captions),
     )
 
 
@@ -412,4 +423,10 @@ def whole_number(value: object) -> int | None:
     """It also reads a cell's text, and the floats that pandas makes of a column with gaps."""
     text = str(int(value) if isinstance(value, bool) else value).strip().replace(",", ".")
     is_number = re.fullmatch(r"-?\d{1,18}(\.0+)?|-?\d(\.\d{1,9})?[eE]\+?0?\d", text)
-    return int(number) if is_number and (number := Decimal(text)) == int(number) else None
+    is_whole = is_number and not is_unclear_number(text) and Decimal(text) == int(Decimal(text))
+    return int(Decimal(text)) if is_whole else None
+
+
+def is_unclear_number(value: object) -> bool:
+    """1,000 is a thousand in English, and one in German."""
+    return isinstance(value, str) and bool(_GROUPED_DIGITS.fullmatch(value.strip()))

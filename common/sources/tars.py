@@ -1,6 +1,8 @@
 """WebDataset tars, each of which is one shard, and the index.json that our own caches keep beside them."""
 
 import glob
+import gzip
+import io
 import json
 import lzma
 import marshal
@@ -14,6 +16,7 @@ import zlib
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -23,16 +26,19 @@ import numpy as np
 from ..atomic import is_url
 from ..cache import migrate
 from ..errors import BadItem, UsageError
+from ..folders import names, splits
 from ..hashes import hash_content, hash_file, hash_text
 from ..items import FilePart, Item, input_digest
 from ..messages import counted, remarks, some
 from . import inputs
-from .samples import RawSample, SampleFile, ShardSource, read_sample
+from .samples import MAX_CAPTION_BYTES, RawSample, SampleFile, ShardSource, read_sample
 
 Indexes = dict[str, dict[str, Any]]  # what `index_of` gives for each folder
 
 _COMPRESSED = re.compile(r"\.(tar\.(gz|bz2|xz)|tgz)$", re.IGNORECASE)
-_NOT_SAMPLES = re.compile(r"__[^/]*__(/|$)|(.*/)?__MACOSX/")
+_NOT_SAMPLES = re.compile(r"__[^/]*__(/|$)")
+_PACKED_TEXTS = ("txt.gz", "json.gz", "cls.gz")  # The webdataset library unpacks these too.
+_OUTWARD = re.compile(r"^/+|(?<![^/])\.\.(?=/)")  # Unpacking such a key would write outside its folder.
 _MAX_HEADER_BYTES = 1 << 20
 _RECORD = ".featcache/webdataset/record.json"
 _SCALING = ("scaling_factor", "shift_factor", "latent_patch")
@@ -43,10 +49,10 @@ _SCALING = ("scaling_factor", "shift_factor", "latent_patch")
 
 def in_folder(folder: str) -> list[str]:
     """Its plain tars. Those that its index.json lists are included, so that a lost one is reported."""
-    names = set(glob.glob("*.[tT][aA][rR]", root_dir=folder))
-    if names:
-        names |= {name for name, samples in index_of(folder).get("shards", {}).items() if samples}
-    return [os.path.join(folder, name) for name in sorted(names)]
+    found = set(glob.glob("*.[tT][aA][rR]", root_dir=folder))
+    if found:
+        found |= {name for name, samples in index_of(folder).get("shards", {}).items() if samples}
+    return [os.path.join(folder, name) for name in sorted(found)]
 
 
 def items(paths: list[str], indexes: Indexes) -> list[Item]:
@@ -59,12 +65,12 @@ def items(paths: list[str], indexes: Indexes) -> list[Item]:
             left_out.append(path)
         else:
             found.append(Item(_COMPRESSED.sub(".tar", unique_name), path))
-    names = some(left_out[:3], len(left_out))
+    first = some(left_out[:3], len(left_out))
     if not found:
-        raise UsageError(f"The cache's index.json lists no samples in {names}. Finish the job that made it.")
+        raise UsageError(f"The cache's index.json lists no samples in {first}. Finish the job that made it.")
     if left_out:
         remarks.append(
-            f"Left out, as index.json lists no samples in them: {counted(len(left_out), 'tar')} ({names})"
+            f"Left out, as index.json lists no samples in them: {counted(len(left_out), 'tar')} ({first})"
         )
     return found
 
@@ -135,8 +141,11 @@ def _json_in(path: str) -> dict[str, Any]:
 # Reading a tar
 
 
+@dataclass(frozen=True, kw_only=True)
 class TarSource(ShardSource):
     """Members with one key are one sample, wherever in the tar they are."""
+
+    split_inside: str = ""  # --split, for the splits that show only when a tar is read
 
     def read(self, shard: Item) -> Iterator[RawSample]:
         inputs.prefetch(shard.path)
@@ -150,31 +159,59 @@ class TarSource(ShardSource):
                 raise BadItem(f"the tar is damaged, or is not a tar ({cause})") from None
 
     def shard_stamp(self, shard: Item) -> int:
-        return self.options.hashed_with(inputs.stamp(shard))
+        return self.options.hashed_with(inputs.stamp(shard), *self._split())
 
     def shard_digest(self, shard: Item) -> int:
         inputs.prefetch(shard.path)
         content = hash_content(inputs.open_file(shard.path)) if is_url(shard.path) else hash_file(shard.path)
-        return self.options.hashed_with(input_digest(shard, [content]))
+        return self.options.hashed_with(input_digest(shard, [content]), *self._split())
+
+    def _split(self) -> list[str]:
+        return [] if self.split_inside in ("", "all") else [self.split_inside]
 
     def _samples(self, shard: Item, raw: Any) -> Iterator[RawSample]:
         with tarfile.open(fileobj=raw, tarinfo=_StrictTarInfo) as tar, ExitStack() as stack:
-            headers, in_order = _grouped_by_key(_headers(tar))
+            headers = _Headers(_headers(tar))
+            left_out, companions = self._left_out(shard, headers)
             file: Any = tar.fileobj
-            if file is not raw and not in_order:
+            if file is not raw and not headers.are_in_order:
                 # Each step back in a compressed stream would decompress it again from the start.
                 plain = stack.enter_context(tempfile.TemporaryFile())
                 file.seek(0)
                 shutil.copyfileobj(file, plain)
                 file = plain
             plain_path = shard.path if file is raw and not is_url(shard.path) else ""
-            for key, group in groupby(headers, key=lambda header: header.key):
-                wanted = (each for each in group if each.suffix != "cls" or not self.options.label_column)
-                files = [_sample_file(file, header, plain_path) for header in wanted]
+            accompanied = set(companions.values())
+            for _, members in groupby(headers, key=lambda header: names.composed(header.key)):
+                key = (group := list(members))[0].key
+                if key in companions or posixpath.dirname(key) in left_out:
+                    continue
+                files = [_sample_file(file, header, plain_path) for header in group]
+                files = [each for each in files if each.suffix != "cls" or not self.options.label_column]
                 try:
-                    yield read_sample(key, files, self.options, shard.key)
+                    sample = read_sample(key, files, self.options, shard.key)
                 except BadItem as error:
-                    yield RawSample.failed(key, error)
+                    sample = RawSample.failed(key, error)
+                sample.key, sample.in_shard = _OUTWARD.sub("_", sample.key), headers.sample_count
+                sample.notes += ("Samples whose mask or thumbnail is left out",) * (key in accompanied)
+                yield sample
+
+    def _left_out(self, shard: Item, headers: "_Headers") -> tuple[set[str], dict[str, str]]:
+        """The folders of the other splits, and the key of each mask with that of its image."""
+        if "made_from" in self.facts:  # One of our own runs has chosen these samples.
+            return set(), {}
+        choice = splits.Choice(self.split_inside)
+        try:
+            left_out = headers.folders - set(choice.among_paths("it", headers.folders))
+            choice.require_found(shard.path)
+        except UsageError as error:
+            raise BadItem(str(error).removesuffix(".")) from None
+        found = {}
+        if headers.may_have_masks:  # A key has no dot, so no suffix makes a mask of its image.
+            paths = [f"{header.key}.{header.suffix.rpartition('.')[2]}" for header in headers]
+            found = names.companions(lambda: paths, self.options.extensions)
+        keys = ((mask.rpartition(".")[0], image.rpartition(".")[0]) for mask, image in found.items())
+        return left_out, {mask: image for mask, image in keys if mask != image}
 
 
 class _TarHeader(NamedTuple):
@@ -184,19 +221,28 @@ class _TarHeader(NamedTuple):
     size: int
 
 
-def _grouped_by_key(headers: Iterable[_TarHeader]) -> tuple[Iterator[_TarHeader], bool]:
-    """Move each header up to the first one with its key. Also tell whether none had to move."""
-    stored, ends, hashes = bytearray(), array("Q", [0]), array("Q")  # There may be millions.
-    for header in headers:
-        stored += marshal.dumps(tuple(header))
-        ends.append(len(stored))
-        hashes.append(hash_text(header.key))
-    if not hashes:
-        raise BadItem("the tar holds no samples")
-    _, first, sample = np.unique(np.array(hashes), return_index=True, return_inverse=True)
-    order = np.argsort(first[sample], kind="stable")
-    grouped = (_TarHeader(*marshal.loads(stored[ends[index] : ends[index + 1]])) for index in order)
-    return grouped, bool((np.diff(order) == 1).all())
+class _Headers:
+    """A tar's headers, each moved up to the first one with its key. They are packed, as they may be millions."""
+
+    def __init__(self, headers: Iterable[_TarHeader]) -> None:
+        self._stored, self._ends, hashes = bytearray(), array("Q", [0]), array("Q")
+        self.folders: set[str] = set()
+        self.may_have_masks = False
+        for header in headers:
+            self._stored += marshal.dumps(tuple(header))
+            self._ends.append(len(self._stored))
+            hashes.append(hash_text(names.composed(header.key)))
+            self.folders.add(posixpath.dirname(header.key))
+            self.may_have_masks |= names.names_companions(header.key)
+        if not hashes:
+            raise BadItem("the tar holds no samples")
+        _, first, sample = np.unique(np.array(hashes), return_index=True, return_inverse=True)
+        self._order, self.sample_count = np.argsort(first[sample], kind="stable"), len(first)
+        self.are_in_order = bool((np.diff(self._order) == 1).all())
+
+    def __iter__(self) -> Iterator[_TarHeader]:
+        packed = (self._stored[self._ends[index] : self._ends[index + 1]] for index in self._order)
+        return (_TarHeader(*marshal.loads(each)) for each in packed)
 
 
 class _StrictTarInfo(tarfile.TarInfo):
@@ -226,12 +272,16 @@ def _headers(tar: Any) -> Iterator[_TarHeader]:
             raise BadItem(f"{info.name:.300} is a link; pack the tar with --dereference --hard-dereference")
         folder, name = posixpath.split(info.name)
         stem, _, suffix = name.partition(".")
-        if not stem or not suffix or _NOT_SAMPLES.match(info.name):
+        if not stem or _NOT_SAMPLES.match(info.name) or names.is_system(info.name):
+            continue
+        if not suffix and not (info.isreg() and names.STILL.match(tar.extractfile(info).read(32))):
             continue
         if info.issparse():
             raise BadItem(f"{info.name:.300} is stored with holes; pack the tar without --sparse")
         if info.isfile():
-            yield _TarHeader(posixpath.join(folder, stem), suffix.lower(), info.offset_data, info.size)
+            yield _TarHeader(
+                posixpath.join(folder, stem), suffix.lower() or "jpg", info.offset_data, info.size
+            )
     while rest := tar.fileobj.read(1 << 16):  # Reading to the end also verifies a compression's checksum.
         if rest.strip(b"\0"):
             raise tarfile.ReadError(f"zeros instead of a header at byte {tar.offset}")
@@ -239,8 +289,20 @@ def _headers(tar: Any) -> Iterator[_TarHeader]:
 
 def _sample_file(file: Any, header: _TarHeader, plain_path: str) -> SampleFile:
     """`plain_path` is the tar's path, if it is on a disk and is not compressed."""
+    if header.suffix.endswith(_PACKED_TEXTS):
+        return SampleFile(header.suffix.removesuffix(".gz"), header.size, partial(_unpacked, file, header))
     part = FilePart(plain_path, header.offset, header.size) if plain_path else None
     return SampleFile(header.suffix, header.size, partial(_read, file, header), part=part)
+
+
+def _unpacked(file: Any, header: _TarHeader) -> bytes:
+    try:
+        data = gzip.GzipFile(fileobj=io.BytesIO(_read(file, header))).read(MAX_CAPTION_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise BadItem(f"its .{header.suffix} is damaged ({error})") from None
+    if len(data) > MAX_CAPTION_BYTES:
+        raise BadItem(f"its .{header.suffix} unpacks to more than the limit of 1 MiB")
+    return data
 
 
 def _read(file: Any, header: _TarHeader) -> bytes:

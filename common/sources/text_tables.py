@@ -2,22 +2,25 @@
 
 import csv
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from ..errors import BadItem, UsageError
+from ..folders.names import MEDIA_EXTENSIONS, extension
 from ..lists import json_rows
 from ..lists.json_rows import TextFile
 from ..messages import remarks
 from .columns import Span, Table, TableRow
-from .inputs import MEDIA_EXTENSIONS, extension, open_file
+from .inputs import open_file
 from .samples import ReadOptions
 
 MAX_ARRAY_BYTES = 256 << 20
 
 _HEADER_WITHIN = 20  # lines
+_MOST_LINES = 10  # of one caption, where more could as well be rows
 _ROWS_LOOKED_AT = 100  # for the columns' names and first values
 
 
@@ -105,6 +108,7 @@ class _Header(NamedTuple):
     line: int
     is_known: bool  # whether it has a name that the run looks for
     cell_count: int
+    is_spaced: bool  # whether a space follows the delimiter
 
     @property
     def rank(self) -> tuple[int, ...]:
@@ -113,16 +117,10 @@ class _Header(NamedTuple):
 
 
 class Csv(TextTable):
-    _long_row = 0  # the line of the first row that spans several
-
     def spans(self, size: int) -> Iterator[Span]:
         if self._start[1] > 1:
             remarks.append(f"The header of {self.path} is on line {self._start[1]}; the title is not read.")
         yield from super().spans(size)
-        if self._long_row:
-            remarks.append(
-                f"Warning: quoted cells of {self.path} span lines, first at line {self._long_row}."
-            )
 
     def _header(self, text: TextFile, options: ReadOptions) -> list[str]:
         """It is the first line with a known name, or else with several cells. A title may be above it."""
@@ -141,41 +139,20 @@ class Csv(TextTable):
                 )
         text.file.seek(header.position)
         text.line, self._header_cells, self._delimiter = header.line, header.names, header.delimiter
+        self._separator = re.compile(re.escape(header.delimiter) + ("" if header.is_spaced else "(?! )"))
         named = list(filter(None, header.names))  # pandas leaves its index without a name.
         if len(set(named)) < len(named):
             raise UsageError(f"{text.origin}: two columns have one name. Rename one of them.")
         return named
 
     def _rows(self, text: TextFile) -> Iterator[TableRow]:
-        row_lines: list[str] = []
-
-        def recorded_lines() -> Iterator[str]:
-            for line in text:
-                row_lines.append(line)
-                yield line
-
-        reader = _reader(recorded_lines(), self._delimiter, strict=True)
-        while True:
-            row_lines.clear()
-            first = text.line + 1
+        for line in text:
+            first = text.line
             try:
-                cells = next(reader)
-            except StopIteration:
-                return
+                cells = self._quoted_cells(line, text) if '"' in line else line.split(self._delimiter)
             except csv.Error as error:
-                if text.line > first:  # The cell has taken in later rows.
-                    raise UsageError(
-                        f"{text.path}, line {first}: a quotation mark is not closed ({error}). Fix it there."
-                    ) from None
                 yield BadItem(f"line {first} has a stray quotation mark ({error})")
                 continue
-            if text.line > first:
-                self._long_row = self._long_row or first
-                if self._may_be_rows(row_lines):
-                    raise UsageError(
-                        f"{text.path}, line {first}: a quotation mark opens a cell that takes in the rows up "
-                        f'to line {text.line}. Write a caption\'s own mark as "" inside a quoted cell.'
-                    )
             filled = _trimmed([cell.strip() for cell in cells])
             if len(filled) > len(self._header_cells):
                 yield BadItem(
@@ -187,16 +164,71 @@ class Csv(TextTable):
                     name: cell.strip() for name, cell in zip(self._header_cells, cells, strict=False) if name
                 }
 
+    def _quoted_cells(self, line: str, text: TextFile) -> list[str]:
+        """The cells of the row that starts with this line. Marks that quote no cell are a part of its text."""
+        lines, first, second = [line], text.line, 0
+
+        def later_lines() -> Iterator[str]:
+            nonlocal second
+            second = text.file.tell()
+            for later in text:
+                lines.append(later)
+                yield later
+
+        try:
+            cells = next(_reader(chain([line], later_lines()), self._delimiter, strict=True))
+        except csv.Error as error:
+            as_written = [cell.strip() for cell in line.split(self._delimiter)]
+            is_plain = self._delimiter == "\t" or not any(re.fullmatch(r'".*"', cell) for cell in as_written)
+            if len(lines) > 1 and not (
+                self._delimiter == "\t" and len(as_written) == len(self._header_cells)
+            ):
+                raise UsageError(
+                    f"{text.path}, line {first}: a quotation mark is not closed ({error}). Fix it there."
+                ) from None
+            if not is_plain or len(as_written) != len(self._header_cells):
+                raise
+            if second:
+                text.file.seek(second)
+                text.line = first
+            return as_written
+        if len(lines) > 1 and self._may_be_rows(lines):
+            raise UsageError(
+                f"{text.path}, line {first}: a quotation mark opens a cell that ends on line {text.line}, but "
+                'these lines could be rows too. If they are, write a caption\'s own mark as "" inside a quoted '
+                "cell. If they are one caption, save the table as .jsonl or .parquet."
+            )
+        return cells
+
     def _may_be_rows(self, lines: list[str]) -> bool:
         """Whether the lines of one row would each be a row, if quotation marks were plain text."""
-        rows = [line.split(self._delimiter) for line in lines if line.strip()]
-        if any(map(_names_a_file, rows)):
+        rows = [
+            self._separator.split(line) for line in lines if line.strip()
+        ]  # A comma in prose has a space.
+        if len(rows) < 2 or any(map(_names_a_file, rows)):
             return len(rows) > 1 and all(map(_names_a_file, rows))
-        is_enough = len(rows) > (1 if self._delimiter == "\t" else 2)  # Commas are common in captions.
-        return is_enough and all(len(cells) == len(self._header_cells) > 1 for cells in rows)
+        if len(self._header_cells) == 1:  # A row of one column could not hold the delimiter.
+            return len(rows) > _MOST_LINES or not any(self._delimiter in line for line in lines)
+        return all(len(cells) == len(self._header_cells) for cells in rows)
 
 
-BY_EXTENSION = {".csv": Csv, ".tsv": Csv, ".jsonl": JsonLines, ".json": JsonArray, ".txt": TextTable}
+def open_table(path: str, options: ReadOptions) -> TextTable:
+    """A .txt is a list of prompts, unless most of its first lines name an image, as in Flickr8k's."""
+    kinds = {".csv": Csv, ".tsv": Csv, ".jsonl": JsonLines, ".json": JsonArray}
+    if extension(path) in kinds:
+        return kinds[extension(path)](path, options)
+    with _opened(path) as text:
+        lines = [line.strip() for line in islice(filter(str.strip, text), _HEADER_WITHIN)]
+    cells = ([line.split()[0], *re.split(r"[,;\t|]", line)] for line in lines if re.search(r"[,;\t| ]", line))
+    if 2 * sum(map(_names_a_file, cells)) >= len(lines) > 0:
+        return Csv(path, options)
+    header = re.split(r"[,;|](?! )|\t", lines[0].lower().replace('"', "")) if lines else []
+    if len(header) > 1 and not set(header).isdisjoint(options.caption_names):
+        raise UsageError(
+            f"{path} starts with a table's header, but a .txt has one prompt on each line. Name it .csv or "
+            ".tsv. If that line is a prompt, move it down."
+        )
+    return TextTable(path, options)
 
 
 @contextmanager
@@ -221,13 +253,17 @@ def _header_candidates(text: TextFile, options: ReadOptions) -> list[_Header]:
             if any(one.delimiter == delimiter and len(one.names) == len(names) > 1 for one in candidates):
                 return candidates  # This is a row under an earlier header, even if a cell says "text".
             if names:
-                readings.append(_Header(names, delimiter, text.file.tell(), text.line, is_known, len(cells)))
+                is_spaced = delimiter == "\t" or f"{delimiter} " in line
+                readings.append(
+                    _Header(names, delimiter, text.file.tell(), text.line, is_known, len(cells), is_spaced)
+                )
         candidates += readings
     return candidates
 
 
 def _names_a_file(cells: list[str]) -> bool:
-    return any(cell.strip().lower().endswith(MEDIA_EXTENSIONS) for cell in cells)
+    """Flickr8k numbers an image's captions, as in 1.jpg#0."""
+    return any(re.sub(r"#\d+$", "", cell.strip().lower()).endswith(MEDIA_EXTENSIONS) for cell in cells)
 
 
 def _reader(lines: Iterable[str], delimiter: str, strict: bool) -> Iterator[list[str]]:

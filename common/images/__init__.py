@@ -7,27 +7,29 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import product
 from typing import Literal
 
 import numpy as np
-from PIL import Image, ImageCms, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
-from . import decoding, libraries
-from .errors import BadItem
-from .hashes import open_input
-from .items import Item, Sample
-from .options import ImageOptions
+from .. import decoding, libraries
+from ..errors import BadItem
+from ..hashes import open_input
+from ..items import Item, Sample
+from ..options import ImageOptions
+from . import colours
 
 MAX_ASPECT_RATIO = 100
 # A cropped image has this attribute. It holds the pixels that were cut at the top, the left and the right.
 CROP = "_featcache_crop"
 # A JPEG that was decoded at a reduced scale has this one. It holds the full width and height, and the factor.
 REDUCED = "_featcache_reduced"
+SWAPPED_SIDES = (
+    "the list has its height and width swapped; --clean-list FILE fixes them, then run with that list and "
+    "--repair"
+)
 
 _PNG_TAIL_BYTES = 1 << 17  # A PNG may have its metadata after the pixels.
-_SAME_COLOUR = 3  # The many sRGB profiles differ by up to this many levels out of 255.
 
 ShapeFor = Callable[[float], tuple[int, int]]  # from an image's height / width to its crop's height and width
 
@@ -39,11 +41,12 @@ def full_size(image: Image.Image) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Decoder:
-    """Makes samples of image files. `default_exif` is what the layout's trainer expects without --exif."""
+    """Makes samples of image files. The defaults are what the layout does without --exif and --icc."""
 
     options: ImageOptions
     default_exif: Literal["apply", "ignore"] = "apply"
     min_side: int = 1
+    default_icc: Literal["apply", "ignore"] = "ignore"
 
     def __post_init__(self) -> None:
         libraries.require("PIL")  # An old Pillow's errors would look like bad images.
@@ -51,7 +54,8 @@ class Decoder:
     @property
     def settings(self) -> dict[str, object]:
         exif = "ignore" if self.options.raw_pixels else self.options.exif or self.default_exif
-        icc = {"icc": "apply"} if self.options.icc == "apply" else {}  # Older records lack this key.
+        converts = not self.options.raw_pixels and (self.options.icc or self.default_icc) == "apply"
+        icc = {"icc": "apply"} if converts else {}  # Older records lack this key.
         return {"exif": exif, "raw_pixels": self.options.raw_pixels, **icc}
 
     def prepare(self, transform: Callable[[Image.Image], Image.Image]) -> Callable[[Item, bytes], Sample]:
@@ -73,10 +77,7 @@ class Decoder:
         sample = Sample({})
         image = self._decode(data, sample.notes, shape_for)
         if listed_ratio and (listed_ratio - 1) * (image.height - image.width) < 0:
-            sample.notes.append(
-                "Warning: the list has height and width swapped, so much of the image is cut away "
-                "(--clean-list FILE fixes them; then run with that list and --repair)"
-            )
+            raise BadItem(SWAPPED_SIDES)
         sample.metadata["original_size"] = full_size(image)[::-1]
         sample.arrays["pixels"] = np.asarray(cropped := transform(image))
         if cut := getattr(cropped, CROP, None):  # A step of your own after the crop drops this attribute.
@@ -115,8 +116,7 @@ class Decoder:
                 return stored
             image = decoding.to_8_bits(stored)
         image, alpha = decoding.split_alpha(image)
-        if profile := stored.info.get("icc_profile"):
-            image = self._with_profile(image, profile, notes)
+        image = self._in_srgb(image, stored, data, notes)
         if alpha is not None:
             notes.append("Transparency laid over white")
         image = self._oriented(decoding.over_white(image, alpha), decoding.orientation_of(stored), notes)
@@ -136,13 +136,13 @@ class Decoder:
             return None
         return width, height, factor
 
-    def _with_profile(self, image: Image.Image, profile: bytes, notes: list[str]) -> Image.Image:
+    def _in_srgb(self, image: Image.Image, stored: Image.Image, data: bytes, notes: list[str]) -> Image.Image:
         try:
-            convert = _to_srgb(profile, image.mode == "CMYK")
-        except (ValueError, TypeError, OSError, ImageCms.PyCMSError):  # A damaged tag need not even be bytes.
+            convert = colours.conversion_for(stored, data)
+        except Exception:  # A damaged tag need not even be bytes. Viewers ignore it too.
             notes.append("Colour profile ignored, as it cannot be read")
             return image
-        if convert and self.options.icc == "apply":
+        if convert and "icc" in self.settings:
             notes.append("Colours converted to sRGB")
             return convert(image)
         if convert:
@@ -154,26 +154,10 @@ class Decoder:
             notes.append("EXIF orientation applied")
             return decoding.upright(image, orientation)
         if orientation != 1 and self.options.exif is None:
-            notes.append("Warning: EXIF orientation ignored (--exif apply turns them upright)")
+            notes.append(
+                "EXIF orientation ignored, as by this layout's trainer (--exif apply turns them upright)"
+            )
         return image
-
-
-@lru_cache(64)  # A data set has few profiles.
-def _to_srgb(profile: bytes, is_cmyk: bool) -> Callable[[Image.Image], Image.Image] | None:
-    """Build the conversion from an ICC profile, or return None if it would change nothing."""
-    source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-    mode = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}.get(source.profile.xcolor_space)
-    if mode is None or (mode == "CMYK") != is_cmyk:
-        raise ValueError("the profile is for other channels than the image has")
-    transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
-
-    def convert(image: Image.Image) -> Image.Image:
-        return transform.apply(image.convert(mode))
-
-    colours = np.array([list(product(range(32, 256, 48), repeat=3))], np.uint8)
-    probe = Image.fromarray(colours).convert(mode)
-    change = np.asarray(convert(probe), int) - np.asarray(probe.convert("RGB"))
-    return convert if np.abs(change).max() > _SAME_COLOUR else None
 
 
 @contextmanager

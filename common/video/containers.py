@@ -1,0 +1,142 @@
+"""Open a video file, choose its stream, and refuse one that is cut short or too large."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+from ..errors import BadItem, UsageError
+
+try:
+    import av
+except ImportError as error:
+    raise UsageError(f"--frames needs PyAV ({error}). Run `pip install av`.") from None
+if int(av.__version__.split(".")[0]) < 15:
+    raise UsageError(f"--frames needs PyAV 15 or later, not {av.__version__}. Run `pip install -U av`.")
+
+_MAX_PIXELS = 8192 * 4352  # in one frame of an input file
+_MAX_HOURS = 4
+_MAX_HEADERS = 100_000  # so that a file with nothing but headers cannot stall a worker
+
+# Only these are opened, as FFmpeg would read a text file of any name as a playlist, and open the
+# files that it lists.
+_CONTAINERS = "mov,matroska,avi,gif,mpegts,mpeg,flv,ogg,asf"
+
+
+@contextmanager
+def as_bad_item() -> Iterator[None]:
+    """Fail the item if FFmpeg raises, or if it logs that it skipped a damaged part of an .mkv or .webm."""
+    av.logging.set_level(max(av.logging.get_level() or 0, av.logging.ERROR))
+    av.logging.set_skip_repeated(False)  # Otherwise a second file with the same damage would pass.
+    with av.logging.Capture() as log:
+        try:
+            yield
+        except av.FFmpegError as error:
+            raise BadItem(f"cannot be decoded: {error.strerror}") from None
+    for level, module, message in log:
+        if level <= av.logging.ERROR and module.startswith("matroska"):
+            raise BadItem(f"the file is damaged or cut short: {message.strip()}")
+
+
+def open_container(file: BinaryIO) -> Any:
+    if not file.read(1):
+        raise BadItem("the file is empty")
+    if problem := _missing_end(file):
+        raise BadItem(f"the file is cut short: {problem}")
+    file.seek(0)
+    try:
+        return av.open(
+            file, "r", container_options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore"
+        )
+    except (av.FFmpegError, OSError):
+        raise BadItem("not a video, or its header is damaged or missing") from None
+
+
+def video_stream(container: Any) -> Any:
+    """Choose a stream as ffmpeg does: the default one, or else the largest."""
+    flags = av.stream.Disposition
+    streams = [each for each in container.streams.video if not each.disposition & flags.attached_pic]
+    if not streams:
+        raise BadItem("the file has no video stream")
+    if not (streams := [each for each in streams if each.codec_context]):
+        raise BadItem("PyAV has no decoder for its video stream")
+    stream = max(streams, key=lambda each: (bool(each.disposition & flags.default), each.width * each.height))
+    if (hours := (container.duration or 0) / av.time_base / 3600) > _MAX_HOURS:
+        raise BadItem(f"{hours:.1f} hours is more than the limit of {_MAX_HOURS}; cut it into clips")
+    check_size(stream.codec_context.width, stream.codec_context.height)
+    stream.codec_context.thread_count = 1  # Every core has a worker already.
+    return stream
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > _MAX_PIXELS:
+        raise BadItem(
+            f"{width} x {height} pixels is more than the limit of {_MAX_PIXELS / 1e6:.1f} megapixels"
+        )
+
+
+def stated_crop(container: Any, stream: Any) -> tuple[int, ...]:
+    """The pixels that a player hides at the left, right, top and bottom. PyAV shows them only in its log."""
+    level = av.logging.get_level()
+    av.logging.set_level(av.logging.INFO)
+    description = container.dumps_format()
+    av.logging.set_level(level)
+    own = description.partition(f"Stream #0:{stream.index}")[2].partition("Stream #")[0]
+    found = re.search(r"(?m)^ *Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)", own)
+    return tuple(map(int, found.groups())) if found else (0, 0, 0, 0)
+
+
+def _missing_end(file: BinaryIO) -> str:
+    """Say why the file seems truncated, or return "". FFmpeg would play some such files as shorter clips."""
+    size = file.seek(0, os.SEEK_END)
+    head = _read_at(file, 0, 128)
+    if head.startswith(b"GIF8"):
+        has_mark = _read_at(file, max(0, size - 128), 128).rstrip(b"\0\r\n ").endswith(b"\0;")
+        return "" if has_mark else "it lacks a GIF's end mark"
+    if head.startswith(b"\x1aE\xdf\xa3"):
+        stated = _matroska_end(head)
+    else:
+        stated = _riff_end(file) if head.startswith(b"RIFF") else _mp4_end(file)
+    return f"it has {size:,} bytes, and its headers count {stated:,}" if stated > size else ""
+
+
+def _matroska_end(head: bytes) -> int:
+    """The segment's length follows its id. The length's leading zeros say how many bytes it has."""
+    before, segment, after = head.partition(b"\x18S\x80g")
+    width = 9 - after[0].bit_length() if after else 0
+    unknown = (1 << 7 * width) - 1
+    length = int.from_bytes(after[:width], "big") & unknown
+    return 0 if length == unknown else len(before + segment) + width + length
+
+
+def _riff_end(file: BinaryIO) -> int:
+    """Find where an AVI's last RIFF chunk ends."""
+    end = 0
+    for _ in range(_MAX_HEADERS):
+        header = _read_at(file, end + end % 2, 8)
+        if header[:4] != b"RIFF" or header[4:] == b"\xff" * 4:
+            break
+        end += end % 2 + 8 + int.from_bytes(header[4:], "little")
+    return end
+
+
+def _mp4_end(file: BinaryIO) -> int:
+    """Find where the last box with frames or their index ends. Cameras append other data after it."""
+    position = end = 0
+    for _ in range(_MAX_HEADERS):
+        header = _read_at(file, position, 16)
+        length, kind = int.from_bytes(header[:4], "big"), header[4:8]
+        if length == 1:
+            length = int.from_bytes(header[8:], "big")
+        if length < 8 or not kind.isalnum():
+            break
+        position += length
+        if kind in (b"mdat", b"moov", b"moof"):
+            end = position
+    return end
+
+
+def _read_at(file: BinaryIO, position: int, count: int) -> bytes:
+    file.seek(min(position, file.seek(0, os.SEEK_END)))  # A damaged length can be too large for `seek`.
+    return file.read(count)

@@ -397,7 +397,7 @@ def main(
         bool | None,
         Option(
             "--pipeline/--no-pipeline",
-            help="webdataset: store what a pipeline itself computes, or plain T5's features. Default: the former for a pipeline.",
+            help="webdataset: store what a pipeline computes (the default for one), or plain T5 features.",
         ),
     ] = None,
     model_name: Annotated[
@@ -475,7 +475,8 @@ def main(
             )
         if pipeline and (model_name or padding != "encode"):
             raise common.errors.UsageError(
-                "A pipeline chooses its encoders and padding. Drop --model-name and --padding, or pass --no-pipeline."
+                "A pipeline chooses its encoders and padding. Drop --model-name and --padding, or pass "
+                "--no-pipeline."
             )
         source = common.sources.shards(
             str(data_path),

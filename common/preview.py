@@ -88,7 +88,7 @@ def heat_maps(cached: Iterator[Cached]) -> Figure:
 def token_lengths(
     cached: Iterator[Cached], count: Callable[[Cached], tuple[int, bool]], max_length: int
 ) -> Figure:
-    """Draw a histogram above a few captions. `count` gives a caption's tokens, and whether it was truncated."""
+    """Draw a histogram above a few captions. `count` gives a caption's tokens, and whether it was cut."""
     rows = list(islice(cached, _ROWS))
     lengths, truncated = zip(*map(count, islice(chain(rows, cached), 2000)), strict=True)
     figure = Figure(figsize=(9, 5.5), layout="constrained")

@@ -34,8 +34,8 @@ class ImageFolder:
         self._tree = tree = tree.without_companions(IMAGE_EXTENSIONS)
         self._labels = labels_of(tree, IMAGE_EXTENSIONS, below_shared=False)
         self.classes = self._labels.classes
-        tops = {folder.partition("/")[0] for folder in tree.folders_with(IMAGE_EXTENSIONS)}
-        self.top_folders = self.classes or sorted(tops - {""})  # of the keys
+        first = {folder.partition("/")[0] for folder in tree.folders_with(IMAGE_EXTENSIONS)}
+        self.top_folders = self.classes or sorted(first - {""})  # of the keys
         self._left_out = set(self._outside(tree))
         if not self.classes:
             _refuse_table_of_labels(tree)

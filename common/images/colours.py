@@ -131,6 +131,6 @@ def _numbered_space(image: Image.Image, data: bytes) -> tuple[int, int]:
         return stated["color_primaries"], stated["transfer_characteristics"]
     if image.format == "AVIF" and (box := re.search(rb"(?s)colrnclx\0(.)\0(.)", data[: 1 << 20])):
         return ord(box[1]), ord(box[2])
-    if image.format == "PNG" and (chunk := re.search(rb"(?s)\0\4cICP(.)(.)", data[: data.find(b"IDAT")])):
+    if image.format == "PNG" and (chunk := re.search(rb"(?s)\0\x04cICP(.)(.)", data[: data.find(b"IDAT")])):
         return ord(chunk[1]), ord(chunk[2])
     return 1, SRGB

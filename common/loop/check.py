@@ -121,12 +121,12 @@ def preview(job: Job, path: Path) -> int:
         first, entries = list(islice(done, _SPREAD)), job.cache.journal.load()
         counts = entries.column("samples", hash_keys(item.key for item in first))
         spread = [shuffled(np.arange(count))[: -(-_SPREAD // len(first))].tolist() for count in counts]
-        turns = [
+        turns: list[tuple[Item, list[int], bool]] = [
             (item, places, is_first)
             for is_first in (True, False)
             for item, places in zip(first, spread, strict=True)
         ]
-        for item, places, is_first in chain(turns, ((item, [], False) for item in done)):
+        for item, places, is_first in chain(turns, ((item, list[int](), False) for item in done)):
             for place, (task, stored) in enumerate(job.cache.finished_samples(item)):
                 if (place in places) == is_first and not isinstance(
                     sample := task.prepared(recipe.prepare), str

@@ -118,9 +118,8 @@ def summarise(heading: str, job: Job, counters: Counters, seconds: float) -> Non
             }
             lines[-1] += f" With a caption: {having[NO_CAPTION]:,}. With a label: {having[NO_LABEL]:,}."
             if labels := counters.labels:
-                lines[-1] += (
-                    f" They are of {counted(len(labels), 'class')}: {some([*map(str, labels[:3])], len(labels))}."
-                )
+                first = some([str(label) for label in labels[:3]], len(labels))
+                lines[-1] += f" They are of {counted(len(labels), 'class')}: {first}."
         lines += (
             _limit(counters, recipe, job.ranks.count)
             if counters.longest_seconds >= _SHORT_RUN_SECONDS

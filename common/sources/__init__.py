@@ -13,6 +13,7 @@ from ..atomic import is_url
 from ..cache import migrate
 from ..errors import BadItem, UsageError
 from ..folders import names, splits
+from ..folders.labels import Labels
 from ..folders.names import ARCHIVE_EXTENSIONS, extension
 from ..folders.tree import Tree, refuse_left_out, report_left_out, walk
 from ..hashes import read_file
@@ -181,7 +182,7 @@ class _Finder:
         options, extensions = self.options, trees.image_extensions(self.options)
         items: list[Item] = []
         cuts: list[tables.Cut] = []
-        labels = {}
+        labels: dict[str, Labels] = {}
         for tree, name in zip(inputs.map_files(tree_of, paths), inputs.unique_names(paths), strict=True):
             prefix = f"{os.path.splitext(name)[0]}-"
             if own := tables.metadata_cuts(tree, options, self.choice, {}, prefix):

@@ -31,7 +31,7 @@ _MOST_CUTS = 64  # of one row group, because each piece is decoded from the star
 
 
 def holds_samples(path: str) -> bool:
-    """Whether a column holds the bytes of images or videos, or the file is one part of a partitioned table."""
+    """Whether a column holds the bytes of images or videos, or the file is a part of a Hive table."""
     if _partition(path):
         return True
     try:

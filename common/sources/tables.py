@@ -143,7 +143,7 @@ def _files(tree: Tree, table: Table, span: Span, zipped: Zipped) -> Iterator[str
 
 
 def _do_without(error: NoSuchColumn, options: ReadOptions, choice: splits.Choice, has_captions: bool) -> None:
-    """Let the files be read without their table, unless the run needs it, or its labels or splits would be lost."""
+    """Let the files be read without their table, unless the run needs its captions, labels or splits."""
     if (options.needs_captions or options.image_column or options.caption_column) and not has_captions:
         raise error
     if (options.label_column or "label") in error.names or ("split" in error.names and not choice.takes_all):
@@ -215,4 +215,6 @@ def _require_images(table: Table, spans: list[Span], zipped: Zipped) -> None:
             raise UsageError(
                 f"{table.path} names images that are not there, such as {table.path_of(files[0]):.300}. "
                 "Give --image-root the folder in which its paths start."
+                + " Or pass --no-images."
+                * table.options.prompts
             )

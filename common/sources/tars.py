@@ -222,7 +222,7 @@ class _TarHeader(NamedTuple):
 
 
 class _Headers:
-    """A tar's headers, each moved up to the first one with its key. They are packed, as they may be millions."""
+    """A tar's headers, each moved up to the first one with its key. There may be millions."""
 
     def __init__(self, headers: Iterable[_TarHeader]) -> None:
         self._stored, self._ends, hashes = bytearray(), array("Q", [0]), array("Q")

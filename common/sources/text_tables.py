@@ -165,7 +165,7 @@ class Csv(TextTable):
                 }
 
     def _quoted_cells(self, line: str, text: TextFile) -> list[str]:
-        """The cells of the row that starts with this line. Marks that quote no cell are a part of its text."""
+        """The cells of the row that starts with this line. Marks that quote no cell are plain text."""
         lines, first, second = [line], text.line, 0
 
         def later_lines() -> Iterator[str]:
@@ -194,9 +194,9 @@ class Csv(TextTable):
             return as_written
         if len(lines) > 1 and self._may_be_rows(lines):
             raise UsageError(
-                f"{text.path}, line {first}: a quotation mark opens a cell that ends on line {text.line}, but "
-                'these lines could be rows too. If they are, write a caption\'s own mark as "" inside a quoted '
-                "cell. If they are one caption, save the table as .jsonl or .parquet."
+                f"{text.path}, line {first}: a quotation mark opens a cell that ends on line {text.line}, "
+                'but these lines could be rows too. If they are, write a caption\'s own mark as "" inside a '
+                "quoted cell. If they are one caption, save the table as .jsonl or .parquet."
             )
         return cells
 

@@ -76,7 +76,7 @@ def _samples(
             key = names.composed(sample_key(sample[0]))
             if (other := taken.setdefault(key, sample[0])) != sample[0]:
                 raise UsageError(
-                    f"{other} and {sample[0]} in {tree.root} would both get the key {key}. Rename one of them, "
+                    f"{other} and {sample[0]} in {tree.root} would both get the key {key}. Rename one, "
                     "or choose the images' extension with --image-column."
                 )
             yield sample
@@ -90,6 +90,8 @@ def _paired(
     for path in paths:
         by_stem.setdefault(names.stem(path), []).append(path)
     image_suffixes = [ending[1:] for ending in extensions]
+    has_texts = any(path.endswith((".txt", ".caption")) for path in paths)
+    skips_videos = options.needs_captions or (has_texts and not options.videos)
     used: set[str] = set()
     for path in paths:
         if path in used or not names.ends_with(path, extensions):
@@ -99,8 +101,8 @@ def _paired(
         own = longer if all(extension(one) == ".txt" for one in longer) else []
         beside = {inputs.suffix_of(one): one for one in own + by_stem[names.stem(path)] if one not in used}
         _, caption = image_and_caption(tuple(beside), options, _CAPTION_SUFFIXES)
-        if options.needs_captions and is_video(path) and not caption:
-            continue  # This is a stray video among photographs.
+        if skips_videos and is_video(path) and not caption:
+            continue  # This is a stray video or GIF among captioned photographs.
         # A video and its thumbnail are one sample.
         media = filter(beside.get, image_suffixes)
         partner = next((suffix for suffix in media if is_video(beside[suffix]) != is_video(path)), "")

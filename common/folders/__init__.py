@@ -24,12 +24,7 @@ class ImageFolder:
     """
 
     def __init__(self, root: Path, split: str | None = None) -> None:
-        tree = _of_split(root, split)
-        if tree.split_depth is not None:  # One split's folder is read as if it had been given.
-            places = (folder.split("/") for folder in tree.folders_with(IMAGE_EXTENSIONS))
-            tops = {tuple(parts[: tree.split_depth + 1]) for parts in places}
-            if len(tops) == 1 and len(top := tops.pop()) > tree.split_depth and top[0]:
-                tree = tree.under("/".join(top))
+        tree = _inside_split(_of_split(root, split), split)
         self._outside(tree)  # ImageFolder would take a folder of masks or thumbnails for the only class.
         self._tree = tree = tree.without_companions(IMAGE_EXTENSIONS)
         self._labels = labels_of(tree, IMAGE_EXTENSIONS, below_shared=False)
@@ -117,6 +112,20 @@ def _of_split(root: Path, split: str | None) -> Tree:
         raise no_images(tree, "Archives and tables need --layout webdataset.")
     choice.require_found(tree.root)
     return tree
+
+
+def _inside_split(tree: Tree, split: str | None) -> Tree:
+    """If all images lie in the folder of one split, read that folder as if it had been given."""
+    places, depth = tree.folders_with(IMAGE_EXTENSIONS), tree.split_depth
+    tops = {"/".join(folder.split("/")[: (depth or 0) + 1]) for folder in places}
+    if len(tops) > 1 or (top := tops.pop()).count("/") != (depth or 0) or not top:
+        return tree
+    if depth is None:  # No other split lies beside it.
+        if len(places) == 1 or splits.parse(top)[1]:
+            return tree
+        if not split:
+            raise UsageError(f"{tree.root} holds only {top}/, which would be one class. Pass --split {top}.")
+    return tree.under(top)
 
 
 def _report(tree: Tree, outside: set[str]) -> None:

@@ -5,6 +5,7 @@ import posixpath
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from PIL import Image
 
@@ -33,6 +34,7 @@ _WORD = r"(?<![a-z])(?:{})(?![a-z])"
 _COMPANION_WORDS = (
     "masks?|(mask|cond)label|mattes?|trimaps?|seg|segmentations?|labels|annotations|depth|thumb(nail)?s?"
 )
+_ANY_COMPANION = re.compile(_COMPANION_WORDS)  # Without the word boundaries, it is several times as fast.
 _COMPANION = re.compile(_WORD.format(_COMPANION_WORDS))
 _COMPANION_OR_IMAGE = re.compile(_WORD.format(f"{_COMPANION_WORDS}|(jpeg)?images?|imgs?|photos?|rgb"))
 
@@ -83,31 +85,36 @@ def companions(paths: Callable[[], Iterable[str]], extensions: tuple[str, ...]) 
     """
     reads_videos = ".mp4" in extensions
     first_choice = _USUAL + VIDEO_EXTENSIONS[:-1] * reads_videos
+    images = partial(filter, partial(ends_with, extensions=extensions))
 
-    def subjects(path: str) -> list[object]:
-        """What it has in common with its copy in another format, and with its mask."""
-        return [(stem(path), reads_videos and is_video(path)), _subject(path)]
+    def ranks(path: str) -> list[tuple[object, int]]:
+        """What it shares with its copies, and with its masks. Of those, the lowest rank is the image."""
+        as_copy = (stem(path), reads_videos and is_video(path)), not path.lower().endswith(first_choice)
+        return [as_copy, (_subject(path), len(_COMPANION.findall(path.lower())))]
 
-    suspects: dict[object, list[str]] = {}
-    for path in paths():
-        is_rare = not path.lower().endswith(first_choice)
-        if (is_rare or _COMPANION.search(path.lower())) and ends_with(path, extensions):
-            suspects.setdefault(subjects(path)[bool(_COMPANION.search(path.lower()))], []).append(path)
+    suspects: dict[object, list[tuple[int, str]]] = {}
+    for path in images(
+        each for each in paths() if not each.lower().endswith(first_choice) or names_companions(each)
+    ):
+        for shared, rank in ranks(path):
+            suspects.setdefault(shared, []).append((rank, path))
     found: dict[str, str] = {}
-    captioned = set()
-    for path in paths() if suspects else ():
-        if _COMPANION.search(path.lower()):
-            captioned.update([stem(path)] * (extension(path) in (".txt", ".caption")))
-        elif ends_with(path, extensions):
-            for subject in subjects(path)[not path.lower().endswith(first_choice) :]:
-                found.update(dict.fromkeys(suspects.get(subject, ()), path))
+    for path in images(paths()) if suspects else ():
+        for shared, rank in ranks(path):
+            found.update((other, path) for higher, other in suspects.get(shared, ()) if higher > rank)
+    captioned = (
+        {stem(path) for path in paths() if extension(path) in (".txt", ".caption")} if found else set()
+    )
     return {
-        path: other for path, other in found.items() if captioned.isdisjoint([stem(path), composed(path)])
+        path: image
+        for path, image in found.items()
+        if stem(path) == stem(image) or captioned.isdisjoint([stem(path), composed(path)])
     }
 
 
-def names_companions(folder: str) -> bool:
-    return bool(_COMPANION.search(folder.lower()))
+def names_companions(path: str) -> bool:
+    """Whether it has a word such as "mask"."""
+    return bool(_ANY_COMPANION.search(lower := path.lower()) and _COMPANION.search(lower))
 
 
 def _subject(path: str) -> str:

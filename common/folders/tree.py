@@ -48,8 +48,12 @@ class Tree:
         prefix = folder and f"{folder}/"
         return [prefix + name for name in self.folders[folder].split("/") if name]
 
-    def paths(self, extensions: tuple[str, ...] = ("",)) -> Iterator[str]:
-        return (path for _, files in self for path in files if names.ends_with(path, extensions))
+    def paths(self, extensions: tuple[str, ...] = ()) -> Iterator[str]:
+        for folder, joined in self.folders.items():
+            if not extensions:
+                yield from self.files(folder)
+            elif ".jpg" in extensions or any(map(joined.lower().__contains__, extensions)):  # Most have none.
+                yield from (path for path in self.files(folder) if names.ends_with(path, extensions))
 
     def folders_with(self, extensions: tuple[str, ...]) -> list[str]:
         return [folder for folder, files in self if any(names.ends_with(path, extensions) for path in files)]

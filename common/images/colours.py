@@ -64,7 +64,7 @@ def _from_profile(profile: bytes, is_cmyk: bool) -> Convert | None:
 
 def _exif_says_adobe_rgb(image: Image.Image) -> bool:
     """A camera embeds no profile. It marks such a JPEG as "uncalibrated", with the index R03."""
-    if b"R03\0" not in image.info.get("exif", b""):
+    if b"R03\0" not in (image.info.get("exif") or b""):
         return False
     tags = image.getexif().get_ifd(ExifTags.IFD.Exif)
     is_uncalibrated = tags.get(ExifTags.Base.ColorSpace) == 0xFFFF and ExifTags.IFD.Interop in tags

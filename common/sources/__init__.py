@@ -3,7 +3,7 @@
 import os
 import posixpath
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -76,6 +76,10 @@ def shards(
     if not isinstance(source, TableSource) and (root or label not in ("", "none")):
         what = "--image-root is for a table's paths" if root else f"it has no column {label}"
         raise UsageError(f"{location} is no table, so {what}.{' --label-column can be none.' * (not root)}")
+    if name := finder.choice.name:  # Another split of the same folder or table is another input.
+        source = replace(
+            source, items=[item._replace(subject=f"{item.path} ({name})") for item in source.items]
+        )
     return source
 
 
@@ -131,6 +135,10 @@ class _Finder:
 
     def _from_cuts(self, cuts: list[tables.Cut], paths: list[str], zipped: Zipped) -> ShardSource:
         items, taken = tables.of_split(self.location, cuts, self.choice)
+        has_begun = self.output and any(Path(self.output).glob("*.tar"))  # Its disk may just be unmounted.
+        if self.options.images and not (zipped or has_begun):
+            with suppress(BadItem, OSError):  # A damaged table fails later, as a shard.
+                tables.require_images(items, self.options)
         return TableSource(items, zipped=zipped, taken=taken, **self._shared(paths))
 
     def _from_tree(self, tree: Tree, *, is_chosen: bool) -> ShardSource:

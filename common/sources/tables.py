@@ -32,7 +32,6 @@ def cuts_of(paths: list[str], options: ReadOptions) -> list[Cut]:
     def cut(path: str) -> tuple[Columns | None, dict[Span, set[str]]]:
         with suppress(BadItem, OSError):
             table, spans = _cut(path, options)
-            _require_images(table, list(spans), {})
             return table.columns, spans
         return None, {(): set()}  # A file that cannot be opened fails as one shard.
 
@@ -98,7 +97,6 @@ def metadata_cuts(
             files = [file for span in spans for file in _files(tree, table, span, zipped)]
             if zipped and files and not any(".zip/" in file.lower() for file in files):
                 raise NoSuchColumn(f"{path} names no images in the zips beside it.", ())
-            _require_images(table, list(spans), zipped)
         except NoSuchColumn as error:
             _do_without(error, options, choice, has_caption_files)
             return []
@@ -205,16 +203,15 @@ def _survey(table: Table, span: Span, text_labels: list[str]) -> set[str]:
     return found or {"/"}
 
 
-def _require_images(table: Table, spans: list[Span], zipped: Zipped) -> None:
-    """Stop if the run needs the images, and none of those that the first and last rows name is there."""
-    if table.options.images and not (
-        table.embeds or zipped or is_url(table.path) or inputs.in_zip(table.path)
-    ):
-        files = [name for span in spans[:1] + spans[1:][-1:] for name in table.image_names(span[1:])]
-        if files and not any(os.path.exists(names.as_on_disk(table.path_of(name))) for name in files):
-            raise UsageError(
-                f"{table.path} names images that are not there, such as {table.path_of(files[0]):.300}. "
-                "Give --image-root the folder in which its paths start."
-                + " Or pass --no-images."
-                * table.options.prompts
-            )
+def require_images(shards: list[Item], options: ReadOptions) -> None:
+    """Stop if none of the image files that the first and the last shard name is there."""
+    paths: list[str] = []
+    for shard in (each for each in (shards[0], shards[-1]) if each.span):
+        table = rows.opened(shard.files[0], options, shard.span[0])
+        if not (table.embeds or is_url(table.path) or inputs.in_zip(table.path)):
+            paths += map(table.path_of, table.image_names(shard.span[1:]))
+    if paths and not any(map(os.path.exists, map(names.as_on_disk, paths))):
+        raise UsageError(
+            f"{table.path} names images that are not there, such as {paths[-1]:.300}. Give --image-root the "
+            f"folder in which its paths start{', or pass --no-images' * options.prompts}."
+        )

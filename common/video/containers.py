@@ -83,7 +83,7 @@ def stated_crop(container: Any, stream: Any) -> tuple[int, ...]:
     description = container.dumps_format()
     av.logging.set_level(level)
     own = description.partition(f"Stream #0:{stream.index}")[2].partition("Stream #")[0]
-    found = re.search(r"(?m)^ *Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)", own)
+    found = re.search(r"(?im)^ *Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)", own)
     return tuple(map(int, found.groups())) if found else (0, 0, 0, 0)
 
 

@@ -45,7 +45,7 @@ def test_a_layout_with_an_original_keeps_pillow_and_names_the_flag(extract, monk
     limit = summary._limit
     monkeypatch.setattr(summary, "_SHORT_RUN_SECONDS", 0)
     waiting = summary.Counters(working_seconds=10, input_seconds=9)
-    monkeypatch.setattr(summary, "_limit", lambda _, recipe: limit(waiting, recipe))
+    monkeypatch.setattr(summary, "_limit", lambda _, *more: limit(waiting, *more))
     printed, by_pillow = extract(job)
     assert by_pillow and "Input is the limit: pass --fast-resize" in printed
     printed, by_pillow = extract(job, "--overwrite", "--fast-resize")

@@ -4,6 +4,7 @@ import errno
 import json
 import mmap
 import os
+import re
 import time
 from types import SimpleNamespace
 
@@ -28,7 +29,7 @@ def test_bad_items_are_named_listed_and_tried_again(toy):
     (toy.data / "c0/link.png").symlink_to("nowhere")
     put(toy.data / "c0/notes.txt", "x")
     output = toy.run(status=1)
-    assert "3 done, 0 skipped, 4 failed" in output and "Not listed as images: 1 file (.txt)" in output
+    assert "3 done, 0 skipped, 4 failed" in output and "Left out: 1 file (c0/notes.txt)" in output
     listed = {row["key"]: row["cause"] for row in map(json.loads, (toy.record / "failures.jsonl").open())}
     for name, cause in {
         "cut.jpg": "truncated",
@@ -142,7 +143,7 @@ def test_a_stalled_disk_holds_decoding_back_and_the_summary_says_so(toy, monkeyp
 )
 def test_the_summary_names_the_limit_by_the_devices_own_time(seconds, limit):
     recipe = SimpleNamespace(input_advice="", disk_advice="")
-    times, advice = summary._limit(Counters(working_seconds=10, **seconds), recipe)
+    times, advice = summary._limit(Counters(working_seconds=10, **seconds), recipe, 1)
     assert f"computed for {seconds['device_seconds']}0%" in times and advice.startswith(
         f"{limit} is the limit"
     )
@@ -212,7 +213,11 @@ def test_progress_is_plain_lines_without_a_terminal(toy, monkeypatch):
     output = toy.fill(6).run(delay=0.4, batch_size=1)
     assert "/6 items, " in output and " left, 0 failed" in output and "\r" not in output
     toy.output, toy.data = toy.folder / "shards", toy.folder / "tars"
-    assert " samples at " in toy.fill(6, "shards").run(delay=0.4, batch_size=1)
+    monkeypatch.setattr("common.loop.report._SHORT_RUN_SECONDS", 0)
+    monkeypatch.setattr("common.loop.report._BUSY", 0)
+    output = toy.fill(3, "shards").run(delay=0.6, batch_size=1)
+    assert re.search(r"\d/3 samples, [\d.]+/s, .* left, 0/1 shards", output)
+    assert "The model is the limit" in output and "add ranks" not in output
 
 
 def test_a_device_that_works_ahead_gets_its_next_batch_before_it_is_awaited(toy, monkeypatch):

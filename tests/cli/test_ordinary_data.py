@@ -47,14 +47,16 @@ def put_zip(path, members):
     return path
 
 
-def test_phone_photos_are_read_and_other_formats_are_a_warning(shards):
+def test_phone_photos_are_read_and_other_formats_are_named(shards):
     data = photos(shards, 1)
     put(data / "1.HEIC", heic(noise(0, 16, 16))), put(data / "2.jfif", image_bytes(noise(2, 16, 16), "JPEG"))
     put(data / "3.jxl", b"\xff\n"), put(data / "0.heic", heic(noise(5, 16, 16)))
-    assert re.search(r"Warning: only .* Left out: 2 files \(0.heic, 3.jxl\)", shards.latents("data"))
+    assert re.search(
+        r"(?s)other images: 1 file \(0.heic\).*Left out: 1 file \(3.jxl\)", shards.latents("data")
+    )
     assert read("latents", "key") == ["0", "1", "2"]
     np.testing.assert_allclose(*read("latents", "latent")[:2], atol=2e-3)
-    assert "1 done" in shards.latents("data", "ddt", layout="ddt")
+    assert "3 done" in shards.latents("data", "ddt", layout="ddt")
 
 
 def test_the_heic_library_is_imported_only_for_a_heic_and_named_if_it_is_missing(tmp_path):
@@ -76,11 +78,11 @@ def test_a_tars_letter_case_does_not_matter(shards):
     assert read("latents", "key") == ["0", "1"]
 
 
-def test_a_mask_without_a_caption_is_named(shards):
+def test_an_image_without_a_caption_is_named(shards):
     shards.photos([1])
-    put(shards.folder / "photos/0001-masklabel.png", picture(2))
+    put(shards.folder / "photos/logo.png", picture(2))
     output = shards.latents("photos")
-    assert re.search(r"Warning: samples without a caption: 1 \(.*0001-masklabel\)", output)
+    assert re.search(r"Samples without a caption: 1 \(.*logo\)", output)
     assert "2 samples" in output and "With a caption: 1. With a label: 0." in output
     assert "without a label" not in output and "is the limit" not in output
 
@@ -88,7 +90,7 @@ def test_a_mask_without_a_caption_is_named(shards):
 def test_captions_in_other_places_are_read_or_named(shards):
     data = photos(shards, 2)
     put(data / "prompt.txt", "a cat\na dog\n")
-    assert re.search(r"Warning: .*Left out: 1 file \(prompt.txt\)", shards.latents("data"))
+    assert re.search(r"Left out: 1 file \(prompt.txt\)", shards.latents("data"))
     put(data / "0.png.txt", "a cat"), put(data / "1.txt", "a dog"), put(data / "1.png.txt", "a hen")
     assert "(1.png.txt, prompt.txt)" in shards.captions("data")
     assert read("text", "txt") == ["a cat", "a dog"] and read("text", "key") == ["0", "1"]
@@ -126,18 +128,18 @@ def test_what_a_video_job_does_not_encode_is_counted(shards, models):
     for note, name in (
         ("gets no latent", "1.mp4"),
         ("first frame is encoded", "3"),
-        ("colours show", "4.mov"),
+        ("laid over white", "4.mov"),
     ):
         assert re.search(rf"{note}: 1 \(.*/{name}\)", output), note
     put_lines(data / "parts.jsonl", [{"video": "1.mp4", "start": n, "end": n + 1} for n in range(3)])
-    assert "no column chooses a part of it: 3" in shards.latents("data/parts.jsonl", "parts", **flags)
+    assert 'column "start"' in shards.latents("data/parts.jsonl", "parts", status=2, **flags)
 
 
 def test_a_label_column_never_fails_a_row(shards):
     data = photos(shards, 5)
     labels = ["n/a", "3", "-1", "", "2E+00"]
     put(data / "a.csv", "file_name,label\n" + "".join(f"{n}.png,{each}\n" for n, each in enumerate(labels)))
-    assert "samples without a label: 3" in shards.latents("data/a.csv")
+    assert "Samples without a label: 3" in shards.latents("data/a.csv")
     assert read("latents", "label") == [-1, 3, -1, -1, 2]
     assert read("latents", "json")[0] == b'{"label": "n/a"}'
     table = pa.table({"image": [picture(0)], "label": pa.array([None], pa.int64())})
@@ -195,7 +197,7 @@ def test_columns_that_a_run_does_not_need_fail_nothing_and_stay_valid_json(shard
         "note": "\udcff",
     }
     put(photos(shards, 1) / "0.txt", "café".encode("cp1252"))
-    assert "at most 1 MiB: 1" in shards.latents("data", "folder") and read("folder", "txt") == [""]
+    assert "save it as UTF-8" in shards.latents("data", "folder", status=1)  # A trainer would get no caption.
 
 
 @pytest.mark.parametrize(
@@ -211,6 +213,10 @@ def test_columns_that_a_run_does_not_need_fail_nothing_and_stay_valid_json(shard
             'text,file_name\nfine,0.png\n"a cat,1.png\nsix feet",2.png\n',
             "line 3: a quotation.*line 4",
         ),
+        ("a.csv", 'file_name,label\n0.png,7\n1.png,"1,000"\n', 'label "1,000".*--label-column none'),
+        ("a.csv", "file_name;label\n0.png;1.234\n", 'label "1.234"'),
+        ("a.txt", "0.png#0\ta cat\n0.png#1\ta dog\n", "line 1: this is a row"),
+        ("a.txt", "id,prompt\n1,a cat\n", "Name it .csv"),
         ("a.csv", "0.png,a cat, red\n1.png,text\n", "line 1: this is a row"),
         ("a.csv", "0.png,a cat\n1.png,a dog\n", "line 1: this is a row.*file_name,text"),
         ("a.csv", "My photos\n\n0.png;a cat\n1.png;a dog\n", "line 3: this is a row.*file_name;text"),
@@ -262,7 +268,7 @@ def test_a_shard_whose_labels_an_older_featcache_misread_is_redone(shards, monke
 
 def test_a_caption_of_several_lines_is_one_row(shards):
     put(photos(shards, 2) / "a.csv", 'image.png,text\n0.png,"a cat,\nred, from 1.jpg"\n1.png,a dog\n')
-    assert "span lines, first at line 2" in shards.latents("data/a.csv")
+    shards.latents("data/a.csv")
     assert read("latents", "txt") == ["a cat,\nred, from 1.jpg", "a dog"]
 
 

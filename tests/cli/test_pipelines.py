@@ -408,19 +408,21 @@ def test_an_uncertain_pipeline_is_refused_by_name(tmp_path, stand_in, extract, n
     assert not (tmp_path / "out").exists()
 
 
-def test_a_run_without_the_flag_points_to_it(tmp_path, models, stand_in, extract):
-    def plain(model, status=0, **flags):
+def test_a_pipeline_gets_its_own_features_by_default(tmp_path, models, stand_in, extract):
+    def plain(model, status=0, *switches, **flags):
         flags = flags or {"layout": "webdataset", "data_path": tmp_path / "in"}
         output = tmp_path / f"out-{model.name}"
         return run(
-            "extract_text_features", "--dry-run", model_path=model, output=output, status=status, **flags
+            "extract_text_features", *switches, model_path=model, output=output, status=status, **flags
         )
 
-    for kind in ("Flux", "StableDiffusion3"):
-        assert re.search(f"Warning: .* is a {kind}Pipeline.*--pipeline", plain(stand_in(kind)))
-    assert "--pipeline" not in plain(models.pyramid) + plain(models.t5)
-    for kind in ("StableDiffusionXL", "QwenImage"):
-        assert re.search("not a T5.*--pipeline", plain(stand_in(kind), 2))
+    plain(flux := stand_in("Flux"))
+    assert datasets.ShardDataset(tmp_path / "out-Flux")[0]["prompt_embeds"].shape[0] == 512
+    plain(flux, 0, "--no-pipeline", "--overwrite")
+    assert "0 done" in plain(flux) and "t5" in datasets.ShardDataset(tmp_path / "out-Flux")[0]
+    assert "--no-pipeline" in plain(stand_in("StableDiffusion3"), 2, "--padding=zero")
+    assert "--pipeline" not in plain(models.pyramid, 0, "--dry-run") + plain(models.t5, 0, "--dry-run")
+    assert re.search("not a T5.*--pipeline", plain(stand_in("QwenImage"), 2, "--no-pipeline"))
     anno_file = put(tmp_path / "anno.jsonl", '{"text": "a", "text_fea": "a.pt"}')
     assert "--model-name pyramid_mmdit" in plain(stand_in("StableDiffusion3"), 2, anno_file=anno_file)
     assert "no model_index.json" in extract(models.t5, status=2)

@@ -103,7 +103,7 @@ def test_paths_that_pixarts_single_scale_loader_misses_are_told(root, text):
     assert f"{WARNING} the features of 1 row, such as 1.jpg" in output and "datasets/" in output
 
 
-def test_swapped_sides_are_told_and_a_clean_list_puts_them_right(root, latents):
+def test_swapped_sides_fail_and_a_clean_list_puts_them_right(root, latents):
     exif = Image.Exif()
     exif[0x0112] = 6
     rows = [
@@ -112,12 +112,12 @@ def test_swapped_sides_are_told_and_a_clean_list_puts_them_right(root, latents):
     put(root / "data_info.json", json.dumps(rows))
     put(root.parent / "InternImgs/0.jpg", image_bytes(noise(0, 8, 16), "JPEG", exif=exif))
     put(root.parent / "InternImgs/1.jpg", image_bytes(noise(1, 8, 16), "JPEG"))
-    (warning,) = (line for line in latents().splitlines() if "width swapped" in line)
-    assert "0.jpg" in warning and "1.jpg" not in warning
+    (warning,) = (line for line in latents(status=1).splitlines() if line.startswith("Failed: "))
+    assert "0.jpg" in warning and "width swapped" in warning and not (root / LATENTS / "0.npy").exists()
 
-    assert "0 done" in latents(clean_list=root / "clean.json")
+    assert "0 done" in latents(clean_list=root / "clean.json", status=1)
     mended = [rows[0] | {"height": 16, "width": 8, "ratio": 2}, rows[1]]
     assert json.loads((root / "clean.json").read_text()) == mended
     output = latents("--repair", image_list_json="clean.json")
-    assert "1 done" in output and "has height and width swapped" not in output
+    assert "1 done" in output and "width swapped" not in output
     assert np.load(root / LATENTS / "0.npy").shape == (8, 352 // 8, 176 // 8)

@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 from common.messages import without_secrets
-from common.sources import remote, tables, trees
+from common.sources import remote, rows, zips
 from tests import servers
 from tests.shard_runs import caption, picture
 from tests.support import (
@@ -348,8 +348,8 @@ def test_no_failure_makes_finished_shards_strays(shards, serve, pattern, fault):
         ),
     ]
     for server.fault, status in faults:
-        tables._opened.cache_clear()  # as in a new process
-        trees._opened_zip.cache_clear()
+        rows.opened.cache_clear()  # as in a new process
+        zips._opened.cache_clear()
         printed = "".join(
             shards.latents(url, "latents", mode, status=status) for mode in ("--repair", "--check")
         )

@@ -107,9 +107,9 @@ def test_current_autoencoders_from_shards_to_scaled_batches(tmp_path, models, ki
         )
 
 
-def test_dc_ae_warns_of_fp16(tmp_path, models):
+def test_dc_ae_refuses_fp16(tmp_path, models):
     flags = {"data_path": PHOTOS, "vae": models.make("vae", "dc", "dc"), "limit": 1}
-    assert "not made for fp16" in latents(output=tmp_path / "a", dtype="fp16", **flags)
+    assert "not made for fp16" in latents(output=tmp_path / "a", dtype="fp16", status=2, **flags)
     assert "not made for fp16" not in latents(output=tmp_path / "b", dtype="bf16", **flags)
 
 

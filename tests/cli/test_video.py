@@ -132,21 +132,14 @@ def test_latents_equal_the_librarys_and_are_scaled_as_its_pipeline_does(
     assert ("tiling" in settings) == (kind in ("hunyuan", "cogvideox"))
 
 
-def test_cogvideox_warns_of_frames_that_it_is_not_trained_on(tmp_path, models, clip):
-    def output(vae, frames):
-        return latents(
-            data_path=clip.parent, output=tmp_path / f"{vae.name}-{frames}", vae=vae, frames=frames
-        )
-
-    vae = models.make("vae", "cogvideox", "cogvideox")
-    assert "decodes 13 as 16" in output(vae, 13) and "trained on" not in output(vae, 9)
-    assert (
-        stock(vae).decode(stored(tmp_path / "cogvideox-13")["clip"][None, :4].float()).sample.shape[2] == 16
-    )
+def test_cogvideox_gets_only_clips_that_it_decodes_to_their_length(tmp_path, models):
+    short = clips.make(tmp_path / "short/a.mkv", LOSSLESS, frames=14, size="64x32").parent
+    flags = {"data_path": short, "vae": (vae := models.make("vae", "cogvideox", "cogvideox"))}
+    assert "Give --frames 9 or 17" in latents(frames=13, status=2, **flags)
+    latents(output=tmp_path / "cut", frames=17, **flags)
+    assert stock(vae).decode(stored(tmp_path / "cut")["a"][None, :4].float()).sample.shape[2] == 9
     later = models.make("vae", "cogvideox1.5", "cogvideox", invert_scale_latents=True)
-    assert "must repeat the first" in output(later, 9)
-    short = clips.make(tmp_path / "short/a.mkv", LOSSLESS, frames=6, size="64x32").parent
-    assert "not trained on: 1" in latents(data_path=short, output=tmp_path / "cut", vae=vae, frames=9)
+    assert "must repeat the first" in latents(data_path=short, vae=later, frames=9)
 
 
 def test_a_mixed_folder_through_failure_rerun_check_and_preview(tmp_path, wan, clip, frames):
@@ -283,7 +276,8 @@ def test_wrong_usage(tmp_path, models, clip, kind, flags, message):
 
 def test_only_video_needs_pyav(tmp_path, monkeypatch, wan):
     monkeypatch.setitem(sys.modules, "av", None)
-    monkeypatch.delitem(sys.modules, "common.video", raising=False)
+    for name in [name for name in sys.modules if name.startswith("common.video")]:
+        monkeypatch.delitem(sys.modules, name)
     monkeypatch.delitem(vars(common), "video", raising=False)
     put(tmp_path / "in/still.png", image_bytes(noise(0, 32, 64)))
     assert "pip install av" in latents(data_path=tmp_path / "in", vae=wan, frames=5, status=2)

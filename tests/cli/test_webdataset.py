@@ -117,7 +117,7 @@ def test_a_captioned_folder_in_buckets(tmp_path, models, monkeypatch):
     (data / "things/coffee.png").rename(data / "things/coffee.v2.png")
     put(data / "things/coffee.v2.txt", "\ufeffa cup\r\n".encode("utf-16"))
     flags = {"data_path": data, "output": tmp_path / "out", "image_size": 256}
-    latents(models, "--multi-scale", "--full-jpegs", **flags)
+    latents(models, "--multi-scale", "--full-jpegs", "--icc=ignore", **flags)
     assert visible_files(tmp_path / "out") == shard_files("00000", "00001")[1:]
     names = [
         "animals/chelsea.cls",

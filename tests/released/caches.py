@@ -62,7 +62,7 @@ def released_defaults(command):
     """The flags with which a new cache of shards gets what were the defaults."""
     if "webdataset" not in command or "--no-images" in command:
         return []
-    return ["--full-jpegs" if "vae_latents" in command else "--images"]
+    return ["--full-jpegs", "--icc=ignore"] if "vae_latents" in command else ["--images"]
 
 
 def unpack(folder, *more_archives):

@@ -4,6 +4,8 @@ import pytest
 from torchvision.datasets import ImageFolder
 
 from common import folders
+from common.errors import UsageError
+from common.messages import remarks
 from tests.support import put
 
 
@@ -35,14 +37,18 @@ def test_order_and_labels_are_imagefolders(tmp_path):
     assert listed(tmp_path / "data") == expected
 
 
-@pytest.mark.parametrize(
-    ("extra", "warning"), [(".cache/1.png", "shifts its labels"), ("loose.png", "outside the class folders")]
-)
-def test_what_is_left_out_is_told(tmp_path, caplog, extra, warning):
-    put(tmp_path / "cats/1.avif", "")
-    put(tmp_path / extra, "")
+def test_one_image_beside_the_classes_is_left_out_and_named(tmp_path):
+    put(tmp_path / "cats/1.avif", "photo"), put(tmp_path / "logo.png", "x")
     assert listed(tmp_path) == [(str(tmp_path / "cats/1.avif"), 0)]
-    assert warning in caplog.text
+    assert "Left out: 1 file (logo.png)" in remarks[-2]
+
+
+def test_a_lone_split_is_not_taken_for_the_only_class(tmp_path):
+    put(tmp_path / "train/cat/1.png", ""), put(tmp_path / "train/dog/1.png", "")
+    with pytest.raises(UsageError, match="Pass --split train"):
+        listed(tmp_path)
+    found = [(item.key, item.label) for item in folders.image_folder(tmp_path, "train")]
+    assert found == [("cat/1.png", 0), ("dog/1.png", 1)]
 
 
 def test_a_folder_without_classes_is_one_class(tmp_path):

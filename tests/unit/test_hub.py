@@ -371,8 +371,8 @@ def test_a_pipelines_text_side_or_unet_of_the_wrong_kind_is_refused_before_its_w
 
     serve(hub, stand_in("StableDiffusionXL"))
     own = {"data_path": put(tmp_path / "a.txt", "a cat"), "output": tmp_path / "out", "layout": "webdataset"}
-    assert "not a T5" in run("extract_text_features", model_path=REPO, status=2, **own)
-    assert "more than a prompt" in run("extract_sd_attention", image_root=tmp_path, sd_version=REPO, status=2)
+    assert "not a T5" in run("extract_text_features", "--no-pipeline", model_path=REPO, status=2, **own)
     own["data_path"] = put(tmp_path / "photos/0.png", b"").parent
+    assert "more than a prompt" in run("extract_sd_attention", image_root=tmp_path, sd_version=REPO, status=2)
     assert "is for images" in run("extract_vae_latents", vae=REPO, frames=9, status=2, **own)
     assert not fetched_weights(hub)

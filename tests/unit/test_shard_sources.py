@@ -271,22 +271,24 @@ def test_a_caption_is_decoded_by_its_mark_or_as_utf8(tmp_path, reads):
     for name in encodings:
         put_all(tmp_path, {f"{name}.png": IMAGES[0], f"{name}.txt": "café\r\n".encode(name)})
     found = read(tmp_path, reads)
-    lost = {key for key, value in found.items() if "not UTF-8" in value or "txt" not in value[1]}
+    lost = {key for key, value in found.items() if "not UTF-8" in value}
     assert lost == {"cp1252", "utf-16-be", "utf-16-le"}
-    assert {found[key][0] for key in (found.keys() - lost if reads == "text" else found)} == {
-        "café" if reads == "text" else IMAGES[0]
-    }
+    assert {found[key][0] for key in found.keys() - lost} == {"café" if reads == "text" else IMAGES[0]}
 
 
 # Folders
 
 
 def test_what_a_folder_holds_beside_its_tars_is_named(tmp_path):
-    for name in ("0.tar", "part2/3.tar", "latents/0.tar"):
+    for name in ("0.tar", "latents/0.tar", "@eaDir/0.tar"):
         put_tar(tmp_path / name, {"0.png": IMAGES[0]})
-    put_all(tmp_path, {"2.tar.gz": b"", "cat.png": b"", "0_stats.json": b"", "latents/.featcache/x": b""})
+    put_all(tmp_path, {"cat.png": b"", "0_stats.json": b"", "latents/.featcache/webdataset/x": b""})
     assert list(identities(tmp_path)) == ["0.tar"]
-    assert "Left out: 4 files (0_stats.json, 2.tar.gz, cat.png, part2/3.tar)" in summary()
+    assert "Left out: 2 files (0_stats.json, cat.png)" in summary()
+    assert "@eaDir" not in str([item.path for item in source_of(tmp_path / "*/*.tar").items])
+    put_tar(tmp_path / "part2/3.tar", {"0.png": IMAGES[0]})
+    with pytest.raises(UsageError, match=r"leave out 1 file \(part2/3.tar\).*\*\*/\*.tar"):
+        read(tmp_path)
 
 
 def test_kohya_folders(tmp_path):
@@ -312,7 +314,7 @@ def test_labels_are_image_folders_and_a_shift_redoes_the_shards(tmp_path):
     assert labels == [expected[f"{tmp_path}/{key}.png"] for key in read(tmp_path)]
     assert changed(before, identities(tmp_path)) == ["00001.tar"]
     put(tmp_path / "loose.png", IMAGES[0])
-    assert not any(kept for _, kept in read(tmp_path).values()) and "No labels" in summary()
+    assert not any(kept for _, kept in read(tmp_path).values()) and "No classes" in summary()
 
 
 def put_images(tmp_path, name, files):
@@ -322,23 +324,139 @@ def put_images(tmp_path, name, files):
 
 @pytest.mark.parametrize("name", ["folder", "a.zip"])
 @pytest.mark.parametrize(
-    ("files", "expected", "warns"),
+    ("files", "expected"),
     [
-        (["train/cat/0.png", "train/dog/1.png"], [b"0", b"1"], False),
-        (["test/cat/0.png", "train/cat/1.png", "train/dog/2.png"], [None] * 3, True),
-        (["bus/0.png", "test tube/1.png", "train/2.png"], [b"0", b"1", b"2"], False),
+        (["train/cat/0.png", "train/dog/1.png"], [0, 1]),
+        (["bus/0.png", "test tube/1.png", "train/2.png"], [0, 1, 2]),
+        (["bullet_train/0.png", "test_tube/1.png"], [0, 1]),
+        (["mask/0.png", "no_mask/0.png"], [0, 1]),
+        (["00000/00000_00000.ppm", "00001/00000_00000.ppm"], [0, 1]),  # as in GTSRB
+        (["0/0.png", "0/1.png", "1/2.png"], [0, 0, 1]),
+        (["00000/00000.png", "00000/00999.png", "01000/01000.png"], [None] * 3),  # as in FFHQ
+        (["a train.png", "test.png", "zoo.png"], [None] * 3),
     ],
 )
-def test_neither_a_shared_top_folder_nor_a_split_is_a_class(tmp_path, name, files, expected, warns):
-    assert [kept.get("cls") for _, kept in read(put_images(tmp_path, name, files)).values()] == expected
-    assert ("Warning: the splits test, train of" in summary()) == warns
+def test_which_folders_are_classes(tmp_path, name, files, expected):
+    found = read(put_images(tmp_path, name, files)).values()
+    assert [int(kept["cls"]) if "cls" in kept else None for _, kept in found] == expected
 
 
-def test_archives_of_several_splits_and_a_zipped_table_are_warned_of(tmp_path):
-    put_images(tmp_path, "train2017.zip", ["0.png", "metadata.csv"])
-    put_images(tmp_path, "val2017.zip", ["1.png"])
-    assert len(inputs(tmp_path)) == 2
-    assert "Warning: the splits train, val of" in summary() and "Warning: metadata.csv in" in summary()
+@pytest.mark.parametrize(
+    ("train", "others"),
+    [
+        (["ILSVRC2012_img_train/a/0.png"], ["ILSVRC2012_img_val/1.png"]),
+        (["Data/Training/0.png"], ["Data/TestSet/1.png", "Data/extra/2.png"]),
+        (["cat/train/0.png", "dog/train/1.png"], ["cat/test/2.png"]),
+        (["train_blurred/0.png"], ["val/1.png"]),
+        (["train_0001.png", "train_0002.png"], ["test_0001.png"]),
+    ],
+)
+def test_splits_as_data_sets_name_them(tmp_path, train, others):
+    path = put_images(tmp_path, "folder", train + others)
+    with pytest.raises(UsageError, match="--split train"):
+        read(path)
+    assert [f"{key}.png" for key in read(path, split="train")] == train
+    assert len(read(path, split="all")) == len(train + others)
+
+
+@pytest.mark.parametrize("folder", ["label={}", "split=train/label={}"])
+def test_a_partitioned_parquet_has_the_columns_of_its_folders(tmp_path, folder):
+    for label in (2, 10):
+        put_parquet(tmp_path / folder.format(label) / "part-0.parquet", {"image": [IMAGES[label % 7]]})
+    assert {kept["cls"]: image for image, kept in read(tmp_path).values()} == {
+        b"2": IMAGES[2],
+        b"10": IMAGES[3],
+    }
+
+
+def test_a_zips_table_gives_its_captions_and_labels_and_a_missing_image_fails_alone(tmp_path):
+    table = "file_name,text,label\ncat/0.png,a cat,7\ndog/1.png,a dog,3\ngone.png,a hen,1\n"
+    members = {"set/cat/0.png": IMAGES[0], "set/dog/1.png": IMAGES[1], "set/metadata.csv": table}
+    path = put_archive(tmp_path / "a.zip", members.items())
+    assert read(path) == {
+        "set/cat/0": (IMAGES[0], {"txt": b"a cat", "cls": b"7"}),
+        "set/dog/1": (IMAGES[1], {"txt": b"a dog", "cls": b"3"}),
+        "set/gone": "the zip does not hold its image, set/gone.png",
+    }
+    put_archive(tmp_path / "b.zip", [("0.png", IMAGES[0])])
+    with pytest.raises(UsageError, match="a.zip has a table, and .*b.zip has none"):
+        read(tmp_path)
+
+
+def test_a_table_beside_many_zips_parses_each_once(tmp_path, monkeypatch):
+    for number in range(8):
+        put_archive(tmp_path / f"{number}.zip", [(f"{number}-{n}.png", IMAGES[n]) for n in range(3)])
+    put_lines(
+        tmp_path / "metadata.jsonl", ({"file_name": f"{z}-{n}.png"} for n in range(3) for z in range(8))
+    )
+    parsed, parse = [], zipfile.ZipFile
+    monkeypatch.setattr(zipfile, "ZipFile", lambda file: parsed.append(file) or parse(file))
+    assert inputs(tmp_path) == [IMAGES[n] for n in range(3) for _ in range(8)] and len(parsed) == 8
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_text_that_a_dictionary_repeats_is_refused_unread(tmp_path, nested):
+    column = pa.DictionaryArray.from_arrays([0] * 300, ["a" * (8 << 20)])
+    column = pa.ListArray.from_arrays([0, 300], column) if nested else column
+    path = put_parquet(
+        tmp_path / "a.parquet",
+        {"text": column},
+        compression="zstd",
+        store_schema=False,
+        write_statistics=False,
+    )
+    assert path.stat().st_size < 2000
+    with pytest.raises(BadItem, match="has a text of 8.39MB"):
+        read(path, "text")
+
+
+def test_a_tars_packed_caption_and_a_member_without_a_suffix_are_read(tmp_path):
+    members = {"0": IMAGES[0], "0.txt.gz": gzip.compress(b"a cat"), "README": b"BMW", "1.jpe": IMAGES[1]}
+    members |= {"2.png": IMAGES[2], "2.txt.gz": gzip.compress(bytes(2 << 20))}
+    assert read(put_tar(tmp_path / "a.tgz", members)) == {
+        "0": (IMAGES[0], {"txt": b"a cat"}),
+        "1": (IMAGES[1], {}),
+        "2": "its .txt.gz unpacks to more than the limit of 1 MiB",
+    }
+
+
+def test_a_caption_file_is_taken_whole_or_by_one_line(tmp_path):
+    put_all(
+        tmp_path, {"0.png": IMAGES[0], "0.txt": "one\n\ntwo\nthree\n", "1.png": IMAGES[1], "1.txt": "only"}
+    )
+    assert inputs(tmp_path, "text") == ["one\n\ntwo\nthree", "only"]
+    assert inputs(tmp_path, "text", caption_column="txt.2") == ["two", 'its "txt" has no caption number 2']
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("captions.txt", 'image,caption\n0.jpg,a cat\n0.jpg,"a cat, red"\n', ["a cat", "a cat, red"]),
+        (
+            "a.txt",
+            "text, in neon\nIMG_1.jpg of a cat\na dog\n",
+            ["text, in neon", "IMG_1.jpg of a cat", "a dog"],
+        ),
+        (
+            "a.tsv",
+            'Prompt\tKind\n"Open" on a door\tx\n"a" and "b"\tx\n"Wet paint\tx\na cat\tx\n',
+            ['"Open" on a door', '"a" and "b"', '"Wet paint', "a cat"],
+        ),
+        (
+            "a.csv",
+            'id,prompt\n1,"A cat\nred, big\nblue, small"\n2,a dog\n',
+            ["A cat\nred, big\nblue, small", "a dog"],
+        ),
+        (
+            "a.csv",
+            'prompt\n"A cat\nred, big\nblue, small"\n"Open" on a door\n',
+            ["A cat\nred, big\nblue, small", '"Open" on a door'],
+        ),
+    ],
+    ids=["Flickr8k", "prompts", "PartiPrompts", "lines", "one column"],
+)
+def test_quotation_marks_and_tables_named_txt(tmp_path, name, content, expected):
+    assert inputs(put(tmp_path / name, content), "text", images=False) == expected
 
 
 def test_a_folders_key_is_one_that_the_next_script_reads(tmp_path):
@@ -367,6 +485,7 @@ def test_a_video_in_a_folder_is_given_by_its_path(tmp_path):
     assert read(tmp_path, "text", videos=True)["a"][1] == {"mp4": b"clip", "jpg": IMAGES[0], "txt": b"a run"}
     os.truncate(tmp_path / "a.MP4", 2 << 30)
     assert inputs(tmp_path, videos=True) == [str(tmp_path / "a.MP4"), IMAGES[1]]
+    os.truncate(tmp_path / "a.MP4", 4)
     assert inputs(tmp_path) == IMAGES[:2] and "Left out: 1 file (a.MP4)" in summary()
 
 
@@ -383,13 +502,12 @@ def test_a_shard_holds_32_videos(tmp_path, monkeypatch, has_table):
 @pytest.mark.parametrize(
     ("files", "pattern", "message"),
     [
-        (["a.png", "a.txt"], "*", "the folder that holds them"),
-        (["prompts.txt"], "", r"found 1 file \(prompts.txt\)"),
-        (["data/0.tar"], "", r"\*\*/\*.tar"),
+        (["a.png", "metadata.csv"], "*", "Give it as --data-path"),
+        (["prompts.txt"], "", r"holds 1 file \(prompts.txt\)"),
         (["a.xlsx"], "a.xlsx", "not made from .xlsx"),
         (["a.b/x.png", "a_b/x.jpg"], "", "would both get the key a_b/x"),
-        (["data/train-00-of-01.parquet", "data/test-00-of-01.parquet"], "", r"data/train-\*.parquet"),
-        (["dev/c10-train-0.parquet", "dev/c10-test-0.parquet"], "", r"dev/c10-train-\*.parquet"),
+        (["data/train-00-of-01.parquet", "data/test-00-of-01.parquet"], "", "--split train"),
+        (["dev/c10-train-0.parquet", "dev/c10-test-0.parquet"], "", "splits test, train\\."),
     ],
 )
 def test_a_path_that_cannot_be_read_says_what_to_give(tmp_path, files, pattern, message):
@@ -530,6 +648,7 @@ def test_a_shard_has_no_digest_if_none_of_its_image_files_can_be_read(tmp_path, 
     else:
         cells = [{"bytes": None if form == "no bytes" else b"", "path": name} for name in names]
         path = put_parquet(tmp_path / "a.parquet", {"image": cells, "text": ["a", "b"]})
+    put(tmp_path / f"{path.name}.out/a-00000.tar", b"")  # A new cache would ask for --image-root.
     with pytest.raises(BadItem, match=r"none of its image files can be read, such as .*0\.png"):
         digest_of(path)
     assert digest_of(path, prompts=True, images=False)
@@ -597,7 +716,8 @@ def test_a_damaged_first_parquet_does_not_leave_the_logo_as_the_data_set(tmp_pat
 
 def test_the_captions_of_images_that_are_not_at_hand(tmp_path):
     path = put(tmp_path / "a.csv", "file_name,caption\n0.jpg,a cat\n")
-    assert "No such file" in inputs(path, "text")[0] and "--image-column none" in summary()
+    with pytest.raises(UsageError, match="Give --image-root.*or pass --no-images"):
+        read(path, "text")
     assert read(path, "text", image_column="none") == {
         "a_000000000": ("a cat", {"txt": b"a cat", "json": b'{"file_name": "0.jpg"}'})
     }
@@ -624,9 +744,9 @@ def test_prompts_as_people_save_them(tmp_path, name, content):
 
 
 def test_a_bad_line_fails_alone_and_by_number(tmp_path):
-    csv = put(tmp_path / "a.csv", b'prompt\n"two\r\nlines"\none, two\n"a" b\ncaf\xe9\nlast\n')
+    csv = put(tmp_path / "a.csv", b'prompt\n"two,\r\nlines"\none, two\n"a "b"\ncaf\xe9\nlast\n')
     found = inputs(csv, "text")
-    assert (found[0], found[4]) == ("two\nlines", "last") and "not UTF-8" in found[3]
+    assert (found[0], found[4]) == ("two,\nlines", "last") and "not UTF-8" in found[3]
     assert "line 4 has 2 cells" in found[1] and "line 5 has a stray quotation mark" in found[2]
     jsonl = put(tmp_path / "a.jsonl", '{"text": "a"}\n{"text": \n{"text": [4]}\n7\n')
     assert inputs(jsonl, "text")[1:] == [
@@ -640,13 +760,26 @@ def test_a_bad_line_fails_alone_and_by_number(tmp_path):
     ("content", "message"),
     [
         ('prompt\n"open\nb\nc\n', "line 2: a quotation mark is not closed"),
+        ('prompt\n"open\n' + "a cat\n" * 50 + 'six feet"\nlast\n', "line 2: .* ends on line 53"),
+        ('prompt\n"open, wide\n' + "a cat\n" * 50 + 'six feet"\n', "line 2: .* ends on line 53"),
+        ('prompt,seed\n"a cat, red,1\nsix feet",2\n', "line 2: .* ends on line 3"),
         ("prompt\na\n".encode("utf-16-le"), "line 1: this is not UTF-8"),
         ("prompt\n" + "a" * (5 << 20), "line 2: the row is longer than the limit"),
         ("prompt\n", "has no rows"),
         ("id,tags\n1,cat\n2,text\n3,dog\n", "no caption column. Its columns: id, tags"),
         ("id\ttags\n1\tcat, text, solo\n2\tdog\n", "no caption column. Its columns: id, tags"),
     ],
-    ids=["quote", "unmarked", "long", "empty", "cell like a header", "tag like a header"],
+    ids=[
+        "quote",
+        "merged",
+        "merged with a comma",
+        "two merged",
+        "unmarked",
+        "long",
+        "empty",
+        "cell like a header",
+        "tag like a header",
+    ],
 )
 def test_a_table_that_cannot_be_read_names_the_cause(tmp_path, content, message):
     with pytest.raises(UsageError, match=message):

@@ -5,12 +5,13 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from common.errors import BadItem
 from common.items import Item
 from tests import clips
 from tests.clips import H264
-from tests.support import put
+from tests.support import PHOTOS, image_bytes, put
 
 pytest.importorskip("av")
 import av
@@ -156,18 +157,77 @@ def test_a_recording_may_change_its_size(tmp_path):
     assert_shown(decode(both), expected)
 
 
+def as_stored(path, size=(48, 64)):
+    return video.ClipReader(9, 4, None, lambda ratio: size, converts=False).sample(Item("", str(path)), b"")
+
+
+@pytest.mark.exhaustive(but=["HLG"])
+@pytest.mark.parametrize("curve", ["arib-std-b67", "smpte2084"], ids=["HLG", "PQ"])
+def test_hdr_gives_back_the_picture_that_it_was_made_from(tmp_path, curve):
+    """zimg makes the HDR, and FFmpeg's own scaler undoes that."""
+    photo = Image.open(PHOTOS / "people/astronaut.png").convert("RGB").resize((64, 48))
+    to_hdr = f"zscale=tin=bt709:pin=bt709:min=gbr:rin=pc:t={curve}:p=bt2020:m=bt2020nc:r=tv:npl=203"
+    options = f"-vf format=gbrp,{to_hdr},format=yuv444p10le -c:v libx264 -qp 0 -color_trc {curve}"
+    path = tmp_path / "hdr.mp4"
+    clips.ffmpeg("-i", put(tmp_path / "photo.png", image_bytes(photo)), *options.split(), path)
+    assert_shown(decode(path), np.asarray(photo)[None], mean=5)
+    assert np.abs(as_stored(path).arrays["pixels"] - np.asarray(photo, int)).mean() > 15
+
+
 @pytest.mark.parametrize(
-    ("options", "note"),
+    ("size", "matrix"), [("1280x720", "bt709"), ("1280x536", "bt709"), ("720x576", "bt601")]
+)
+def test_an_untagged_video_has_the_matrix_of_its_size(tmp_path, size, matrix):
+    options = f"{SCALE.format(matrix, 'tv')} {H264} -colorspace unknown"
+    path = clips.make(tmp_path / "a.mp4", options, source=f"color=0x00c700:{size}:d=0.04,format=rgb24")
+    assert np.abs(decode(path).arrays["pixels"] - np.array([0, 199, 0])).max() <= 3
+
+
+def test_interlaced_frames_are_those_of_bwdif(tmp_path):
+    path = clips.make(tmp_path / "clip.mp4", f"-vf interlace {H264} -flags +ildct", frames=18)
+    assert_shown(decode(path), clips.shown(path, 48, 64, "bwdif=mode=send_frame"))
+    assert_shown(decode(path, fps=2.5, frames=5), clips.shown(path, 48, 64, "bwdif=mode=send_frame,fps=2.5"))
+    assert_shown(as_stored(path), clips.shown(path, 48, 64))
+    assert np.abs(as_stored(path).arrays["pixels"].astype(int) - decode(path).arrays["pixels"]).mean() > 2
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
     [
-        ("-pix_fmt yuv420p10le -colorspace bt2020nc -color_primaries bt2020 -color_trc arib-std-b67", "HDR"),
-        ("-vf setfield=tff -flags +ildct", "interlaced"),
+        ("a.mov", "-c:v png"),
+        ("prores.mov", "-c:v prores_ks -pix_fmt yuva444p10le"),
+        ("a.webm", "-c:v libvpx-vp9 -pix_fmt yuva420p"),
+        ("vp8.webm", "-c:v libvpx -pix_fmt yuva420p -auto-alt-ref 0"),
+        ("a.gif", "-vf split[a][b];[a]palettegen[p];[b][p]paletteuse"),
     ],
 )
-def test_what_is_left_as_it_is_gets_a_note(tmp_path, options, note):
-    path = clips.make(tmp_path / "clip.mp4", f"{H264} {options}")
-    sample = decode(path)
-    assert_shown(sample, clips.shown(path, 48, 64)[:9])
-    assert len(sample.notes) == 1 and note in sample.notes[0]
+def test_white_lies_behind_a_transparent_video(tmp_path, name, options):
+    half = "color=red:64x48:r=10:d=0.5,format=rgba,geq=r=200:g=0:b=0:a=255*gte(X\\,32)"
+    sample = decode(clips.make(tmp_path / name, options, source=half), frames=5)
+    pixels = sample.arrays["pixels"].astype(int)
+    assert (
+        len(pixels) == 5
+        and pixels[:, :, :28].min() >= 250
+        and sample.notes == ["Transparency laid over white"]
+    )
+    assert np.abs(pixels[:, :, 36:] - [200, 0, 0]).max() <= 6
+
+
+def test_a_containers_crop_is_applied(tmp_path):
+    mp4 = clips.make(tmp_path / "a.mp4", "-c:v libx264rgb -qp 0")
+    whole, data = clips.shown(mp4, 48, 64)[:9], bytearray(mp4.read_bytes())
+    clap = struct.pack(">I4s8i", 40, b"clap", 48, 1, 32, 1, 4, 1, -2, 1)  # a size, and its centre's offset
+    entry = data.index(b"avc1", data.index(b"stsd"))
+    data[data.index(b"avcC", entry) - 4 : data.index(b"avcC", entry) - 4] = clap
+    for start in (entry, *map(data.rindex, (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsd"))):
+        struct.pack_into(">I", data, start - 4, struct.unpack_from(">I", data, start - 4)[0] + len(clap))
+    assert_shown(decode(put(mp4, bytes(data)), (32, 48)), whole[:, 6:38, 12:60])
+
+    mkv = clips.make(tmp_path / "a.mkv", "-c:v libx264rgb -qp 0 -write_crc32 0 -vf setsar=0")
+    display_unit, crop_bottom = b"\x54\xb2\x81\x04", b"\x54\xaa\x81\x10"
+    put(mkv, mkv.read_bytes().replace(display_unit, crop_bottom))
+    assert_shown(decode(mkv, (32, 64)), whole[:, :32])
+    assert_shown(as_stored(mkv), whole)
 
 
 @pytest.mark.parametrize(
@@ -212,16 +272,16 @@ def test_other_files_fail_with_their_cause(tmp_path, plain):
 
 
 def test_a_frame_past_the_limit_is_refused(plain, monkeypatch):
-    monkeypatch.setattr(video, "_MAX_PIXELS", 64 * 48 - 1)
+    monkeypatch.setattr(video.containers, "_MAX_PIXELS", 64 * 48 - 1)
     with pytest.raises(BadItem, match="64 x 48 pixels is more than the limit"):
         decode(plain, size=(16, 16))
 
 
 def test_a_long_file_is_neither_held_nor_decoded_to_its_end(tmp_path, monkeypatch):
     path = clips.make(tmp_path / "long.avi", "-c:v rawvideo -pix_fmt yuv420p", frames=2000)
-    decoded, seen = video._decoded, []
+    decoded, seen = video.decoded, []
     monkeypatch.setattr(
-        video, "_decoded", lambda *given: (seen.append(1) or each for each in decoded(*given))
+        video, "decoded", lambda *given, **more: (seen.append(1) or each for each in decoded(*given, **more))
     )
     tracemalloc.start()
     decode(path, fps=5)

@@ -197,7 +197,7 @@ def test_a_tables_shard_is_kept_while_its_images_are_not_mounted(shards, mount_p
 def test_labels_come_once_the_splits_are_gone(shards, flags):
     for number, name in enumerate(("train/cat", "train/dog", "val/cat")):
         shards.photos([number], f"photos/{name}")
-    shards.latents("photos")
+    shards.latents("photos", split="all", label_column="none")
     shutil.rmtree("photos/val")
     shards.latents("photos", "latents", *flags)
     assert [int(item["label"]) for item in ShardDataset("latents")] == [0, 1]

@@ -321,7 +321,9 @@ def locate_models(
     if (kind := t5.config.get("model_type")) not in ("t5", "umt5", "mt5"):
         sd3 = " Pyramid Flow's SD3 encoders need --model-name pyramid_mmdit." * (model_name == "pyramid_flux")
         raise common.errors.UsageError(f"{t5.name} holds a model of type {kind}, not a T5.{sd3} {advice}")
-    if (pipeline := pipeline_class(path, options)) and not pipeline.startswith(made_for):
+    if (pipeline := common.models.pipeline_class(path, options.revision)) and not pipeline.startswith(
+        made_for
+    ):
         logging.getLogger("featcache").warning(
             f"{path} is a {pipeline}, which wants other features than this run stores. {advice}"
         )
@@ -330,12 +332,6 @@ def locate_models(
         models[f"{name}_tokenizer"] = locate([f"tokenizer{suffix}", *top], kind="tokenizer")
         models[name] = locate([f"text_encoder{suffix}", *top])
     return models
-
-
-def pipeline_class(path: str, options: Options) -> str:
-    """The name of the diffusers pipeline at this path, or "" for any other model."""
-    name = str(common.models.pipeline_index(path, options.revision).get("_class_name"))
-    return name if name.endswith("Pipeline") else ""
 
 
 def null_prompt_items(key: str | None) -> list[Item]:
@@ -471,7 +467,7 @@ def main(
             pipeline = (
                 "pipeline" in begun.settings
                 if begun
-                else not model_name and bool(pipeline_class(model_path, options))
+                else not model_name and bool(common.models.pipeline_class(model_path, options.revision))
             )
         if pipeline and (model_name or padding != "encode"):
             raise common.errors.UsageError(

@@ -91,12 +91,13 @@ def _stated_labels(tree: Tree) -> Labels | None:
     """Read each {"labels": [[path, label], ...]}. Its "labels" are null if the data set has none."""
     of_file: dict[str, int] = {}
     origin = ""
-    for folder in (folder for folder, files in tree.folders.items() if "/dataset.json" in f"/{files}"):
-        path = posixpath.join(folder, "dataset.json")
-        if f"{path}.partial" in tree.files(folder):
-            raise UsageError(f"{tree.root}/{path}.partial is of a cache that is not ready. Finish its job.")
+    for path in tree.paths(("dataset.json", "dataset.json.partial")):
+        if not posixpath.basename(path).lower().startswith("dataset."):
+            continue
+        if path.endswith(".partial"):
+            raise UsageError(f"{tree.root}/{path} is of a cache that is not ready. Finish its job.")
         try:
-            content = json.loads(tree.read(f"{tree.root}/{path}")) if path in tree.files(folder) else None
+            content = json.loads(tree.read(f"{tree.root}/{path}"))
         except (BadItem, OSError, ValueError, RecursionError) as error:
             raise UsageError(
                 f"Cannot read {tree.root}/{path}: {cause_of(error)}. Fix or remove it."

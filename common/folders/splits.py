@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import unicodedata
 from collections.abc import Collection, Iterable
 
 from ..errors import UsageError
@@ -45,7 +46,7 @@ def depth_among(paths: Iterable[str]) -> int | None:
 
 def of_cell(cell: object) -> str:
     """For `Choice.among_rows`: a row's value in a column of splits."""
-    return "" if cell is None else str(cell).strip().lower().rstrip("/")
+    return "" if cell is None else unicodedata.normalize("NFKC", str(cell)).strip().lower().rstrip("/")
 
 
 def of_image(path: str) -> str:
@@ -96,7 +97,9 @@ class Choice:
             )
         if not self.name:
             return names
-        taken = {name for name in names if name.lower() == self.name} or set(filter(self._is_in, names))
+        spellings = {name for name in names if parse(name) == (_SPLIT_OF_WORD.get(self.name), "")}
+        taken = {name for name in names if name.lower() == self.name} | spellings
+        taken = taken or set(filter(self._is_in, names))  # cars_train counts only if there is no plain train.
         if not taken:
             raise UsageError(f"{where} has no split {self.name}. Give --split one of: {shown}.")
         self.is_found = True

@@ -131,6 +131,12 @@ def pipeline_index(source: str | Path, revision: str | None = None) -> dict[str,
     return _read_json(files[0]) if files else {}
 
 
+def pipeline_class(source: str | Path, revision: str | None = None) -> str:
+    """The name of the diffusers pipeline at this path, or "" for any other model."""
+    name = str(pipeline_index(source, revision).get("_class_name"))
+    return name if name.endswith("Pipeline") else ""
+
+
 def open_folder(source: str | Path, revision: str | None) -> Folder:
     """Open a model's folder on this machine or, if there is none of that name, on the hub."""
     path = Path(os.path.expanduser(source))

@@ -219,7 +219,7 @@ def open_table(path: str, options: ReadOptions) -> TextTable:
         return kinds[extension(path)](path, options)
     with _opened(path) as text:
         lines = [line.strip() for line in islice(filter(str.strip, text), _HEADER_WITHIN)]
-    cells = ([line.split()[0], *re.split(r"[,;\t|]", line)] for line in lines if re.search(r"[,;\t| ]", line))
+    cells = ([line.split()[0], *re.split(r"[,;\t|]", line)] for line in lines)
     if 2 * sum(map(_names_a_file, cells)) >= len(lines) > 0:
         return Csv(path, options)
     header = re.split(r"[,;|](?! )|\t", lines[0].lower().replace('"', "")) if lines else []
@@ -263,7 +263,9 @@ def _header_candidates(text: TextFile, options: ReadOptions) -> list[_Header]:
 
 def _names_a_file(cells: list[str]) -> bool:
     """Flickr8k numbers an image's captions, as in 1.jpg#0."""
-    return any(re.sub(r"#\d+$", "", cell.strip().lower()).endswith(MEDIA_EXTENSIONS) for cell in cells)
+    return any(
+        re.sub(r"#\d+$", "", cell.strip().strip('"').lower()).endswith(MEDIA_EXTENSIONS) for cell in cells
+    )
 
 
 def _reader(lines: Iterable[str], delimiter: str, strict: bool) -> Iterator[list[str]]:

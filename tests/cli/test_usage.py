@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.shard_runs import caption
 from tests.support import PHOTOS, ROOT, execute, put, put_lines, read_maps, run, snapshot
 
 pytestmark = pytest.mark.usefixtures("no_workers")
@@ -22,6 +23,7 @@ def test_help_shows_a_command_and_imports_nothing_heavy(tmp_path, script):
     }
     assert "typer" in imported and not imported & {"torch", "numpy", "diffusers", "transformers"}
     assert f"{script}.py \\" in output or f"{script}.py --" in output
+    assert "<bool>" not in output and "|pixart" not in output
 
 
 @pytest.mark.parametrize(
@@ -127,3 +129,14 @@ def test_previews_are_drawn_from_the_disk_and_own_up_to_stand_ins(tmp_path, mode
             crop.shape == (64, 64, 3)
             and f"PSNR {20 * np.log10(255 / np.sqrt(np.mean((crop - decoded) ** 2))):.1f} dB" in titles[2]
         )
+
+
+def test_a_preview_of_one_shard_shows_samples_from_all_over_with_their_captions(shards, drawn, monkeypatch):
+    monkeypatch.setattr("common.sources.SAMPLES_PER_SHARD", 1000)
+    shards.photos(range(20)), shards.latents("photos"), shards.text("photos")
+    shards.latents("photos", preview="a.png"), shards.text("photos", preview="b.png")
+    shown = [axes.get_title().splitlines()[:2] for axes in drawn[0].axes[::3]]
+    numbers = [int(name[-4:]) for name, _ in shown]
+    assert [text for _, text in shown] == list(map(caption, numbers)) and max(numbers) - min(numbers) > 10
+    assert drawn[1].get_supxlabel().splitlines() == list(map(caption, numbers))
+    assert "20 cached captions" in drawn[1].axes[0].get_title()

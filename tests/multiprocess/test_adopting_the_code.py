@@ -14,6 +14,7 @@ import pytest
 import torch
 from PIL import Image
 
+from common.cache.record import VERSION
 from tests import reference
 from tests.support import (
     PHOTO_NAMES,
@@ -59,6 +60,7 @@ def test_the_installed_package_works_beside_hugging_faces_datasets(tmp_path, mod
         assert f"-m featcache {command}" in execute(
             tmp_path / "env/bin/featcache", command, "--help", cwd=tmp_path
         )
+    assert execute(tmp_path / "env/bin/featcache", "--version", cwd=tmp_path) == f"featcache {VERSION}\n"
     flags = words("--image_size=32", data_path=PHOTOS, output="cache", vae=models.vae, device="cpu")
     # This launcher and its ranks are new interpreters, where most tests take forks.
     torchrun = [*TORCHRUN[1:], "--standalone", "--nproc-per-node=2"] * (launcher == "torchrun")

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
 from safetensors.torch import load_file, save_file
 
-from common import autoencoders
+from common import autoencoders, transforms
 from common.errors import UsageError
 from common.models.fingerprint import fingerprint
 from examples import stand_ins
@@ -239,6 +239,14 @@ def test_sizes(folder_of, kind, step):
             described.check_size(*size)
 
 
+def test_qwen_image_21_takes_the_sizes_of_its_pipeline(folder_of):
+    described = autoencoders.describe(folder_of("qwen2.1"))
+    with pytest.raises(UsageError, match=f"multiple of {2 * described.downscale}"):
+        described.check_size(3 * described.downscale, 4 * described.downscale)
+    buckets = transforms.bucket_table(256, multiple=32, side_step=32)
+    assert not any(side % 32 for shape in buckets.values() for side in shape)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -365,6 +373,8 @@ def test_flux2_in_its_makers_names(tmp_path):
     rules = [("^quant_conv", "encoder.quant_conv"), ("^post_quant_conv", "decoder.post_quant_conv")]
     save_file(renamed(in_ldm_names(reference), rules), tmp_path / "ae.safetensors")
     assert_same_weights(load(tmp_path / "ae.safetensors"), reference)
+    scaling = autoencoders.describe(tmp_path / "ae.safetensors").scaling()  # It needs no config.
+    assert scaling["shift_factor"] == reference.bn.running_mean.tolist() and scaling["latent_patch"] == 2
 
 
 def test_qwen_image_in_comfyui_names(tmp_path):

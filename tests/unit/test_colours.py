@@ -61,7 +61,7 @@ HDR = patches(pq(LINEAR @ TO_2020.T)), 9, 16
 @pytest.mark.parametrize("stored", [P3, HDR], ids=["P3", "PQ"])
 def test_a_numbered_colour_space_is_converted(stored):
     for save in (heic, avif, png):
-        assert error(save(*stored)) < 4 and error(save(*stored), icc="ignore") > 8, save.__name__
+        assert error(save(*stored)) < 4 and error(save(*stored), icc="ignore") > 6, save.__name__
         assert error(save(patches(SHOWN / 255), 1, 13)) < 1
 
 

@@ -359,6 +359,12 @@ def test_splits_as_data_sets_name_them(tmp_path, train, others):
     assert len(read(path, split="all")) == len(train + others)
 
 
+def test_every_spelling_of_a_split_is_taken(tmp_path):
+    cells = ["Train", "train.", "ｔｒａｉｎ", "training", "test", "", "train_extra"]
+    path = put(tmp_path / "a.csv", "text,split\n" + "".join(f"{n},{cell}\n" for n, cell in enumerate(cells)))
+    assert inputs(path, "text", split="train") == list("0123")
+
+
 @pytest.mark.parametrize("folder", ["label={}", "split=train/label={}"])
 def test_a_partitioned_parquet_has_the_columns_of_its_folders(tmp_path, folder):
     for label in (2, 10):
@@ -432,6 +438,7 @@ def test_a_caption_file_is_taken_whole_or_by_one_line(tmp_path):
     ("name", "content", "expected"),
     [
         ("captions.txt", 'image,caption\n0.jpg,a cat\n0.jpg,"a cat, red"\n', ["a cat", "a cat, red"]),
+        ("a.txt", '"image","caption"\n"0.jpg","a cat"\n', ["a cat"]),
         (
             "a.txt",
             "text, in neon\nIMG_1.jpg of a cat\na dog\n",
@@ -453,7 +460,7 @@ def test_a_caption_file_is_taken_whole_or_by_one_line(tmp_path):
             ["A cat\nred, big\nblue, small", '"Open" on a door'],
         ),
     ],
-    ids=["Flickr8k", "prompts", "PartiPrompts", "lines", "one column"],
+    ids=["Flickr8k", "quoted", "prompts", "PartiPrompts", "lines", "one column"],
 )
 def test_quotation_marks_and_tables_named_txt(tmp_path, name, content, expected):
     assert inputs(put(tmp_path / name, content), "text", images=False) == expected

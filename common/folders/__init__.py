@@ -1,5 +1,6 @@
 """Items from folders of images. Each item's key is its path under the folder, and `split` is --split."""
 
+import posixpath
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,10 +10,11 @@ from ..errors import UsageError
 from ..hashes import open_input
 from ..items import Item
 from ..messages import remarks
-from . import names, splits
-from .labels import labels_of
+from . import choosing, names, splits
+from .choosing import counted_files, refuse_left_out, report_left_out
+from .labels import Labels, labels_of
 from .names import IMAGE_EXTENSIONS
-from .tree import Tree, counted_files, refuse_left_out, report_left_out, walk
+from .tree import Tree, walk
 
 _IN_CLASSES = "Move them into a class folder or away, or give --data-path the folder that holds the data."
 
@@ -24,16 +26,16 @@ class ImageFolder:
     """
 
     def __init__(self, root: Path, split: str | None = None) -> None:
-        tree = _inside_split(_of_split(root, split), split)
-        self._outside(tree)  # ImageFolder would take a folder of masks or thumbnails for the only class.
-        self._tree = tree = tree.without_companions(IMAGE_EXTENSIONS)
-        self._labels = labels_of(tree, IMAGE_EXTENSIONS, below_shared=False)
-        self.classes = self._labels.classes
+        whole = _of_split(root, split)
+        if "" in (places := whole.folders_with(IMAGE_EXTENSIONS)) and len(places) > 1:
+            _outside(whole, _labels_of(whole))  # ImageFolder takes even thumbnails/ for the only class.
+        self._tree, self._labels = _below_wrapper(choosing.without_companions(whole, IMAGE_EXTENSIONS), split)
+        tree, self.classes = self._tree, self._labels.classes
         first = {folder.partition("/")[0] for folder in tree.folders_with(IMAGE_EXTENSIONS)}
         self.top_folders = self.classes or sorted(first - {""})  # of the keys
-        self._left_out = set(self._outside(tree))
-        if not self.classes:
-            _refuse_table_of_labels(tree)
+        self._left_out = set(_outside(tree, self._labels))
+        if len(self.classes) < 2:
+            _refuse_table_with("label", whole, "sort the images into class folders")
         _report(tree, self._left_out)
         remarks.append(f"{self._labels}{'' if self.classes else ', so every label is 0'}.")
 
@@ -50,22 +52,6 @@ class ImageFolder:
                     problem = f"{labels.origin} has no label for it" if label is None and self.classes else ""
                     yield Item(key, f"{tree.root}/{path}", label=label or 0, problem=problem)
 
-    @staticmethod
-    def _outside(tree: Tree) -> list[str]:
-        """The images beside the class folders, which ImageFolder leaves out. Many of them stop the run."""
-        classes = labels_of(tree, IMAGE_EXTENSIONS, below_shared=False).of_folder
-        outside = [
-            path
-            for folder in (tree.folders if classes else ())
-            if folder not in classes
-            for path in tree.files(folder)
-            if names.ends_with(path, IMAGE_EXTENSIONS)
-        ]
-        if outside:
-            read = [path for path in tree.paths(IMAGE_EXTENSIONS) if path.rpartition("/")[0] in classes]
-            refuse_left_out(tree.root, outside, read, _IN_CLASSES)
-        return outside
-
 
 def image_folder(root: Path, split: str | None = None) -> Iterator[Item]:
     return iter(ImageFolder(root, split))
@@ -73,7 +59,7 @@ def image_folder(root: Path, split: str | None = None) -> Iterator[Item]:
 
 def all_images(root: Path, split: str | None = None) -> Iterator[Item]:
     """Every image under a folder, sorted."""
-    tree = _of_split(root, split).without_companions(IMAGE_EXTENSIONS)
+    tree = choosing.without_companions(_of_split(root, split), IMAGE_EXTENSIONS)
     _report(tree, set())
     return (Item(path, f"{tree.root}/{path}") for path in tree.paths(IMAGE_EXTENSIONS))
 
@@ -81,6 +67,8 @@ def all_images(root: Path, split: str | None = None) -> Iterator[Item]:
 def flat_folder(root: Path, split: str | None = None) -> Iterator[Item]:
     """The images of one folder, sorted: the given one, or that of the split."""
     images = list(all_images(root, split))
+    if splits.Choice(split).takes_all:
+        return iter(images)
     top = min((item.key.rpartition("/")[0] for item in images), key=len) if split else ""
     read = [item for item in images if item.key.rpartition("/")[0] == top]
     below = [item.key for item in images if item.key.rpartition("/")[0] != top]
@@ -107,30 +95,53 @@ def no_images(tree: Tree, advice: str) -> UsageError:
 def _of_split(root: Path, split: str | None) -> Tree:
     require_folder(root)
     choice = splits.Choice(split)
-    tree = walk(root).of_split(choice, IMAGE_EXTENSIONS)
+    [tree] = choosing.of_split(str(root.absolute()), [walk(root)], choice, IMAGE_EXTENSIONS)
     if not tree.folders_with(IMAGE_EXTENSIONS):
         raise no_images(tree, "Archives and tables need --layout webdataset.")
+    if not (choice.takes_all or choice.is_found):
+        _refuse_table_with("split", tree, "pass --split all")
     choice.require_found(tree.root)
     return tree
 
 
-def _inside_split(tree: Tree, split: str | None) -> Tree:
-    """If all images lie in the folder of one split, read that folder as if it had been given."""
+def _labels_of(tree: Tree) -> Labels:
+    return labels_of(tree, IMAGE_EXTENSIONS, below_shared=False)
+
+
+def _below_wrapper(tree: Tree, split: str | None) -> tuple[Tree, Labels]:
+    """A folder that holds all images is no class if it is a split's, or if its subfolders divide them."""
     places, depth = tree.folders_with(IMAGE_EXTENSIONS), tree.split_depth
-    tops = {"/".join(folder.split("/")[: (depth or 0) + 1]) for folder in places}
-    if len(tops) > 1 or (top := tops.pop()).count("/") != (depth or 0) or not top:
-        return tree
-    if depth is None:  # No other split lies beside it.
-        if len(places) == 1 or splits.parse(top)[1]:
-            return tree
-        if not split:
-            raise UsageError(f"{tree.root} holds only {top}/, which would be one class. Pass --split {top}.")
-    return tree.under(top)
+    shared = posixpath.commonpath(places)
+    divides = shared not in places and posixpath.basename(shared) not in tree.train_classes
+    if shared and depth is not None and shared.count("/") >= depth:
+        tree = tree.under(shared if divides or shared.count("/") == depth else posixpath.dirname(shared))
+        return tree, _labels_of(tree)
+    labels = _labels_of(tree)
+    if not (shared and divides and labels.of_folder) or depth is not None or splits.Choice(split).takes_all:
+        return tree, labels
+    if not split:
+        raise UsageError(
+            f"All images in {tree.root} lie below {shared}/, so they would be one class. For its subfolders "
+            f"as classes, give --data-path {tree.root}/{shared}. For one class, pass --split all."
+        )
+    return tree.under(shared), _labels_of(tree.under(shared))
+
+
+def _outside(tree: Tree, labels: Labels) -> list[str]:
+    """The images beside the class folders, which ImageFolder leaves out. Many of them stop the run."""
+    folders = (folder for folder in tree.folders if labels.of_folder and folder not in labels.of_folder)
+    outside = [
+        path for folder in folders for path in tree.files(folder) if names.ends_with(path, IMAGE_EXTENSIONS)
+    ]
+    if outside:
+        read = [path for path in tree.paths(IMAGE_EXTENSIONS) if labels.of(path) is not None]
+        refuse_left_out(tree.root, outside, read, _IN_CLASSES)
+    return outside
 
 
 def _report(tree: Tree, outside: set[str]) -> None:
     """Count the files that are not read, and stop if they may be the data."""
-    if others := tree.unreadable_data(IMAGE_EXTENSIONS):
+    if others := choosing.unreadable_data(tree, IMAGE_EXTENSIONS):
         advice = "Unpack or convert those files, or move them away."
         refuse_left_out(tree.root, others, list(tree.paths(IMAGE_EXTENSIONS)), advice)
     left_out = [
@@ -139,14 +150,13 @@ def _report(tree: Tree, outside: set[str]) -> None:
     report_left_out(left_out, f"the images {'in class folders' if outside else f'in {tree.root}'}")
 
 
-def _refuse_table_of_labels(tree: Tree) -> None:
-    """Without this, every image would get label 0."""
+def _refuse_table_with(column: str, tree: Tree, way_out: str) -> None:
+    """Only the optional sources/ reads tables, so this looks at the names in the first line."""
     for path in tree.paths(names.METADATA_TABLES[:3]):
         with open_input(f"{tree.root}/{path}") as file:
-            if re.search(
-                rb"""(?i)(^\W*|[,;\t|{]\s*["']?)label["']?\s*([,;:\t|]|$)""", file.readline(1 << 16)
-            ):
-                raise UsageError(
-                    f"{tree.root}/{path} has labels, which only --layout webdataset reads. Use that layout, "
-                    "or sort the images into class folders, or move the table away."
-                )
+            header = file.readline(1 << 16).lower().replace(b"\0", b"").decode(errors="replace")
+        if re.search(rf'(^\W*|[,;\t|{{]\s*"?){column}"?\s*([,;:\t|]|$)', header):
+            raise UsageError(
+                f"{tree.root}/{path} has the column {column}, which only --layout webdataset reads. Use that "
+                f"layout, or {way_out}, or move the table away."
+            )

@@ -42,26 +42,47 @@ def labels_of(tree: Tree, extensions: tuple[str, ...], *, below_shared: bool) ->
     """
     if stated := _stated_labels(tree):
         return stated
-    plain = {folder: _without_split(folder, tree.split_depth) for folder in tree.folders}
     with_images = tree.folders_with(extensions)
     if _are_numbered_parts(tree, with_images, extensions):
         return Labels([], "the numbered folders only cut the data into parts")
-    places = {plain[folder] for folder in with_images}
-    is_below = (below_shared and len(places) > 1) or tree.split_depth is not None
-    shared = posixpath.commonpath(places) if is_below and places else ""
-    prefix = shared and f"{shared}/"
-    class_of = {
-        folder: path[len(prefix) :].partition("/")[0]
-        for folder, path in plain.items()
-        if path and path.startswith(prefix)
-    }
-    if not any(map(class_of.get, with_images)):
+    if not (class_of := class_of_folders(tree, extensions, below_shared=below_shared)):
         return Labels([], "no subfolders divide the images")
-    classes = sorted(set(class_of.values()))
-    if set(classes) < set(tree.train_classes):  # A small split may lack some, and its labels must not shift.
-        classes = list(tree.train_classes)
+    _refuse_other_classes(tree, {folder: class_of[folder] for folder in with_images if folder in class_of})
+    # A small split may lack some classes, and its labels must not shift.
+    is_part = set(class_of.values()) < set(tree.train_classes)
+    classes = list(tree.train_classes) if is_part else sorted(set(class_of.values()))
     numbers = {name: label for label, name in enumerate(classes)}
     return Labels(classes, "the folders", {folder: numbers[name] for folder, name in class_of.items()})
+
+
+def class_of_folders(tree: Tree, extensions: tuple[str, ...], *, below_shared: bool) -> dict[str, str]:
+    """The name of each folder's class. It is empty if no image lies in one."""
+    plain = {folder: _without_split(folder, tree.split_depth) for folder in tree.folders}
+    places = {plain[folder] for folder in tree.folders_with(extensions)}
+    is_below = (below_shared and len(places) > 1) or tree.split_depth is not None
+    shared = posixpath.commonpath(places) if is_below and places else ""
+    if posixpath.basename(shared) in tree.train_classes:  # This split has only one class.
+        shared = posixpath.dirname(shared)
+    prefix, has_classes = shared and f"{shared}/", bool(places - {shared})
+    below = {
+        folder: path[len(prefix) :] for folder, path in plain.items() if path and path.startswith(prefix)
+    }
+    return {folder: path.partition("/")[0] for folder, path in below.items() if has_classes}
+
+
+def _refuse_other_classes(tree: Tree, class_of: dict[str, str]) -> None:
+    """Stop if a split's own classes would shift those of train, or if its only class is just a wrapper."""
+    by_split: dict[str, set[str]] = {}
+    for folder, name in class_of.items():
+        split = "" if tree.split_depth is None else splits.part_of(folder, tree.split_depth)
+        by_split.setdefault(split, set()).add(name)
+    for own in by_split.values() if tree.train_classes else ():
+        other = own.difference(tree.train_classes)
+        if other and (other != own if len(by_split) == 1 else len(own) == 1):
+            raise UsageError(
+                f"In {tree.root}, a split has the class {min(other)}, which the split train lacks, so their "
+                "labels would not agree. Give --data-path the folder of one split."
+            )
 
 
 def _without_split(folder: str, depth: int | None) -> str:

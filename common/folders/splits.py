@@ -13,10 +13,10 @@ _SPLIT_OF_WORD = {
     **dict.fromkeys(["val", "valid", "validation"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
     **dict.fromkeys(["eval", "evaluation"], "eval"),
-    **{word: word for word in ("dev", "trainval")},
+    **{word: word for word in ("dev", "trainval", "holdout", "extra", "unlabeled", "unsupervised")},
 }
-_FILLERS = {"set", "split", "data", "dataset", "image", "images", "img", "imgs", "of"}
-_MAY_NAME_ONE = re.compile("(?i)train|val|test|dev")
+_FILLERS = {"set", "split", "data", "dataset", "image", "images", "img", "imgs", "of", "public", "private"}
+_MAY_NAME_ONE = re.compile("(?i)" + "|".join(_SPLIT_OF_WORD))
 
 
 def parse(name: str) -> tuple[str, str]:
@@ -27,6 +27,14 @@ def parse(name: str) -> tuple[str, str]:
     words = [word for word in re.findall(r"[^\W\d_]+", spaced.lower()) if word not in _FILLERS]
     found = next((word for word in words if word in _SPLIT_OF_WORD), "")
     return (_SPLIT_OF_WORD[found], "_".join(each for each in words if each != found)) if found else ("", name)
+
+
+def is_named_in(path: str) -> bool:
+    return any(parse(name)[0] for name in path.split("/"))
+
+
+def part_of(path: str, depth: int) -> str:
+    return "".join(path.split("/")[depth : depth + 1])
 
 
 def depth_among(paths: Iterable[str]) -> int | None:
@@ -63,13 +71,24 @@ class Choice:
         self.name = "" if self._flag == "all" else self._flag  # It is empty unless one split is taken.
         self.takes_all, self.is_found = self._flag == "all", False
 
+    def depth_in(self, where: str, paths: Collection[str]) -> int | None:
+        """Which part of these paths names their splits. The one that is asked for needs no known partner."""
+        if (depth := depth_among(paths)) is not None or not self.name or self._has_found(where):
+            return depth
+        parts = [path.split("/") for path in paths]
+        depth = min((n for each in parts for n, name in enumerate(each) if self._is_in(name)), default=None)
+        return None if depth is None or all(self._is_in(part_of(path, depth)) for path in paths) else depth
+
+    def notice(self, paths: Collection[str]) -> None:
+        """These paths have no splits among them, but they may all be of the one that is asked for."""
+        self.is_found |= bool(self.name and paths) and all(map(self._is_in, paths))
+
     def among_paths(self, where: str, paths: Collection[str]) -> list[str]:
         """Those of these files or folders that the run takes."""
-        depth = depth_among(paths)
-        if depth is None:
-            self.is_found |= bool(self.name and paths) and all(self._is_in(path) for path in paths)
+        if (depth := self.depth_in(where, paths)) is None:
+            self.notice(paths)
             return list(paths)
-        names = {path: "".join(path.split("/")[depth : depth + 1]) for path in paths}
+        names = {path: part_of(path, depth) for path in paths}
         splits = {parse(name)[0] for name in names.values()} - {""}
         taken = self._take(where, set(names.values()), sorted(splits))
         return [path for path in paths if names[path] in taken]
@@ -78,15 +97,18 @@ class Choice:
         """Of what `of_cell` and `of_image` gave for the rows of tables, those that the run takes."""
         folders = {each for each in found if each.endswith("/")}
         cells, named = found - folders, sorted(found - folders - {""})
-        if len(named) > 1 or (named and self.name and not self.is_found):
+        if named and (len(cells) > 1 or (self.name and not self.is_found)):
             cells = self._take(where, cells, named)
         return cells.union(self.among_paths(where, folders))
 
     def require_found(self, where: str) -> None:
         """Refuse a --split that has chosen nothing, unless the data's own path names that split."""
-        *_, folder, name = f"/{where}".split("/")
-        if self.name and not (self.is_found or self._is_in(f"{folder}/{name}" if "." in name else name)):
+        if self.name and not self._has_found(where):
             raise UsageError(f"{where} has no split {self.name}, nor any other. Leave out --split.")
+
+    def _has_found(self, where: str) -> bool:
+        *_, folder, name = f"/{where}".split("/")
+        return self.is_found or self._is_in(f"{folder}/{name}" if "." in name else name)
 
     def _take(self, where: str, names: set[str], splits: list[str]) -> set[str]:
         shown = some(splits[:5], len(splits))

@@ -1,34 +1,18 @@
-"""The files under a folder or in a zip, and the rules for which of them are the data."""
+"""The files under a folder or in a zip."""
 
 from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from pathlib import Path
 
 from ..errors import UsageError
 from ..hashes import open_input, read_file
-from ..messages import counted, remarks, some
-from . import names, splits
+from . import names
 
-_OTHER_IMAGES = (
-    ".jxl",
-    ".psd",
-    ".exr",
-    ".tga",
-    ".dng",
-    ".cr2",
-    ".cr3",
-    ".nef",
-    ".arw",
-    ".raf",
-    ".orf",
-    ".rw2",
-)
 _CACHES = ("ddt", "repa", "webdataset")  # Each has its folder to itself.
 
 
@@ -38,7 +22,7 @@ class Tree:
     folders: dict[str, str]  # in order; each folder's file names are joined by "/", as there may be millions
     read: Callable[[str], bytes] = read_file  # takes a path that starts with the root
     split_depth: int | None = None  # which part of a path is a split's folder
-    train_classes: tuple[str, ...] = ()  # the subfolders of the split train, even if another is taken
+    train_classes: tuple[str, ...] = ()  # the classes of the split train, even if another is taken
 
     def __iter__(self) -> Iterator[tuple[str, list[str]]]:
         """Each folder's path under the root, with the paths of its files."""
@@ -69,57 +53,6 @@ class Tree:
         inside = (folder for folder in self.folders if f"{folder}/".startswith(f"{top}/"))
         folders = {folder[len(top) + 1 :]: self.folders[folder] for folder in inside}
         return replace(self, root=f"{self.root}/{top}", folders=folders, split_depth=None)
-
-    def of_split(self, choice: splits.Choice, extensions: tuple[str, ...]) -> Tree:
-        """Keep the folders of the chosen split. Images are splits only if all in their folder name one."""
-        places, by_file = [], set()
-        for folder in self.folders_with(extensions):
-            images = [path for path in self.files(folder) if names.ends_with(path, extensions)]
-            if all(splits.parse(posixpath.basename(path))[0] for path in images):
-                by_file.update(images)
-            places += images if images[0] in by_file else [folder]
-        taken, depth = set(choice.among_paths(self.root, places)), splits.depth_among(places)
-        if depth is None:
-            return self
-        parts = [folder.split("/") for folder in self.folders]
-        below = (each[depth:] for each in parts if len(each) == depth + 2)
-        train_classes = tuple(sorted({name for split, name in below if splits.parse(split)[0] == "train"}))
-        tops = {tuple(place.split("/")[: depth + 1]) for place in taken}
-        folders = {
-            folder: self.folders[folder]
-            for folder, each in zip(self.folders, parts, strict=True)
-            if not folder or len(each) <= depth or tuple(each[: depth + 1]) in tops
-        }
-        left_out = by_file - taken
-        left_out.update(*(self.files(folder) for folder in set(places) - taken if folder in folders))
-        tree = replace(self, folders=folders, split_depth=depth, train_classes=train_classes)
-        return tree.only(lambda path: path not in left_out) if left_out else tree
-
-    def without_companions(self, extensions: tuple[str, ...]) -> Tree:
-        if not (found := names.companions(self.paths, extensions)):
-            return self
-        remarks.append(
-            f"Left out, as masks, thumbnails or copies of other images: {counted_files(sorted(found))}"
-        )
-        # A folder of masks may hold some whose images are gone. It is no class either.
-        masks = {posixpath.dirname(path) for path in found} - set(map(posixpath.dirname, found.values()))
-        masks = {folder for folder in masks if names.names_companions(folder)}
-        tree = self.only(lambda path: path not in found and posixpath.dirname(path) not in masks)
-        above = {parent for folder in masks for parent in parents(folder)}
-        above -= {parent for folder in tree.folders_with(extensions) for parent in parents(folder)}
-        return replace(tree, folders={each: tree.folders[each] for each in tree.folders if each not in above})
-
-    def unreadable_data(self, extensions: tuple[str, ...]) -> list[str]:
-        """Archives and pictures that are not of these kinds, unless they are there in another form too."""
-        kinds = (*_OTHER_IMAGES, *names.ARCHIVE_EXTENSIONS)
-        others = [path for path in self.paths(kinds) if not names.ends_with(path, extensions)]
-        stems = {*self.folders, *map(names.stem, self.paths(extensions))} if others else set()
-        return [path for path in others if names.stem(path).removesuffix(".tar") not in stems]
-
-
-def parents(folder: str) -> Iterator[str]:
-    """a/b gives a and a/b."""
-    return accumulate(folder.split("/"), posixpath.join)
 
 
 def walk(root: str | Path) -> Tree:
@@ -156,40 +89,3 @@ def _is_image(path: str) -> bool:
     with suppress(OSError), open_input(path) as file:
         return bool(names.STILL.match(file.read(32)))
     return False
-
-
-# What a run leaves out
-
-
-def refuse_left_out(
-    root: str, left_out: Collection[str], read: Collection[str], advice: str, *, tolerant: bool = True
-) -> None:
-    """Stop if the files that a run would leave out may be the data, as they are many or large."""
-
-    def size(path: str) -> int:
-        with suppress(OSError):
-            return os.path.getsize(os.path.join(root, path))
-        return 0
-
-    if tolerant and len(left_out) <= min(100, max(2, len(read) // 10)):
-        lost = sum(map(size, left_out))
-        if not lost or any(total > lost for total in accumulate(map(size, read))):
-            return
-    raise UsageError(
-        f"In {root}, this run would read {counted_files(read)}, and leave out {counted_files(left_out)}, "
-        f"which may be the data. {advice}"
-    )
-
-
-def report_left_out(paths: Collection[str], what_is_read: str) -> None:
-    if paths:
-        remarks.append(f"Only {what_is_read} are read. Left out: {counted_files(paths)}")
-
-
-def counted_files(paths: Collection[str]) -> str:
-    """The count, with examples. One example of each extension comes before a second of any."""
-    groups: dict[str, list[str]] = {}
-    for path in paths:
-        groups.setdefault(names.extension(path), []).append(path)
-    examples = [path for turn in range(3) for group in groups.values() for path in group[turn : turn + 1]]
-    return f"{counted(len(paths), 'file')} ({some(examples[:5], len(paths))})" if paths else "no files"

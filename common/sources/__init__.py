@@ -12,10 +12,11 @@ from .. import folders
 from ..atomic import is_url
 from ..cache import migrate
 from ..errors import BadItem, UsageError
-from ..folders import names, splits
+from ..folders import choosing, companions, names, splits
+from ..folders.choosing import refuse_left_out, report_left_out
 from ..folders.labels import Labels
 from ..folders.names import ARCHIVE_EXTENSIONS, extension
-from ..folders.tree import Tree, refuse_left_out, report_left_out, walk
+from ..folders.tree import Tree, walk
 from ..hashes import read_file
 from ..items import Item
 from ..layouts import sample_table
@@ -109,7 +110,7 @@ class _Finder:
         tree = walk(root).only(lambda path: path in matched or not names.ends_with(path, data))
         if table := tables.metadata_in(tree):
             raise UsageError(f"{root}/{table[0]} lists these images. Give it as --data-path, not a pattern.")
-        return self._from_tree(tree, is_chosen=True)
+        return self._from_tree(*self._of_split([tree]), is_chosen=True)
 
     def in_folder(self) -> ShardSource:
         root = self.location
@@ -121,13 +122,32 @@ class _Finder:
             others = [path for path in found if not path.endswith(("/index.json", sample_table.SUFFIX))]
             return self._from_files(root, "tars", paths, others)
         if not (packed := _packed_samples(tree, self.options)):
+            [tree] = self._of_split([tree])
             return self._from_metadata(tree, {}) or self._from_tree(tree, is_chosen=False)
         kind, paths = _first_kind([f"{root}/{path}" for path in packed])
         if kind == "zips" and tables.metadata_in(tree):
             with suppress(BadItem, OSError):  # A damaged zip fails later, as a shard.
                 if source := self._from_metadata(*tables.unzipped(tree, paths)):
+                    if splits.depth_among(packed) is not None and not (
+                        self.choice.is_found or self.choice.takes_all
+                    ):
+                        raise UsageError(
+                            f"The zips in {root} are of several splits, and its table does not say "
+                            "which row is of which. Add a column named split, or pass --split all."
+                        )
                     return source
         return self._from_files(root, kind, paths, list(found))
+
+    def _of_split(self, found: list[Tree]) -> list[Tree]:
+        """If a table lies above the splits' folders, its rows say which are taken."""
+        extensions = trees.image_extensions(self.options)
+        if not any(tree.folders_with(extensions) for tree in found):
+            extensions = (".txt",)
+        if above := [table.count("/") for tree in found for table in tables.metadata_in(tree)]:
+            depth = splits.depth_among(folder for tree in found for folder in tree.folders_with(extensions))
+            if depth is None or min(above) <= depth:
+                return found
+        return choosing.of_split(self.location, found, self.choice, extensions)
 
     def _from_metadata(self, tree: Tree, zipped: Zipped) -> ShardSource | None:
         cuts = tables.metadata_cuts(tree, self.options, self.choice, zipped)
@@ -135,8 +155,7 @@ class _Finder:
 
     def _from_cuts(self, cuts: list[tables.Cut], paths: list[str], zipped: Zipped) -> ShardSource:
         items, taken = tables.of_split(self.location, cuts, self.choice)
-        has_begun = self.output and any(Path(self.output).glob("*.tar"))  # Its disk may just be unmounted.
-        if self.options.images and not (zipped or has_begun):
+        if self.options.images and not (zipped or self._has_begun()):  # Later, a disk may just be unmounted.
             with suppress(BadItem, OSError):  # A damaged table fails later, as a shard.
                 tables.require_images(items, self.options)
         return TableSource(items, zipped=zipped, taken=taken, **self._shared(paths))
@@ -146,7 +165,7 @@ class _Finder:
         options, extensions = self.options, trees.image_extensions(self.options)
         if not tree.folders_with(extensions):
             tree, extensions = _prompt_files(tree, options), (".txt",)
-        tree = tree.of_split(self.choice, extensions).without_companions(extensions)
+        tree = self._without_tables(tree, extensions)
         if not (is_chosen or options.image_column):
             _refuse_other_data(tree, extensions)
         labels = None
@@ -168,7 +187,8 @@ class _Finder:
         short = {path: posixpath.normpath(path).removeprefix(f"{root}/") for path in (*found, *paths)}
         others = set(found) - set(paths)
         taken = set(self.choice.among_paths(self.location, [short[path] for path in paths]))
-        paths = [path for path in paths if short[path] in taken]
+        choosing.report_companions(masks := companions.find(lambda: taken, ARCHIVE_EXTENSIONS))
+        paths = [path for path in paths if short[path] in taken and short[path] not in masks]
         _refuse_other_kinds(root, paths, sorted(others), short)
         read = f"the {len(paths):,} {kind}" if len(paths) > 1 else f"the samples in {paths[0]}"
         report_left_out(sorted(map(short.__getitem__, others)), read)
@@ -179,6 +199,8 @@ class _Finder:
         indexes = {folder: tars.index_of(folder) for folder in dict.fromkeys(map(os.path.dirname, paths))}
         items, facts = tars.items(paths, indexes), tars.facts(indexes)
         inside = "all" if self.choice.is_found or self.choice.takes_all else self.choice.name
+        if inside != "all" and not (facts or is_url(self.location) or self._has_begun()):
+            tars.refuse_splits(self.location, paths, splits.Choice(inside))
         return tars.TarSource(items, facts=facts, split_inside=inside, **self._shared(paths))
 
     def _from_zips(self, paths: list[str]) -> ShardSource:
@@ -191,12 +213,15 @@ class _Finder:
         items: list[Item] = []
         cuts: list[tables.Cut] = []
         labels: dict[str, Labels] = {}
-        for tree, name in zip(inputs.map_files(tree_of, paths), inputs.unique_names(paths), strict=True):
+        whole, repeats = list(inputs.map_files(tree_of, paths)), False
+        for tree, before, name in zip(self._of_split(whole), whole, inputs.unique_names(paths), strict=True):
+            if before.folders_with(extensions) and not tree.folders_with(extensions):
+                continue  # It holds only other splits.
             prefix = f"{os.path.splitext(name)[0]}-"
             if own := tables.metadata_cuts(tree, options, self.choice, {}, prefix):
                 cuts += own
                 continue
-            tree = tree.of_split(self.choice, extensions).without_companions(extensions)
+            tree = self._without_tables(tree, extensions)
             if not options.image_column:
                 _refuse_other_data(tree, extensions)
             # Several zips would each number their own classes, and a zip of one folder may be one of several.
@@ -205,6 +230,7 @@ class _Finder:
                 found := trees.labels(tree, options, extensions)
             ):
                 labels |= {tree.root: found} if has_classes or found.of_file else {}
+                repeats = has_classes and trees.has_repeats(tree, extensions)
             items += trees.items(tree, options, extensions, prefix)
         if cuts and (plain := next((item.path for item in items if item.members), "")):
             raise UsageError(
@@ -212,8 +238,16 @@ class _Finder:
             )
         if cuts:
             return self._from_cuts([*cuts, *(tables.Cut(item, set()) for item in items)], paths, {})
-        repeats = len(labels) == len(paths) == 1 and trees.has_repeats(tree, extensions)
         return trees.ZipSource(items, labels=labels, repeats=repeats, **self._shared(paths))
+
+    def _without_tables(self, tree: Tree, extensions: tuple[str, ...]) -> Tree:
+        """The samples of a tree whose tables, if it has any, are of no use. So they have chosen no split."""
+        if tree.split_depth is None and tables.metadata_in(tree):
+            [tree] = choosing.of_split(tree.root, [tree], self.choice, extensions)
+        return choosing.without_companions(tree, extensions)
+
+    def _has_begun(self) -> bool:
+        return bool(self.output and any(Path(self.output).glob("*.tar")))
 
     def _shared(self, paths: list[str]) -> dict[str, Any]:
         on_disk = [Path(path) for path in paths if not is_url(path)]
@@ -281,10 +315,9 @@ def _refuse_other_data(tree: Tree, extensions: tuple[str, ...]) -> None:
     """Stop if the images that are read may only be the logos or thumbnails beside the data."""
     videos = [path for path in tree.paths(names.VIDEO_EXTENSIONS) if not names.ends_with(path, extensions)]
     stems = set(map(names.stem, tree.paths(extensions))) if videos else set()
-    videos = [
-        path for path in videos if extension(path) != ".mov" or names.stem(path) not in stems
-    ]  # Live Photos
-    if others := tree.unreadable_data(extensions) + videos:
+    # A Live Photo has a .mov of its name.
+    videos = [path for path in videos if extension(path) != ".mov" or names.stem(path) not in stems]
+    if others := choosing.unreadable_data(tree, extensions) + videos:
         read = list(tree.paths(extensions))
         advice = (
             f"Choose with a pattern, such as --data-path '{tree.root}/**/*{extension(read[0])}'."

@@ -3,8 +3,9 @@
 import json
 import os
 import posixpath
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -76,21 +77,22 @@ class Table(ABC):
         """The first values of a column, without the empty ones."""
 
     @abstractmethod
-    def spans(self, size: int) -> Iterator[Span]:
-        """Cut the table into shards of about `size` rows."""
+    def surveyed(self, size: int, names: list[str]) -> Iterator[tuple[Span, list[list[Any]]]]:
+        """Cut the table into shards of about `size` rows, each with the values of these columns in it."""
 
     @abstractmethod
     def rows(self, span: Span) -> Iterator[TableRow]: ...
 
-    def cells(self, span: Span, names: list[str]) -> Iterable[TableRow]:
-        """Rows with at least these columns, in which each of their values occurs."""
-        return self.rows(span)
-
-    def split_of(self, row: TableRow) -> str:
+    def split_of(self, row: dict[str, Any]) -> str:
         """What says which split a row is of: its cell, or else its image's folder, if that may name one."""
+        return self.splits_of([row.get(self.split_column or self.columns.image)]).pop()
+
+    def splits_of(self, cells: list[Any]) -> set[str]:
+        """That for each of these cells, which are of the split column or else of the image column."""
         if self.split_column:
-            return splits.of_cell(row.get(self.split_column) if isinstance(row, dict) else None)
-        return splits.of_image(self.image_name(row))
+            return set(map(splits.of_cell, cells))
+        paths = (cell.strip().replace("\\", "/") if isinstance(cell, str) else "" for cell in cells)
+        return {splits.of_image(f"{folder}/x") for folder in {path.rpartition("/")[0] for path in paths}}
 
     def holds_videos(self) -> bool:
         image = self.columns.image
@@ -120,7 +122,8 @@ class Table(ABC):
         cell = self.image_cell(row)
         with suppress(UnicodeError):
             if isinstance(cell, str) and b"\0" not in os.fsencode(cell):
-                return cell.strip().replace("\\", "/")  # The table may come from Windows.
+                # The table may come from Windows. Flickr8k numbers an image's rows, as in 1.jpg#0.
+                return re.sub(r"#\d+$", "", cell.strip().replace("\\", "/"))
         return ""
 
     def image_names(self, span: Span) -> list[str]:
@@ -181,7 +184,7 @@ class Table(ABC):
 
     def _holds_splits(self, name: str) -> bool:
         if name.strip().lower() in ("partition", "subset", "set", "data set", "dataset", "usage"):
-            return any(splits.parse(str(value))[0] for value in self.examples(name))
+            return {splits.parse(str(value))[1] for value in self.examples(name)} == {""}  # no other words
         return name.strip().lower() == "split"
 
     def _holds_paths(self, name: str) -> bool:

@@ -65,7 +65,7 @@ class ParquetTable(Table):
         batch = next(self._batches(range(min(1, self._metadata.num_row_groups)), [name], 100), None)
         return [row[name] for row in (_as_rows(batch) if batch else ()) if row[name] not in (None, "")]
 
-    def spans(self, size: int) -> Iterator[Span]:
+    def _spans(self, size: int) -> Iterator[Span]:
         """Whole row groups, with at least `size` rows in all. Only a large group without images is cut."""
         first = count = 0
         start = 0, 0
@@ -88,7 +88,7 @@ class ParquetTable(Table):
         self._prefetch(span, names)
         yield from self._rows(span, names)
 
-    def _rows(self, span: Span, names: list[str]) -> Iterator[TableRow]:
+    def _rows(self, span: Span, names: list[str]) -> Iterator[dict[str, Any]]:
         _, count, _, skip = span
         for batch in self._batches(self._groups(span), names, 16 if self.embeds else 1024):
             part = batch.slice(min(skip, len(batch)), count)
@@ -98,17 +98,19 @@ class ParquetTable(Table):
                 return
         raise BadItem("the parquet file is damaged (it holds fewer rows than its footer says)")
 
-    def cells(self, span: Span, names: list[str]) -> Iterable[TableRow]:
-        """The footer gives a cell that all rows share, so that most files of one split need no reading."""
-        stored = [name for name in names if name in self._types]
-        known = [(name, chunk.statistics) for name, chunk in self._chunks(span) if name in stored]
-        ends = {
-            (each.min, each.max) if each and each.has_min_max and not each.null_count else ()
-            for _, each in known
-        }
-        if not stored or (len(stored) == len(ends) == 1 and len(values := set(ends.pop())) == 1):
-            return [{name: values.pop() for name in stored} | dict(self.partition)]
-        return self._rows(span, stored)
+    def surveyed(self, size: int, names: list[str]) -> Iterator[tuple[Span, list[list[Any]]]]:
+        return ((span, [self._values(span, name) for name in names]) for span in self._spans(size))
+
+    def _values(self, span: Span, name: str) -> list[Any]:
+        """The footer gives a value that all rows share, so that a file of one split needs no reading."""
+        if name not in self._types:
+            return [self.partition[name]] if name else []
+        known = [chunk.statistics for path, chunk in self._chunks(span) if path == name]
+        if known and all(
+            each and each.has_min_max and not each.null_count and each.min == each.max for each in known
+        ):
+            return [each.min for each in known]
+        return [row[name] for row in self._rows(span, [name])]
 
     def may_name_files(self, span: Span) -> bool:
         """Where Hugging Face leaves out an image's bytes, it stores the path of its file."""
@@ -254,10 +256,16 @@ def _byte_range(chunk: Any) -> tuple[int, int]:
 
 def _as_rows(batch: Any) -> list[dict[str, Any]]:
     columns = {
-        name: list(map(_value, column))
-        for name, column in zip(batch.schema.names, batch.columns, strict=True)
+        name: _values_of(column) for name, column in zip(batch.schema.names, batch.columns, strict=True)
     }
     return [{name: values[row] for name, values in columns.items()} for row in range(len(batch))]
+
+
+def _values_of(column: Any) -> list[Any]:
+    try:
+        return column.to_pylist()
+    except (ValueError, OverflowError):
+        return list(map(_value, column))
 
 
 def _value(cell: Any) -> Any:

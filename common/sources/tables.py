@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from ..atomic import is_url
 from ..errors import BadItem, UsageError, cause_of
-from ..folders import names, splits
-from ..folders.tree import Tree, refuse_left_out, report_left_out
+from ..folders import companions, names, splits
+from ..folders.choosing import refuse_left_out, report_left_out
+from ..folders.tree import Tree
 from ..items import Item
 from ..messages import counted, remarks, some
 from . import inputs, rows, samples, trees
@@ -83,10 +84,11 @@ def metadata_cuts(
         raise UsageError(
             f"{tree.root} has two tables for one folder ({some(tables[:4], len(tables))}). Keep one."
         )
+    choice.notice(tables)
     has_caption_files = trees.has_captions(tree, options.videos)
     named: set[str] = set()
     found: list[Cut] = []
-    for name in (chosen := choice.among_paths(tree.root, tables)):
+    for name in tables:
         path = os.path.join(tree.root, name)
         try:
             table, spans = _cut(path, options)
@@ -108,10 +110,9 @@ def metadata_cuts(
                 Cut(Item(f"{prefix}{len(found):05d}.tar", tree.root, members=(name,), span=span), spans[span])
             )
     remarks.append(f"Columns of {path}: {table.columns.identity}")
-    if len(chosen) > 1:
-        remarks.append(f"{counted(len(chosen), 'table')} go into one cache: {some(chosen[:3], len(chosen))}")
-    if not choice.name:  # Otherwise the images of the other splits would be named.
-        _account_for_the_rest(tree, options, named | set(tables), path)
+    if len(tables) > 1:
+        remarks.append(f"{counted(len(tables), 'table')} go into one cache: {some(tables[:3], len(tables))}")
+    _account_for_the_rest(tree, options, named | set(tables), path)
     return found
 
 
@@ -155,7 +156,7 @@ def _do_without(error: NoSuchColumn, options: ReadOptions, choice: splits.Choice
 def _account_for_the_rest(tree: Tree, options: ReadOptions, named: set[str], table: str) -> None:
     """A table may choose among the images. But if it lacks most of them, it is probably out of date."""
     left_out = [path for path in tree.paths() if names.composed(path) not in named]
-    masks = names.companions(tree.paths, options.extensions) if left_out else {}
+    masks = companions.find(tree.paths, options.extensions) if left_out else {}
     images = [
         path for path in left_out if names.ends_with(path, names.IMAGE_EXTENSIONS) and path not in masks
     ]
@@ -180,27 +181,19 @@ def _cut(path: str, options: ReadOptions) -> tuple[Table, dict[Span, set[str]]]:
             "the videos into clips. If they are cut already, rename that column."
         )
     size = math.ceil(options.shard_size / (samples.VIDEO_WEIGHT if has_videos else 1))
-    label = table.columns.label
-    texts = [label] if label and any(isinstance(value, str) for value in table.examples(label)) else []
-    return table, {(version, *span): _survey(table, span, texts) for span in table.spans(size)}
-
-
-def _survey(table: Table, span: Span, text_labels: list[str]) -> set[str]:
-    """Find the splits of these rows, and refuse a label that could be read in two ways."""
-    has_paths = (table.columns.image and not table.embeds and not is_url(table.path)) or inputs.in_zip(
-        table.path
-    )
-    columns = [*text_labels, *filter(None, [table.split_column or (has_paths and table.columns.image)])]
-    found = set()
-    for row in table.cells(span, columns) if columns else ():
-        if isinstance(row, dict):
-            found.add(table.split_of(row))
-            if text_labels and samples.is_unclear_number(label := row.get(text_labels[0])):
-                raise UsageError(
-                    f'{table.path} has the label "{label}", whose separator may stand for thousands or for '
-                    "decimals. Write the labels as plain numbers, or pass --label-column none."
-                )
-    return found or {"/"}
+    label, image = table.columns.label, table.columns.image
+    has_paths = not table.embeds and (not is_url(path) or inputs.in_zip(path))
+    has_text_labels = label and any(isinstance(value, str) for value in table.examples(label))
+    columns = [table.split_column or (image if has_paths else ""), label if has_text_labels else ""]
+    spans = {}
+    for span, (places, labels) in table.surveyed(size, columns):
+        if unclear := [each for each in labels if samples.is_unclear_number(each)]:
+            raise UsageError(
+                f'{path} has the label "{unclear[0]}", whose separator may stand for thousands or for '
+                "decimals. Write the labels as plain numbers, or pass --label-column none."
+            )
+        spans[span] = table.splits_of(places) or {"/"}
+    return table, {(version, *span): found for span, found in spans.items()}
 
 
 def require_images(shards: list[Item], options: ReadOptions) -> None:

@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ import numpy as np
 from ..atomic import is_url
 from ..cache import migrate
 from ..errors import BadItem, UsageError
-from ..folders import names, splits
+from ..folders import companions, names, splits
 from ..hashes import hash_content, hash_file, hash_text
 from ..items import FilePart, Item, input_digest
 from ..messages import counted, remarks, some
@@ -37,6 +37,7 @@ Indexes = dict[str, dict[str, Any]]  # what `index_of` gives for each folder
 
 _COMPRESSED = re.compile(r"\.(tar\.(gz|bz2|xz)|tgz)$", re.IGNORECASE)
 _NOT_SAMPLES = re.compile(r"__[^/]*__(/|$)")
+_TABLES = (*names.METADATA_TABLES, "dataset.json")
 _PACKED_TEXTS = ("txt.gz", "json.gz", "cls.gz")  # The webdataset library unpacks these too.
 _OUTWARD = re.compile(r"^/+|(?<![^/])\.\.(?=/)")  # Unpacking such a key would write outside its folder.
 _MAX_HEADER_BYTES = 1 << 20
@@ -73,6 +74,27 @@ def items(paths: list[str], indexes: Indexes) -> list[Item]:
             f"Left out, as index.json lists no samples in them: {counted(len(left_out), 'tar')} ({first})"
         )
     return found
+
+
+def refuse_splits(where: str, paths: list[str], choice: splits.Choice) -> None:
+    """Look for splits before any work: in all of a single tar, or else at the start of a few."""
+    folders: set[str] = set()
+    for path in paths[:: 1 + len(paths) // 8] + paths[1:][-1:]:
+        with (
+            suppress(Exception),
+            inputs.open_file(path) as file,
+            tarfile.open(fileobj=file) as tar,
+        ):  # It fails later.
+            folders.update(
+                posixpath.dirname(each.key) for each in islice(_headers(tar), None if len(paths) == 1 else 1)
+            )
+    if len(paths) == 1:
+        choice.among_paths(where, folders)
+    elif splits.depth_among(folders) is not None:
+        raise UsageError(
+            f"The tars of {where} hold different splits, such as {min(folders)} and {max(folders)}. Give a "
+            "pattern for the tars of one split, or take all with --split all."
+        )
 
 
 # What our own caches say about themselves
@@ -172,7 +194,7 @@ class TarSource(ShardSource):
     def _samples(self, shard: Item, raw: Any) -> Iterator[RawSample]:
         with tarfile.open(fileobj=raw, tarinfo=_StrictTarInfo) as tar, ExitStack() as stack:
             headers = _Headers(_headers(tar))
-            left_out, companions = self._left_out(shard, headers)
+            left_out, masks = self._left_out(shard, headers)
             file: Any = tar.fileobj
             if file is not raw and not headers.are_in_order:
                 # Each step back in a compressed stream would decompress it again from the start.
@@ -181,10 +203,10 @@ class TarSource(ShardSource):
                 shutil.copyfileobj(file, plain)
                 file = plain
             plain_path = shard.path if file is raw and not is_url(shard.path) else ""
-            accompanied = set(companions.values())
+            accompanied = set(masks.values())
             for _, members in groupby(headers, key=lambda header: names.composed(header.key)):
                 key = (group := list(members))[0].key
-                if key in companions or posixpath.dirname(key) in left_out:
+                if key in masks or posixpath.dirname(key) in left_out:
                     continue
                 files = [_sample_file(file, header, plain_path) for header in group]
                 files = [each for each in files if each.suffix != "cls" or not self.options.label_column]
@@ -209,7 +231,7 @@ class TarSource(ShardSource):
         found = {}
         if headers.may_have_masks:  # A key has no dot, so no suffix makes a mask of its image.
             paths = [f"{header.key}.{header.suffix.rpartition('.')[2]}" for header in headers]
-            found = names.companions(lambda: paths, self.options.extensions)
+            found = companions.find(lambda: paths, self.options.extensions)
         keys = ((mask.rpartition(".")[0], image.rpartition(".")[0]) for mask, image in found.items())
         return left_out, {mask: image for mask, image in keys if mask != image}
 
@@ -227,13 +249,19 @@ class _Headers:
     def __init__(self, headers: Iterable[_TarHeader]) -> None:
         self._stored, self._ends, hashes = bytearray(), array("Q", [0]), array("Q")
         self.folders: set[str] = set()
-        self.may_have_masks = False
+        self.may_have_masks, table, is_described = False, "", False
         for header in headers:
+            if (name := f"{posixpath.basename(header.key)}.{header.suffix}").lower() in _TABLES:
+                table = name
+                continue
+            is_described |= header.suffix.startswith(("txt", "cls", "json"))
             self._stored += marshal.dumps(tuple(header))
             self._ends.append(len(self._stored))
             hashes.append(hash_text(names.composed(header.key)))
             self.folders.add(posixpath.dirname(header.key))
-            self.may_have_masks |= names.names_companions(header.key)
+            self.may_have_masks |= companions.has_word(header.key)
+        if table and not is_described:
+            raise BadItem(f"its {table} is not read inside a tar; unpack the tar, or use a zip")
         if not hashes:
             raise BadItem("the tar holds no samples")
         _, first, sample = np.unique(np.array(hashes), return_index=True, return_inverse=True)

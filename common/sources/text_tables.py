@@ -46,11 +46,14 @@ class TextTable(Table):
     def examples(self, name: str) -> list[Any]:
         return [row[name] for row in self._head if row.get(name) not in (None, "")]
 
-    def spans(self, size: int) -> Iterator[Span]:
+    def surveyed(self, size: int, names: list[str]) -> Iterator[tuple[Span, list[list[Any]]]]:
         with _opened(self.path, *self._start) as text:
             rows, first, place = self._rows(text), 0, self._start
-            while count := sum(1 for _ in islice(rows, size)):
-                yield first, count, *place
+            while True:
+                count, cells = _counted_cells(islice(rows, size), names)
+                if not count:
+                    return
+                yield (first, count, *place), cells
                 first, place = first + count, (text.file.tell(), text.line)
 
     def rows(self, span: Span) -> Iterator[TableRow]:
@@ -92,8 +95,9 @@ class JsonArray(JsonLines):
     def _rows(self, text: TextFile) -> Iterator[TableRow]:
         return iter(self._all)
 
-    def spans(self, size: int) -> Iterator[Span]:
-        return ((first, size) for first in range(0, len(self._all), size))
+    def surveyed(self, size: int, names: list[str]) -> Iterator[tuple[Span, list[list[Any]]]]:
+        for first in range(0, len(self._all), size):
+            yield (first, size), _counted_cells(self.rows((first, size)), names)[1]
 
     def rows(self, span: Span) -> Iterator[TableRow]:
         return iter(self._all[span[0] : span[0] + span[1]])
@@ -117,10 +121,10 @@ class _Header(NamedTuple):
 
 
 class Csv(TextTable):
-    def spans(self, size: int) -> Iterator[Span]:
+    def surveyed(self, size: int, names: list[str]) -> Iterator[tuple[Span, list[list[Any]]]]:
         if self._start[1] > 1:
             remarks.append(f"The header of {self.path} is on line {self._start[1]}; the title is not read.")
-        yield from super().spans(size)
+        yield from super().surveyed(size, names)
 
     def _header(self, text: TextFile, options: ReadOptions) -> list[str]:
         """It is the first line with a known name, or else with several cells. A title may be above it."""
@@ -146,10 +150,16 @@ class Csv(TextTable):
         return named
 
     def _rows(self, text: TextFile) -> Iterator[TableRow]:
+        pending: list[str] = []
+        one_line = _reader(iter(pending.pop, None), self._delimiter, strict=True)
         for line in text:
             first = text.line
+            pending.append(line)
             try:
-                cells = self._quoted_cells(line, text) if '"' in line else line.split(self._delimiter)
+                try:
+                    cells = next(one_line)
+                except (IndexError, csv.Error):  # The row goes on, or has a stray mark.
+                    cells = self._quoted_cells(line, text)
             except csv.Error as error:
                 yield BadItem(f"line {first} has a stray quotation mark ({error})")
                 continue
@@ -181,12 +191,12 @@ class Csv(TextTable):
             as_written = [cell.strip() for cell in line.split(self._delimiter)]
             is_plain = self._delimiter == "\t" or not any(re.fullmatch(r'".*"', cell) for cell in as_written)
             if len(lines) > 1 and not (
-                self._delimiter == "\t" and len(as_written) == len(self._header_cells)
+                self._delimiter == "\t" and 1 < len(as_written) <= len(self._header_cells)
             ):
                 raise UsageError(
                     f"{text.path}, line {first}: a quotation mark is not closed ({error}). Fix it there."
                 ) from None
-            if not is_plain or len(as_written) != len(self._header_cells):
+            if not is_plain or len(_trimmed(as_written)) > len(self._header_cells):
                 raise
             if second:
                 text.file.seek(second)
@@ -208,7 +218,9 @@ class Csv(TextTable):
         if len(rows) < 2 or any(map(_names_a_file, rows)):
             return len(rows) > 1 and all(map(_names_a_file, rows))
         if len(self._header_cells) == 1:  # A row of one column could not hold the delimiter.
-            return len(rows) > _MOST_LINES or not any(self._delimiter in line for line in lines)
+            return len(rows) > _MOST_LINES or not all(
+                self._delimiter in line for line in lines[1:] if line.strip()
+            )
         return all(len(cells) == len(self._header_cells) for cells in rows)
 
 
@@ -218,17 +230,24 @@ def open_table(path: str, options: ReadOptions) -> TextTable:
     if extension(path) in kinds:
         return kinds[extension(path)](path, options)
     with _opened(path) as text:
-        lines = [line.strip() for line in islice(filter(str.strip, text), _HEADER_WITHIN)]
+        lines = list(islice(filter(None, (line.replace('"', "").strip() for line in text)), _HEADER_WITHIN))
     cells = ([line.split()[0], *re.split(r"[,;\t|]", line)] for line in lines)
     if 2 * sum(map(_names_a_file, cells)) >= len(lines) > 0:
         return Csv(path, options)
-    header = re.split(r"[,;|](?! )|\t", lines[0].lower().replace('"', "")) if lines else []
-    if len(header) > 1 and not set(header).isdisjoint(options.caption_names):
+    header = re.split(r"[,;|](?! )|\t", lines[0].lower()) if lines else []
+    known = set(header).intersection(options.caption_names)
+    if len(header) > 1 and known and (known != {"text"} or len(header) < 4):  # "text" is also a common tag.
         raise UsageError(
             f"{path} starts with a table's header, but a .txt has one prompt on each line. Name it .csv or "
             ".tsv. If that line is a prompt, move it down."
         )
     return TextTable(path, options)
+
+
+def _counted_cells(rows: Iterable[TableRow], names: list[str]) -> tuple[int, list[list[Any]]]:
+    """How many rows there are, and the cells of these columns. A column without a name gives none."""
+    cells = [[row.get(name) for name in names] if isinstance(row, dict) else None for row in rows]
+    return len(cells), [[row[n] for row in cells if row and name] for n, name in enumerate(names)]
 
 
 @contextmanager
@@ -263,9 +282,7 @@ def _header_candidates(text: TextFile, options: ReadOptions) -> list[_Header]:
 
 def _names_a_file(cells: list[str]) -> bool:
     """Flickr8k numbers an image's captions, as in 1.jpg#0."""
-    return any(
-        re.sub(r"#\d+$", "", cell.strip().strip('"').lower()).endswith(MEDIA_EXTENSIONS) for cell in cells
-    )
+    return any(re.sub(r"#\d+$", "", cell.strip().lower()).endswith(MEDIA_EXTENSIONS) for cell in cells)
 
 
 def _reader(lines: Iterable[str], delimiter: str, strict: bool) -> Iterator[list[str]]:

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 
 from ..errors import BadItem, UsageError
 from ..folders import names
+from ..folders.choosing import are_few, report_left_out
 from ..folders.labels import Labels, labels_of
 from ..folders.names import extension, is_video
-from ..folders.tree import Tree, report_left_out
+from ..folders.tree import Tree
 from ..hashes import combine, hash_text
 from ..items import Item, RowId, input_digest
 from ..messages import remarks
@@ -69,10 +70,11 @@ def _samples(
     """The file names of each sample. Two samples with one key are refused."""
     # Keys in two folders can be equal only if the folders differ as a.b and a_b do.
     spellings = Counter(folder.replace(".", "_") for folder in tree.folders)
+    skips_videos = options.needs_captions or (not options.videos and any(tree.paths((".txt", ".caption"))))
     across_folders: dict[str, str] = {}
     for folder, files in tree:
         taken = across_folders if spellings[folder.replace(".", "_")] > 1 else {}
-        for sample in _paired(files, options, extensions, unread):
+        for sample in _paired(files, options, extensions, unread, skips_videos):
             key = names.composed(sample_key(sample[0]))
             if (other := taken.setdefault(key, sample[0])) != sample[0]:
                 raise UsageError(
@@ -83,15 +85,17 @@ def _samples(
 
 
 def _paired(
-    paths: list[str], options: ReadOptions, extensions: tuple[str, ...], unread: list[str]
+    paths: list[str],
+    options: ReadOptions,
+    extensions: tuple[str, ...],
+    unread: list[str],
+    skips_videos: bool = False,
 ) -> Iterator[list[str]]:
     """Each image of one folder, with the caption and the .json that have its name."""
     by_stem: dict[str, list[str]] = {}
     for path in paths:
         by_stem.setdefault(names.stem(path), []).append(path)
     image_suffixes = [ending[1:] for ending in extensions]
-    has_texts = any(path.endswith((".txt", ".caption")) for path in paths)
-    skips_videos = options.needs_captions or (has_texts and not options.videos)
     used: set[str] = set()
     for path in paths:
         if path in used or not names.ends_with(path, extensions):
@@ -114,12 +118,14 @@ def _paired(
 
 
 def labels(tree: Tree, options: ReadOptions, extensions: tuple[str, ...]) -> Labels | None:
-    """Folders give labels only if every image lies in one."""
+    """Folders give labels only if nearly every image lies in one. The few others get none."""
     if options.label_column:
         return None
     found = labels_of(tree, extensions, below_shared=True)
     if found.of_folder and not all(map(found.of_folder.__contains__, tree.folders_with(extensions))):
-        found = Labels([], "some images lie outside the class folders")
+        is_outside = Counter(found.of(path) is None for path in tree.paths(extensions))
+        if len(found.classes) < 2 or not are_few(is_outside[True], is_outside[False]):
+            found = Labels([], "images lie outside the class folders")
     remarks.append(f"{found}{' (--label-column none stores none)' if found.classes else ''}.")
     return found if found.classes else None
 

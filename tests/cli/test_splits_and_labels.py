@@ -118,9 +118,9 @@ def test_both_scripts_take_the_same_rows_and_join(shards):
     assert keys("latents", "rooted") == ["0", "1", "6"]
 
 
-def test_the_splits_inside_a_tar_fail_it_until_one_is_chosen(shards):
+def test_the_splits_inside_a_tar_need_a_choice_too(shards):
     put_tar(shards.folder / "a.tar", {f"set/{name}": picture(number) for number, name in enumerate(SPLITS)})
-    assert "holds the splits train, val" in shards.latents("a.tar", status=1)
+    assert "holds the splits train, val" in stops(shards, "webdataset", "a.tar")
     shards.latents("a.tar", split="val")
     assert keys("latents") == ["set/val/cat/3", "set/val/hen/4"]
     shards.latents("a.tar", "all", split="all"), shards.text("all", caption="a cat")

@@ -3,7 +3,7 @@ import os
 import pytest
 from torchvision.datasets import ImageFolder
 
-from common import folders
+from common import folders, sources
 from common.errors import UsageError
 from common.messages import remarks
 from tests.support import put
@@ -45,10 +45,37 @@ def test_one_image_beside_the_classes_is_left_out_and_named(tmp_path):
 
 def test_a_lone_split_is_not_taken_for_the_only_class(tmp_path):
     put(tmp_path / "train/cat/1.png", ""), put(tmp_path / "train/dog/1.png", "")
-    with pytest.raises(UsageError, match="Pass --split train"):
+    with pytest.raises(UsageError, match=f"--data-path {tmp_path}/train. For one class, pass --split all"):
         listed(tmp_path)
+    assert [item.label for item in folders.image_folder(tmp_path, "all")] == [0, 0]
     found = [(item.key, item.label) for item in folders.image_folder(tmp_path, "train")]
     assert found == [("cat/1.png", 0), ("dog/1.png", 1)]
+
+
+@pytest.mark.parametrize("inside", ["", "seg_{}/", "images/"])
+def test_a_splits_labels_are_those_of_train_or_the_run_stops(tmp_path, inside):
+    def labels(split):
+        found = [item.label for item in folders.image_folder(tmp_path, split)]
+        [shard] = (source := sources.shards(tmp_path, split=split, output=tmp_path / "out")).items
+        assert [int(task.kept["cls"]) for task in source.tasks(shard)] == found
+        return found
+
+    for split, name in [("train", "forest"), ("train", "sea"), ("test", "sea")]:
+        put(tmp_path / f"seg_{split}" / inside.format(split) / name / "1.png", "")
+    assert labels("train") == [0, 1] and labels("test") == [1]
+    put(tmp_path / "seg_test" / inside.format("test") / "desert/1.png", "")
+    with pytest.raises(UsageError, match="class desert, which the split train lacks"):
+        labels("test")
+
+
+@pytest.mark.parametrize(("column", "split"), [("label", "all"), ("split", None)])
+def test_a_table_that_only_shards_read_stops_the_run(tmp_path, column, split):
+    (
+        put(tmp_path / "images/1.png", ""),
+        put(tmp_path / "metadata.csv", f"file_name,{column}\nimages/1.png,3\n"),
+    )
+    with pytest.raises(UsageError, match=f"has the column {column}"):
+        folders.image_folder(tmp_path, split)
 
 
 def test_a_folder_without_classes_is_one_class(tmp_path):

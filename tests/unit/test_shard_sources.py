@@ -313,7 +313,9 @@ def test_labels_are_image_folders_and_a_shift_redoes_the_shards(tmp_path):
     expected = dict(ImageFolder(tmp_path, allow_empty=True).samples)
     assert labels == [expected[f"{tmp_path}/{key}.png"] for key in read(tmp_path)]
     assert changed(before, identities(tmp_path)) == ["00001.tar"]
-    put(tmp_path / "loose.png", IMAGES[0])
+    put(tmp_path / "logo.png", IMAGES[0])
+    assert [bool(kept) for _, kept in read(tmp_path).values()] == [False] + [True] * 4
+    put_all(tmp_path, {"x.png": IMAGES[0], "y.png": IMAGES[0]})
     assert not any(kept for _, kept in read(tmp_path).values()) and "No classes" in summary()
 
 
@@ -347,6 +349,7 @@ def test_which_folders_are_classes(tmp_path, name, files, expected):
         (["ILSVRC2012_img_train/a/0.png"], ["ILSVRC2012_img_val/1.png"]),
         (["Data/Training/0.png"], ["Data/TestSet/1.png", "Data/extra/2.png"]),
         (["cat/train/0.png", "dog/train/1.png"], ["cat/test/2.png"]),
+        (["Training/a/0.png"], ["PublicTest/a/1.png", "PrivateTest/a/2.png"]),
         (["train_blurred/0.png"], ["val/1.png"]),
         (["train_0001.png", "train_0002.png"], ["test_0001.png"]),
     ],
@@ -363,6 +366,62 @@ def test_every_spelling_of_a_split_is_taken(tmp_path):
     cells = ["Train", "train.", "ｔｒａｉｎ", "training", "test", "", "train_extra"]
     path = put(tmp_path / "a.csv", "text,split\n" + "".join(f"{n},{cell}\n" for n, cell in enumerate(cells)))
     assert inputs(path, "text", split="train") == list("0123")
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_archives_that_each_hold_one_split_are_not_mixed(tmp_path, kind):
+    put_images(tmp_path, f"0.{kind}", ["train/a.png"]), put_images(tmp_path, f"1.{kind}", ["val/b.png"])
+    with pytest.raises(UsageError, match="splits.*--split all"):
+        read(tmp_path)
+    assert list(read(tmp_path, split="all")) == ["train/a", "val/b"]
+    assert kind == "tar" or list(read(tmp_path, split="train")) == ["train/a"]
+
+
+def test_a_table_does_not_hide_the_splits_beside_it(tmp_path):
+    put_images(tmp_path / "a", "folder", [*(f"train/{n}.png" for n in range(5)), "val/0.png"])
+    put(tmp_path / "a/val/metadata.csv", "file_name,text\n0.png,a cat\n")
+    with pytest.raises(UsageError, match="holds the splits"):
+        read(tmp_path / "a")
+    assert len(read(tmp_path / "a", split="train")) == 5
+    put(tmp_path / "a/train/metadata.csv", "file_name,text\n0.png,a cat\n")
+    with pytest.raises(UsageError, match="They have no row"):
+        read(tmp_path / "a", split="train")
+    put(tmp_path / "b/metadata.csv", "file_name,text\n0.png,a cat\n1.png,a dog\n")
+    put_images(tmp_path / "b", "train.zip", ["0.png"]), put_images(tmp_path / "b", "val.zip", ["1.png"])
+    with pytest.raises(UsageError, match="Add a column named split"):
+        read(tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    ("data", "others"),
+    [
+        (["JPEGImages/0.jpg"], ["SegmentationClass/0.png"]),
+        (["images1024x1024/00000/00000.png"], ["thumbnails128x128/00000/00000.png"]),
+        ([f"train/{n}.jpg" for n in range(4)], [f"train_masks/{n}.gif" for n in range(5)]),
+        (["wine/0.jpg", *(f"wine_labels/{n}.jpg" for n in range(5))], []),
+        ([*(f"{n}.png" for n in range(30)), "logs/train_loss.png", "logs/val_loss.png"], []),
+    ],
+)
+def test_which_images_are_the_data(tmp_path, data, others):
+    found = read(put_images(tmp_path, "folder", data + others))
+    assert sorted(found) == sorted(name[:-4] for name in data)
+    assert (f"other images: {len(others)} file" in summary()) == bool(others)
+
+
+def test_an_archive_of_masks_and_an_unpacked_download_are_left_out(tmp_path):
+    put_images(tmp_path, "images.zip", ["0.png"]), put_images(tmp_path, "masks.zip", ["0.png"])
+    assert len(inputs(tmp_path)) == 1
+    put_images(put_images(tmp_path / "b", "folder", ["cat/0.png"]), "archive.zip", ["cat/0.png"])
+    assert list(read(tmp_path / "b")) == ["cat/0"]
+
+
+def test_a_tars_table_is_no_sample(tmp_path):
+    members = {"0.png": IMAGES[0], "metadata.csv": b"file_name,text\n0.png,a cat\n"}
+    with pytest.raises(BadItem, match="metadata.csv is not read inside a tar"):
+        read(put_tar(tmp_path / "a.tar", members), "text", caption="a dog")
+    assert inputs(put_tar(tmp_path / "a.tar", members | {"0.txt": b"a hen"}), "text", caption="a") == [
+        "a hen"
+    ]
 
 
 @pytest.mark.parametrize("folder", ["label={}", "split=train/label={}"])
@@ -751,9 +810,9 @@ def test_prompts_as_people_save_them(tmp_path, name, content):
 
 
 def test_a_bad_line_fails_alone_and_by_number(tmp_path):
-    csv = put(tmp_path / "a.csv", b'prompt\n"two,\r\nlines"\none, two\n"a "b"\ncaf\xe9\nlast\n')
+    csv = put(tmp_path / "a.csv", b'prompt\n"two\r\nlines,"\none, two\n"a "b"\ncaf\xe9\nlast\n')
     found = inputs(csv, "text")
-    assert (found[0], found[4]) == ("two,\nlines", "last") and "not UTF-8" in found[3]
+    assert (found[0], found[4]) == ("two\nlines,", "last") and "not UTF-8" in found[3]
     assert "line 4 has 2 cells" in found[1] and "line 5 has a stray quotation mark" in found[2]
     jsonl = put(tmp_path / "a.jsonl", '{"text": "a"}\n{"text": \n{"text": [4]}\n7\n')
     assert inputs(jsonl, "text")[1:] == [

@@ -1,0 +1,146 @@
+"""Which files of a tree are the data: those of one split, without masks. It accounts for all the others."""
+
+import os
+import posixpath
+import zipfile
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import accumulate
+
+from ..errors import UsageError
+from ..messages import counted, remarks, some
+from . import companions, names, splits
+from .labels import class_of_folders
+from .tree import Tree
+
+_OTHER_IMAGES = (".jxl", ".psd", ".exr", ".tga", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf")
+
+
+def of_split(where: str, trees: list[Tree], choice: splits.Choice, extensions: tuple[str, ...]) -> list[Tree]:
+    """Keep the chosen split of a folder, or of several zips, whose folders count together."""
+    counts = Counter(dict(place for tree in trees for place in _places(tree, extensions)))
+    in_splits = sum(count for place, count in counts.items() if splits.is_named_in(place))
+    depth = choice.depth_in(where, counts)
+    if depth is None or 10 * in_splits < counts.total():  # Such a few are plots, or a class of trains.
+        choice.notice(counts)
+        return trees
+    taken = set(choice.among_paths(where, counts))
+    is_flat = all(place.count("/") <= depth for place in counts)
+    if choice.takes_all and is_flat and in_splits < counts.total():  # car/, test/ and train/ are classes.
+        return trees
+    if left_out := counts.total() - sum(map(counts.__getitem__, taken)):
+        remarks.append(f"Left out, as not of the split {choice.name}: {counted(left_out, 'file')}")
+    train = {place for place in counts if splits.parse(splits.part_of(place, depth))[0] == "train"}
+    chosen = []
+    for tree in trees:
+        known = class_of_folders(_only_places(tree, train, depth, extensions), extensions, below_shared=True)
+        only = _only_places(tree, taken, depth, extensions)
+        chosen.append(replace(only, train_classes=tuple(sorted(set(known.values())))))
+    return chosen
+
+
+def _places(tree: Tree, extensions: tuple[str, ...]) -> Iterator[tuple[str, int]]:
+    """Each folder with its count of images. If all their names hold a split, each image is a place itself."""
+    for folder, files in tree:
+        images = [path for path in files if names.ends_with(path, extensions)]
+        is_by_file = all(splits.parse(posixpath.basename(path))[0] for path in images)
+        yield from dict.fromkeys(images, 1).items() if is_by_file else [(folder, len(images))]
+
+
+def _only_places(tree: Tree, places: set[str], depth: int, extensions: tuple[str, ...]) -> Tree:
+    tops = {tuple(place.split("/")[: depth + 1]) for place in places}
+    folders = {
+        folder: joined
+        for folder, joined in tree.folders.items()
+        if not folder or folder.count("/") < depth or tuple(folder.split("/")[: depth + 1]) in tops
+    }
+    return replace(tree, folders=folders, split_depth=depth).only(
+        lambda path: (
+            path.rpartition("/")[0] in places or path in places or not names.ends_with(path, extensions)
+        )
+    )
+
+
+def without_companions(tree: Tree, extensions: tuple[str, ...]) -> Tree:
+    if not (found := companions.find(tree.paths, extensions)):
+        return tree
+    report_companions(found)
+    kept = tree.only(lambda path: path not in found)
+    # A folder that held only masks is no class, and nor are those above it.
+    before, after = (
+        {
+            above
+            for folder in each.folders_with(extensions)
+            for above in accumulate(folder.split("/"), posixpath.join)
+        }
+        for each in (tree, kept)
+    )
+    return replace(
+        kept,
+        folders={each: kept.folders[each] for each in kept.folders if each in after or each not in before},
+    )
+
+
+def unreadable_data(tree: Tree, extensions: tuple[str, ...]) -> list[str]:
+    """Archives and pictures that are not of these kinds, unless they are there in another form too."""
+    kinds = (*_OTHER_IMAGES, *names.ARCHIVE_EXTENSIONS)
+    others = [path for path in tree.paths(kinds) if not names.ends_with(path, extensions)]
+    stems = {*tree.folders, *map(names.stem, tree.paths(extensions))} if others else set()
+    others = [path for path in others if names.stem(path).removesuffix(".tar") not in stems]
+    return [path for path in others if not _is_unpacked(f"{tree.root}/{path}")]
+
+
+def _is_unpacked(path: str) -> bool:
+    """Whether this is a zip whose last file lies beside it."""
+    with suppress(Exception), zipfile.ZipFile(path) as archive:  # A damaged zip can raise anything.
+        last = [name for name in archive.namelist() if not names.is_system(name)][-1]
+        return os.path.exists(os.path.join(os.path.dirname(path), last))
+    return False
+
+
+def are_few(left_out: int, read: int) -> bool:
+    """So few may be a logo and a figure beside the data."""
+    return left_out <= min(100, max(2, read // 10))
+
+
+def refuse_left_out(
+    root: str, left_out: Collection[str], read: Collection[str], advice: str, *, tolerant: bool = True
+) -> None:
+    """Stop if the files that a run would leave out may be the data, as they are many or large."""
+
+    def size(path: str) -> int:
+        with suppress(OSError):
+            return os.path.getsize(os.path.join(root, path))
+        return 0
+
+    if tolerant and are_few(len(left_out), len(read)):
+        lost = sum(map(size, left_out))
+        if not lost or any(total > lost for total in accumulate(map(size, read))):
+            return
+    raise UsageError(
+        f"In {root}, this run would read {counted_files(read)}, and leave out {counted_files(left_out)}, "
+        f"which may be the data. {advice}"
+    )
+
+
+def report_left_out(paths: Collection[str], what_is_read: str) -> None:
+    if paths:
+        remarks.append(f"Only {what_is_read} are read. Left out: {counted_files(paths)}")
+
+
+def report_companions(paths: Collection[str]) -> None:
+    if paths:
+        remarks.append(
+            f"Left out, as masks, thumbnails or copies of other images: {counted_files(sorted(paths))}"
+        )
+
+
+def counted_files(paths: Collection[str]) -> str:
+    """The count, with examples. One example of each extension comes before a second of any."""
+    groups: dict[str, list[str]] = {}
+    for path in paths:
+        groups.setdefault(names.extension(path), []).append(path)
+    examples = [path for turn in range(3) for group in groups.values() for path in group[turn : turn + 1]]
+    return f"{counted(len(paths), 'file')} ({some(examples[:5], len(paths))})" if paths else "no files"

@@ -209,6 +209,7 @@ def t5_shards(
     model_name: str | None,
     padding: Padding,
     options: Options,
+    made_for: tuple[str, ...] = (),
 ) -> Recipe:
     """Tars with <key>.t5.npy added to each sample, unpadded, and <key>.pooled.npy if there are CLIPs."""
 
@@ -228,7 +229,7 @@ def t5_shards(
         model_name = next(kinds, None)
     facts = source.facts | {"max_length": padding.length}
     files = common.layouts.webdataset.TarShards(root, members=members, facts=facts, save=save)
-    models, settings = locate_models(model_path, model_name, options), {"layout": "webdataset"}
+    models, settings = locate_models(model_path, model_name, options, made_for), {"layout": "webdataset"}
     return t5_recipe(
         source, files, models, padding, options, settings=settings, stored_dtype="float16", stored_tokens=64
     )
@@ -317,7 +318,7 @@ def locate_models(
     locate = partial(common.models.locate, path, revision=options.revision, lazy=options.dry_run)
     suffixes, top = SUFFIXES[model_name], [] if model_name else [""]
     t5 = locate([f"text_encoder{suffixes['t5']}", *top], lazy=True)  # a wrong model costs no download
-    advice = "For a diffusers pipeline's own features, use --layout webdataset --pipeline."
+    advice = "For a diffusers pipeline's own features, use --layout webdataset --pipeline in a new cache."
     if (kind := t5.config.get("model_type")) not in ("t5", "umt5", "mt5"):
         sd3 = " Pyramid Flow's SD3 encoders need --model-name pyramid_mmdit." * (model_name == "pyramid_flux")
         raise common.errors.UsageError(f"{t5.name} holds a model of type {kind}, not a T5.{sd3} {advice}")
@@ -463,13 +464,11 @@ def main(
         begun = common.cache.record.begun(root, "webdataset", options)
         if no_images is None:
             no_images = not (begun and begun.choices.get("images", True))
-        if pipeline is None:
-            pipeline = (
-                "pipeline" in begun.settings
-                if begun
-                else not model_name and bool(common.models.pipeline_class(model_path, options.revision))
-            )
-        if pipeline and (model_name or padding != "encode"):
+        is_pipeline = not (begun or model_name) and common.models.pipeline_class(model_path, options.revision)
+        as_pipeline = (
+            (is_pipeline or (begun and "pipeline" in begun.settings)) if pipeline is None else pipeline
+        )
+        if as_pipeline and (model_name or padding != "encode"):
             raise common.errors.UsageError(
                 "A pipeline chooses its encoders and padding. Drop --model-name and --padding, or pass "
                 "--no-pipeline."
@@ -488,7 +487,7 @@ def main(
             caption=caption,
             overwrite=options.overwrite,
         )
-        if pipeline:
+        if as_pipeline:
             trimmed = not begun or "trimmed_padding" in begun.settings
             encoders = common.pipelines.TextPipeline(
                 model_path,
@@ -499,7 +498,9 @@ def main(
             )
             recipe = pipeline_shards(source, root, encoders, null_key, options)
         else:
-            recipe = t5_shards(source, root, model_path, model_name, pad, options)
+            recipe = t5_shards(
+                source, root, model_path, model_name, pad, options, ("",) * (pipeline is False)
+            )
     else:
         sigma = layout == "pixart-sigma"
         data = common.lists.pixart.InternData(

@@ -427,12 +427,12 @@ def main(
     settings |= {"reduced_jpegs": True} if reduces else {}
     clips = None
     if frames:
-        converts = has_default("converted_frames") and not images.raw_pixels
-        step = model.clip_step if converts else model.frame_step
-        model.check_frames(frames, step)
+        is_new = has_default("treated_frames")
+        model.check_frames(frames, step := model.clip_step if is_new else model.frame_step)
         shape_for = partial(common.transforms.bucket_shape, buckets)
-        clips = common.video.ClipReader(frames, step, fps, shape_for, flip, converts)
-        settings |= {"frames": frames, "fps": fps} | ({"converted_frames": True} if converts else {})
+        treatment = images.raw_pixels, is_new and "icc" in settings, not is_new
+        clips = common.video.ClipReader(frames, step, fps, shape_for, flip, *treatment)
+        settings |= {"frames": frames, "fps": fps} | ({"treated_frames": True} if is_new else {})
     fast = images.resizes_fast(options, by_default=is_shards)
     advice = images.input_advice(options, by_default=is_shards)
     cropper = Cropper(decoder, side, buckets, flip, fast, reduces, clips, settings, advice)

@@ -29,7 +29,7 @@ class Switches:
     def get_params(self, ctx: Any) -> list[Any]:
         for flag in (flags := super().get_params(ctx)):  # type: ignore[misc]
             if getattr(flag, "is_flag", False):
-                flag.metavar = " "
+                flag.metavar, flag.show_default = " ", False
         return flags
 
 

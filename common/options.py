@@ -109,7 +109,7 @@ class ImageOptions:
     ] = None
     icc: Annotated[
         Literal["apply", "ignore"] | None,
-        _flag("Images", "Convert colours to sRGB. Default: apply for shards; ignore, as the originals do."),
+        _flag("Images", "Convert colours to sRGB. Default: apply for shards, and otherwise ignore."),
     ] = None
     raw_pixels: Annotated[
         bool,

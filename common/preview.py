@@ -129,7 +129,7 @@ def _show(axes: Axes, pixels: np.ndarray, title: str) -> None:
 
 def _name(row: Cached) -> str:
     name = "/".join((row.item.path or row.item.name).split("/")[-2:])
-    lines = [name[-40:], *textwrap.wrap(_shortened(row.caption, 80), 42)]
+    lines = [name[-40:], *textwrap.wrap(_shortened(row.caption, 70), 36)]
     return "\n".join(lines).encode(errors="replace").decode()
 
 

@@ -1,7 +1,6 @@
 """The `featcache` command: the four scripts and `info`, under one name."""
 
 from importlib import import_module
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -23,7 +22,7 @@ app = typer.Typer(
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
-        typer.echo(f"featcache {version('featcache')}")
+        typer.echo(f"featcache {import_module('.common.cache.record', __package__).VERSION}")
         raise typer.Exit
 
 

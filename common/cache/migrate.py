@@ -14,6 +14,11 @@ from ..items import Sample, Task
 from ..layouts import Contents
 from .journal import Entry, Journal
 
+NOW_TREATED = (
+    "it is HDR, interlaced, transparent or cropped, which the featcache that began this cache ignored; "
+    "pass --overwrite"
+)
+
 _ALONE_IN_THEIR_ROOT = ("ddt", "repa", "webdataset", "sd-attention")
 
 

@@ -41,6 +41,8 @@ def labels_of(tree: Tree, extensions: tuple[str, ...], *, below_shared: bool) ->
     The classes are the top folders or, with `below_shared`, lie below the folders that all images share.
     """
     if stated := _stated_labels(tree):
+        if stated.of_file and all(stated.of(path) is None for path in tree.paths(extensions)):
+            raise UsageError(f"{tree.root}/{stated.origin} names none of the images there. Fix or remove it.")
         return stated
     with_images = tree.folders_with(extensions)
     if _are_numbered_parts(tree, with_images, extensions):

@@ -16,7 +16,7 @@ from ..errors import BadItem
 
 BT709, SRGB = 1, 13  # transfer curves
 
-_HDR_CURVES = (16, 18)  # PQ and HLG
+_HDR_CURVES = (8, 16, 18)  # linear, PQ and HLG
 _WIDE_PRIMARIES = (9, 11, 12)  # BT.2020, DCI-P3 and Display P3
 _SAME_COLOUR = 3  # The many sRGB profiles differ by up to this many levels out of 255.
 _TILE = 256  # FFmpeg takes seconds to prepare a conversion for one size, so all pixels go through in tiles.

@@ -15,13 +15,14 @@ import numpy as np
 import torch
 
 from ..cache.journal import hash_keys
+from ..cache.migrate import NOW_TREATED
 from ..cache.plan import Plan
 from ..cache.record import Record
 from ..errors import UsageError
 from ..images import SWAPPED_SIDES
 from ..items import Item, Sample, Task
 from ..layouts import Contents, Files
-from ..messages import log
+from ..messages import log, remarks
 from .batch import batches
 from .job import Job, shuffled
 from .tables import misreading
@@ -177,7 +178,10 @@ class _Comparison:
         samples: list[tuple[Task, Sample]] = []
         for task, contents in stored.items():
             if isinstance(sample := task.prepared(self._job.recipe.prepare), str):
-                results.update({task: sample} if sample != SWAPPED_SIDES else {})  # That was once encoded.
+                if sample == NOW_TREATED or (sample == SWAPPED_SIDES and self._job.options.clean_list):
+                    remarks.append(f"Warning: {task.item.name} is stored wrongly, as {sample}.")
+                else:
+                    results[task] = sample
             elif not misreading(self._job, task, sample, contents):
                 samples.append((task, sample))
         encoder, serialise = self._encoder, self._job.layout.serialise

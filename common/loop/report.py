@@ -83,7 +83,7 @@ def _show_progress(total: Callable[[], Counters], unit: str, stopped: threading.
                 bar.total = to_do
                 bar.update(reached - bar.n)
                 bar.set_postfix_str(notes)
-            elif time.monotonic() >= next_line:
+            elif to_do and time.monotonic() >= next_line:
                 next_line, seconds = next_line + _LINE_SECONDS, time.monotonic() - started
                 left = duration((to_do - reached) * seconds / reached) if reached else "unknown time"
                 log.info(f"{reached:,}/{to_do:,} {noun}s, {rate(reached / seconds)}/s, {left} left, {notes}")

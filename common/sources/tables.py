@@ -160,7 +160,8 @@ def _account_for_the_rest(tree: Tree, options: ReadOptions, named: set[str], tab
     images = [
         path for path in left_out if names.ends_with(path, names.IMAGE_EXTENSIONS) and path not in masks
     ]
-    if len(images) > len(named) and not (options.image_column or options.image_root or inputs.in_zip(table)):
+    is_large = len(images) > len(named) or tree.split_depth is not None  # A split may have no table.
+    if is_large and images and not (options.image_column or options.image_root or inputs.in_zip(table)):
         advice = f"They have no row. Add their rows, or read only the table: --data-path {table}"
         refuse_left_out(tree.root, images, sorted(named), advice)
     report_left_out(left_out, f"the images with a row in {os.path.basename(table)}")

@@ -11,14 +11,25 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from ..cache.migrate import NOW_TREATED
 from ..errors import BadItem, UsageError
 from ..folders.names import STILL
 from ..hashes import open_input
 from ..images import colours
 from ..items import Item, Sample
 from . import containers
-from .containers import av, check_size
-from .frames import as_shown, decoded, deinterlaced, description, resampled
+from .containers import check_size
+from .frames import (
+    DEINTERLACED,
+    OVER_WHITE,
+    decoded,
+    deinterlaced,
+    description,
+    guess_matrix,
+    linked,
+    over_white,
+    resampled,
+)
 
 _MAX_CLIP_BYTES = 1 << 30  # in all the frames of one sample
 
@@ -40,9 +51,9 @@ class ClipReader:
     fps: float | None
     shape_for: Callable[[float], tuple[int, int]]
     flip: bool = False
-    converts: bool = (
-        True  # If False, colours, interlacing, transparency and a stated crop are left as stored.
-    )
+    is_raw: bool = False  # Interlacing, transparency and a stated crop are left as they are stored.
+    converts_colours: bool = True
+    in_old_cache: bool = False  # Its clips are raw, so one that would now be treated fails.
 
     def __post_init__(self) -> None:
         if self.fps is not None and not 0.01 <= self.fps <= 1000:
@@ -72,9 +83,9 @@ class ClipReader:
         """Return the frames, and their rate if it is known."""
         with containers.open_container(file) as container:
             stream = containers.video_stream(container)
-            hidden = containers.stated_crop(container, stream) if self.converts else (0, 0, 0, 0)
-            with closing(decoded(container, stream, with_alpha=self.converts)) as stored:
-                timed = deinterlaced(stored, notes) if self.converts else stored
+            hidden = containers.stated_crop(container, stream) if not self.is_raw else (0, 0, 0, 0)
+            with closing(decoded(container, stream, with_alpha=not self.is_raw)) as stored:
+                timed = stored if self.is_raw else deinterlaced(stored, notes)
                 frames = resampled(timed, self.fps) if self.fps else (frame for frame, *_ in timed)
                 pixels = self._to_pixels(islice(frames, self.frames), stream, hidden, notes)
             return pixels, self.fps or stream.guessed_rate
@@ -84,6 +95,7 @@ class ClipReader:
     ) -> np.ndarray:
         """Turn frames into upright RGB with square pixels, resized and cropped to the first frame's shape."""
         previous, form = None, ""
+        to_rgba: dict[str, Any] = {}
         for number, stored in enumerate(frames):
             if previous is None:
                 view = _View(hidden, stream.sample_aspect_ratio or 1, _rotation_filters(stored))
@@ -91,16 +103,21 @@ class ClipReader:
                 pixels = np.empty((self.frames, *shape, 3), np.uint8)
                 tagged = stored if hasattr(stored, "color_trc") else stream.codec_context  # before PyAV 17
                 space = tagged.color_primaries, tagged.color_trc
-                is_wide = self.converts and colours.needs_conversion(*space)
+                is_wide = self.converts_colours and colours.needs_conversion(*space)
             if stored is previous:
                 notes.add("Frames repeated to reach --fps")
-            frame, previous = as_shown(stored, notes) if self.converts else stored, stored
+            if self.converts_colours:
+                guess_matrix(stored, notes)
+            frame, previous = stored if self.is_raw else over_white(stored, to_rgba, notes), stored
             if form != (form := description(frame)):  # A screen recording can change it.
                 graph = view.filter_graph(frame, *shape, "rgb48le" if is_wide else "rgb24")
             graph.push(frame)
             rgb = graph.pull().to_ndarray()
             pixels[number] = colours.converted(rgb, *space, colours.BT709) if is_wide else rgb
-        notes.update(["HDR or wide colours converted to BT.709"] * is_wide)
+        notes.update(["HDR or wide colours converted to BT.709, with highlights clipped"] * is_wide)
+        is_treated = any(hidden) or notes & {DEINTERLACED, OVER_WHITE} or colours.needs_conversion(*space)
+        if self.in_old_cache and is_treated and not self.is_raw:
+            raise BadItem(NOW_TREATED)
         return pixels[: number + 1]
 
 
@@ -141,11 +158,8 @@ class _View:
             ("format", pixel_format),
             *((name,) for name in self.rotation),
             ("crop", f"{width}:{height}:{(cover[0] - width) // 2}:{(cover[1] - height) // 2}"),
-            ("buffersink",),
         ]
-        graph = av.filter.Graph()
-        graph.link_nodes(*(graph.add(*step) for step in steps)).configure()
-        return graph
+        return linked(*steps)
 
 
 def _rotation_filters(frame: Any) -> list[str]:

@@ -14,6 +14,8 @@ from .containers import av
 
 Timed = tuple[Any, Fraction, Fraction]  # a frame, and the seconds at which it starts and ends
 
+DEINTERLACED, OVER_WHITE = "Interlaced videos, which are deinterlaced", "Transparency laid over white"
+
 _BT709, _UNTAGGED = 1, 2  # matrices, as H.273 numbers them
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders drop a WebM's alpha.
 
@@ -45,14 +47,9 @@ def deinterlaced(timed: Iterator[Timed], notes: set[str]) -> Iterator[Timed]:
         yield first
     else:
         return
-    notes.add("Interlaced videos, which are deinterlaced")
-    graph, times = av.filter.Graph(), deque[tuple[Fraction, Fraction]]()
-    steps = [
-        ("buffer", description(first[0])),
-        ("bwdif", "mode=send_frame:deint=interlaced:threads=1"),
-        ("buffersink",),
-    ]
-    graph.link_nodes(*(graph.add(*step) for step in steps)).configure()
+    notes.add(DEINTERLACED)
+    graph = linked(("buffer", description(first[0])), ("bwdif", "mode=send_frame:deint=interlaced:threads=1"))
+    times: deque[tuple[Fraction, Fraction]] = deque()
     for frame, start, end in chain([first], timed):
         if description(frame) != description(first[0]):
             raise BadItem("it is interlaced, and changes its size or format; cut it into clips")
@@ -64,16 +61,26 @@ def deinterlaced(timed: Iterator[Timed], notes: set[str]) -> Iterator[Timed]:
     yield graph.pull(), *times.popleft()
 
 
-def as_shown(frame: Any, notes: set[str]) -> Any:
-    """The frame as a player takes it: untagged HD is BT.709, and white lies behind transparent parts."""
-    if frame.colorspace == _UNTAGGED and (frame.height >= 720 or frame.width >= 1280):
+def guess_matrix(frame: Any, notes: set[str]) -> None:
+    """Players take untagged HD for BT.709, where FFmpeg assumes BT.601."""
+    sides, is_yuv = (frame.width, frame.height), not (frame.format.is_rgb or frame.format.has_palette)
+    if is_yuv and frame.colorspace == _UNTAGGED and (min(sides) >= 720 or max(sides) >= 1280):
         frame.colorspace = _BT709
-    if any(component.is_alpha for component in frame.format.components) or frame.format.has_palette:
-        colours, alpha = decoding.split_alpha(Image.fromarray(frame.to_ndarray(format="rgba")))
-        if alpha is not None:
-            notes.add("Transparency laid over white")
-            return av.VideoFrame.from_image(decoding.over_white(colours, alpha))
-    return frame
+        notes.add("Untagged HD videos, taken for BT.709 (--icc ignore takes them for BT.601, as ffmpeg does)")
+
+
+def over_white(frame: Any, graphs: dict[str, Any], notes: set[str]) -> Any:
+    """Put white behind its transparent parts. `graphs` keeps a clip's conversions to RGBA."""
+    if not (frame.format.has_palette or any(component.is_alpha for component in frame.format.components)):
+        return frame
+    if (form := description(frame)) not in graphs:  # PyAV's own conversion has threads, which a fork loses.
+        graphs[form] = linked(("buffer", form), ("scale", "threads=1"), ("format", "rgba"))
+    graphs[form].push(frame)
+    colours, alpha = decoding.split_alpha(Image.fromarray(graphs[form].pull().to_ndarray()))
+    if alpha is None:
+        return frame
+    notes.add(OVER_WHITE)
+    return av.VideoFrame.from_image(decoding.over_white(colours, alpha))
 
 
 def resampled(timed: Iterator[Timed], fps: float) -> Iterator[Any]:
@@ -88,6 +95,13 @@ def resampled(timed: Iterator[Timed], fps: float) -> Iterator[Any]:
     while not tick or (end - origin) * rate >= tick + 0.5:
         yield shown
         tick += 1
+
+
+def linked(*filters: tuple[str, ...]) -> Any:
+    """A graph of these filters, each a name and its options."""
+    graph = av.filter.Graph()
+    graph.link_nodes(*(graph.add(*each) for each in (*filters, ("buffersink",)))).configure()
+    return graph
 
 
 def description(frame: Any) -> str:

@@ -18,7 +18,20 @@ import datasets
 from common.workers import Slot
 from examples import stand_in_pipelines
 from tests import clips
-from tests.support import ROOT, TORCHRUN, execute, image_bytes, noise, put, put_tar, run, tar_members, words
+from tests.support import (
+    ROOT,
+    TORCHRUN,
+    execute,
+    finish,
+    image_bytes,
+    noise,
+    put,
+    put_tar,
+    run,
+    start,
+    tar_members,
+    words,
+)
 
 pytest.importorskip("av")
 LOSSLESS = "-c:v ffv1 -pix_fmt bgr0"  # so that no release of FFmpeg rounds otherwise
@@ -135,11 +148,24 @@ def test_latents_equal_the_librarys_and_are_scaled_as_its_pipeline_does(
 def test_cogvideox_gets_only_clips_that_it_decodes_to_their_length(tmp_path, models):
     short = clips.make(tmp_path / "short/a.mkv", LOSSLESS, frames=14, size="64x32").parent
     flags = {"data_path": short, "vae": (vae := models.make("vae", "cogvideox", "cogvideox"))}
-    assert "Give --frames 9 or 17" in latents(frames=13, status=2, **flags)
+    assert "Give --frames 9 or 17" in latents("--raw-pixels", frames=13, status=2, **flags)
     latents(output=tmp_path / "cut", frames=17, **flags)
     assert stock(vae).decode(stored(tmp_path / "cut")["a"][None, :4].float()).sample.shape[2] == 9
     later = models.make("vae", "cogvideox1.5", "cogvideox", invert_scale_latents=True)
     assert "must repeat the first" in latents(data_path=short, vae=later, frames=9)
+
+
+def test_a_resumed_run_decodes_gifs_in_workers_after_it_has_compared_one(tmp_path, wan):
+    flags = words(
+        layout="webdataset", data_path=tmp_path / "in", vae=wan, frames=5, size="32x64", device="cpu"
+    )
+    for name in "ab":
+        clips.make(tmp_path / f"in/{name}.gif", "-f gif", size="320x240", rate=ord(name))
+        process = start(sys.executable, ROOT / "extract_vae_latents.py", *flags, "--num-workers=1")
+        try:
+            assert "0 failed" in finish(process, seconds=60)
+        finally:
+            process.kill()
 
 
 def test_a_mixed_folder_through_failure_rerun_check_and_preview(tmp_path, wan, clip, frames):

@@ -158,7 +158,9 @@ def test_a_recording_may_change_its_size(tmp_path):
 
 
 def as_stored(path, size=(48, 64)):
-    return video.ClipReader(9, 4, None, lambda ratio: size, converts=False).sample(Item("", str(path)), b"")
+    return video.ClipReader(9, 4, None, lambda ratio: size, is_raw=True, converts_colours=False).sample(
+        Item("", str(path)), b""
+    )
 
 
 @pytest.mark.exhaustive(but=["HLG"])
@@ -211,6 +213,20 @@ def test_white_lies_behind_a_transparent_video(tmp_path, name, options):
         and sample.notes == ["Transparency laid over white"]
     )
     assert np.abs(pixels[:, :, 36:] - [200, 0, 0]).max() <= 6
+
+
+def test_a_large_rgb_video_and_a_portrait_in_sd_are_not_taken_for_bt709(tmp_path):
+    for name, options, size in [("a.gif", "-f gif", "1280x720"), ("a.mp4", H264, "480x854")]:
+        path = clips.make(tmp_path / name, options, source=f"color=0x00c700:{size}:d=0.04,format=rgb24")
+        assert_shown(decode(path), as_stored(path).arrays["pixels"], mean=0)
+
+
+def test_a_cache_of_raw_clips_takes_no_clip_that_is_now_treated(tmp_path, plain):
+    reader = video.ClipReader(9, 4, None, lambda ratio: (48, 64), converts_colours=False, in_old_cache=True)
+    assert_shown(reader.sample(Item("", str(plain)), b""), clips.shown(plain, 48, 64)[:9])
+    for options in ("-color_trc arib-std-b67", "-vf interlace -flags +ildct"):
+        with pytest.raises(BadItem, match="pass --overwrite"):
+            reader.sample(Item("", str(clips.make(tmp_path / "a.mp4", f"{H264} {options}"))), b"")
 
 
 def test_a_containers_crop_is_applied(tmp_path):

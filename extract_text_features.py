@@ -209,7 +209,7 @@ def t5_shards(
     model_name: str | None,
     padding: Padding,
     options: Options,
-    made_for: tuple[str, ...] = (),
+    made_for: tuple[str, ...],
 ) -> Recipe:
     """Tars with <key>.t5.npy added to each sample, unpadded, and <key>.pooled.npy if there are CLIPs."""
 
@@ -464,11 +464,14 @@ def main(
         begun = common.cache.record.begun(root, "webdataset", options)
         if no_images is None:
             no_images = not (begun and begun.choices.get("images", True))
-        is_pipeline = not (begun or model_name) and common.models.pipeline_class(model_path, options.revision)
-        as_pipeline = (
-            (is_pipeline or (begun and "pipeline" in begun.settings)) if pipeline is None else pipeline
-        )
-        if as_pipeline and (model_name or padding != "encode"):
+        made_for = ("",) if pipeline is False else ()  # With --no-pipeline, any pipeline's T5 is wanted.
+        if pipeline is None:
+            pipeline = (
+                "pipeline" in begun.settings
+                if begun
+                else not model_name and bool(common.models.pipeline_class(model_path, options.revision))
+            )
+        if pipeline and (model_name or padding != "encode"):
             raise common.errors.UsageError(
                 "A pipeline chooses its encoders and padding. Drop --model-name and --padding, or pass "
                 "--no-pipeline."
@@ -487,7 +490,7 @@ def main(
             caption=caption,
             overwrite=options.overwrite,
         )
-        if as_pipeline:
+        if pipeline:
             trimmed = not begun or "trimmed_padding" in begun.settings
             encoders = common.pipelines.TextPipeline(
                 model_path,
@@ -498,9 +501,7 @@ def main(
             )
             recipe = pipeline_shards(source, root, encoders, null_key, options)
         else:
-            recipe = t5_shards(
-                source, root, model_path, model_name, pad, options, ("",) * (pipeline is False)
-            )
+            recipe = t5_shards(source, root, model_path, model_name, pad, options, made_for)
     else:
         sigma = layout == "pixart-sigma"
         data = common.lists.pixart.InternData(
@@ -513,8 +514,7 @@ def main(
         recipe = pixart(data, root, sigma, compress, model_path, pad, options)
 
     if caption and layout != "webdataset":
-        items = (item if item.text.strip() else item._replace(text=caption) for item in recipe.source.items)
-        recipe = replace(recipe, source=replace(recipe.source, items=items))
+        recipe = replace(recipe, source=common.lists.with_caption(recipe.source, caption))
     common.loop.run(replace(recipe, needs_captions=caption is None), options)
 
 

@@ -54,8 +54,7 @@ def ddt(root: Path, split: str | None, output: Path, cropper: Cropper, vae: Auto
         return common.formats.pt(feature)
 
     def summary(_finished: object) -> dict[str, bytes]:
-        has_other_folders = images.top_folders != images.classes
-        return {"no_classes.txt": b"These folders are no classes. Every label is 0.\n" * has_other_folders}
+        return {"no_classes.txt": b"Every label is 0.\n" if images.top_folders != images.classes else b""}
 
     # The label is not stored, so adding a class makes no file stale.
     images = common.folders.ImageFolder(root, split)
@@ -416,22 +415,30 @@ def main(
         data_path, layout, f"{frames}x{size_name}" if frames else size_name, flip, split
     )
     begun = common.cache.record.begun(output, "webdataset", options)  # Such a cache keeps its own settings.
-
-    def has_default(setting: str) -> bool:
-        return is_shards and (not begun or setting in begun.settings)
-
-    exif: Literal["apply", "ignore"] = "ignore" if layout == "ddt" else "apply"
-    decoder = common.images.Decoder(images, exif, default_icc="apply" if has_default("icc") else "ignore")
-    reduces = has_default("reduced_jpegs") and not (full_jpegs or images.raw_pixels)
+    defaults = (begun.settings if begun else ("icc", "reduced_jpegs")) if is_shards else ()
+    decoder = common.images.Decoder(
+        images,
+        default_exif="ignore" if layout == "ddt" else "apply",
+        default_icc="apply" if "icc" in defaults else "ignore",
+    )
+    reduces = "reduced_jpegs" in defaults and not (full_jpegs or images.raw_pixels)
     settings = {"image_size": size_name, "flip": flip, "multi_scale": multi_scale, **decoder.settings}
     settings |= {"reduced_jpegs": True} if reduces else {}
     clips = None
     if frames:
-        is_new = has_default("treated_frames")
+        is_new = "treated_frames" in defaults or "frames" not in defaults
         model.check_frames(frames, step := model.clip_step if is_new else model.frame_step)
         shape_for = partial(common.transforms.bucket_shape, buckets)
-        treatment = images.raw_pixels, is_new and "icc" in settings, not is_new
-        clips = common.video.ClipReader(frames, step, fps, shape_for, flip, *treatment)
+        clips = common.video.ClipReader(
+            frames,
+            step,
+            fps,
+            shape_for,
+            flip,
+            is_raw=images.raw_pixels,
+            converts_colours=is_new and "icc" in settings,
+            in_old_cache=not is_new,
+        )
         settings |= {"frames": frames, "fps": fps} | ({"treated_frames": True} if is_new else {})
     fast = images.resizes_fast(options, by_default=is_shards)
     advice = images.input_advice(options, by_default=is_shards)
@@ -500,10 +507,11 @@ def default_output(data_path: str, layout: str, size: str | int, flip: bool, spl
         raise common.errors.UsageError(
             "--data-path is not a folder, so there is no default output. Give --output."
         )
-    suffix = (
-        f"{f'_{split}' if split else ''}_{size}_{'repa' if layout == 'repa' else 'latent'}{'_flip' * flip}"
+    words = [split, str(size), "repa" if layout == "repa" else "latent", "flip" * flip]
+    return Path(
+        os.path.abspath(data_path)
+        + ("" if layout.startswith("pixart") else "_" + "_".join(filter(None, words)))
     )
-    return Path(os.path.abspath(data_path) + ("" if layout.startswith("pixart") else suffix))
 
 
 app = common.cli.app(main)

@@ -78,7 +78,7 @@ def main(
     if "flip" not in str(code_path):
         logging.getLogger("featcache").warning(
             "--code-path lacks the word 'flip'. Without it LlamaGen's loader does not pick one "
-            "augmentation, and trains on all of them joined."
+            "augmentation, and its model fails on all of them joined. Our VQCodes loader needs no such name."
         )
 
     common.folders.require_folder(data_path)

@@ -1,9 +1,9 @@
 """Images that only accompany another: masks, depth maps, thumbnails, and copies in a second format."""
 
-import posixpath
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from posixpath import basename, dirname
 
 from .names import FIRST_CHOICES, VIDEO_EXTENSIONS, composed, ends_with, extension, is_video, stem
 
@@ -22,52 +22,46 @@ def find(paths: Callable[[], Iterable[str]], extensions: tuple[str, ...]) -> dic
     They are masks, depth maps and thumbnails, such as 1-masklabel.png for 1.jpg, or masks/1.png for
     images/1.jpg, unless they have a caption. So is the 1.HEIC that a phone exports beside 1.JPG.
     """
-    reads_videos = ".mp4" in extensions
-    first_choice = FIRST_CHOICES + VIDEO_EXTENSIONS[:-1] * reads_videos
-
-    def ranks(path: str) -> list[tuple[object, int]]:
-        """What it shares with its copies, and with its masks. Of those, the lowest rank is the image."""
-        as_copy = (stem(path), reads_videos and is_video(path)), not path.lower().endswith(first_choice)
-        *folders, name = (words := _spaced(stem(path))).split("/")
-        plain = [*(each for each in folders if not _COMPANION_OR_IMAGE.search(each)), name]
-        return [
-            as_copy,
-            *((_subject(each), len(_COMPANION.findall(words))) for each in {words, "/".join(plain)}),
-        ]
-
-    def images() -> Iterator[str]:
-        return (path for path in paths() if ends_with(path, extensions))
-
-    suspects: dict[object, list[tuple[int, str]]] = {}
-    in_folder: Counter[str] = Counter()
-    for path in paths():
-        if (not path.lower().endswith(first_choice) or has_word(path)) and ends_with(path, extensions):
-            in_folder[posixpath.dirname(path)] += 1
-            for shared, rank in ranks(path):
-                suspects.setdefault(shared, []).append((rank, path))
-    found: dict[str, str] = {}
-    for path in images() if suspects else ():
-        for shared, rank in ranks(path):
-            found.update((other, path) for higher, other in suspects.get(shared, ()) if higher > rank)
-    if not found:
-        return found
-    # A folder's name counts only if it fits most files. A folder of masks may hold some without an image.
-    by_folder = {path for path in found if posixpath.dirname(path) != posixpath.dirname(found[path])}
-    matched = Counter(map(posixpath.dirname, by_folder))
-    folders = {
-        folder for folder in matched if has_word(folder) and matched[folder] > 0.75 * in_folder[folder]
+    videos = VIDEO_EXTENSIONS[:-1] if ".mp4" in extensions else ()
+    usual = FIRST_CHOICES + videos
+    odd = (path for path in paths() if not path.lower().endswith(usual) or has_word(path))
+    suspects = {path: _ranks(path, usual) for path in odd if ends_with(path, extensions)}
+    lowest = {shared: (rank, path) for path, ranks in suspects.items() for shared, rank in ranks.items()}
+    for path in (path for path in paths() if ends_with(path, extensions)) if suspects else ():
+        for shared, rank in _ranks(path, usual).items():
+            if shared in lowest:
+                lowest[shared] = min(lowest[shared], (rank, path))
+    found = {
+        path: lowest[shared][1]
+        for path, ranks in suspects.items()
+        for shared, rank in ranks.items()
+        if lowest[shared][0] < rank
     }
-    found = {path: "" for path in images() if posixpath.dirname(path) in folders} | {
-        path: image
-        for path, image in found.items()
-        if path not in by_folder or has_word(posixpath.basename(path)) or posixpath.dirname(path) in folders
+    # Where only its folder's name marks a file, that name must fit most files there. Then all of them go.
+    marked = {
+        path for path in found if dirname(path) != dirname(found[path]) and not has_word(basename(path))
     }
-    captioned = {stem(path) for path in paths() if extension(path) in (".txt", ".caption")}
+    fitting, sizes = Counter(map(dirname, marked)), Counter(map(dirname, suspects))
+    left_out = {
+        path: found.get(path, "") for path in suspects if fitting[dirname(path)] > 0.75 * sizes[dirname(path)]
+    }
+    left_out |= {path: image for path, image in found.items() if path not in marked}
+    captioned = (
+        {stem(path) for path in paths() if extension(path) in (".txt", ".caption")} if left_out else set()
+    )
     return {
         path: image
-        for path, image in found.items()
+        for path, image in left_out.items()
         if stem(path) == stem(image) or captioned.isdisjoint([stem(path), composed(path)])
     }
+
+
+def _ranks(path: str, usual: tuple[str, ...]) -> dict[object, int]:
+    """What an image shares with its masks, and with its copies. Of those, the lowest rank is the image."""
+    *folders, name = (words := _spaced(stem(path))).split("/")
+    plain = "/".join([*(folder for folder in folders if not _COMPANION_OR_IMAGE.search(folder)), name])
+    as_mask: dict[object, int] = dict.fromkeys(map(_subject, (plain, words)), len(_COMPANION.findall(words)))
+    return as_mask | {(stem(path), ".mp4" in usual and is_video(path)): not path.lower().endswith(usual)}
 
 
 def has_word(path: str) -> bool:

@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -107,6 +107,13 @@ def of_split(
     taken = choice.among_rows(where, {split_of(row) for path in chosen for row in rows(path)})
     choice.require_found(where)
     return source(chosen, lambda row: make(row) if split_of(row) in taken else ())
+
+
+def with_caption(listed: Source, caption: str) -> Source:
+    """For --caption: the same source, with this text in place of each blank one."""
+    return replace(
+        listed, items=(item if item.text.strip() else item._replace(text=caption) for item in listed.items)
+    )
 
 
 def _items(lists: Sequence[Path], make: Callable[[Row], Iterable[Item]]) -> Iterator[Item]:

@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
@@ -113,32 +113,9 @@ def preview(job: Job, path: Path) -> int:
     if path.suffix.lower() != ".png":
         raise UsageError(f"--preview {path}: give a name that ends in .png.")
 
-    def finished() -> Iterator[Cached]:
-        """The first few come from as many shards as can be, and from all over each. The others follow."""
-        done = job.done_among(
-            shuffled(np.setdiff1d(job.covered, job.items.extras) if has_record else NO_ITEMS)
-        )
-        first, entries = list(islice(done, _SPREAD)), job.cache.journal.load()
-        counts = entries.column("samples", hash_keys(item.key for item in first))
-        spread = [shuffled(np.arange(count))[: -(-_SPREAD // len(first))].tolist() for count in counts]
-        turns: list[tuple[Item, list[int], bool]] = [
-            (item, places, is_first)
-            for is_first in (True, False)
-            for item, places in zip(first, spread, strict=True)
-        ]
-        for item, places, is_first in chain(turns, ((item, list[int](), False) for item in done)):
-            for place, (task, stored) in enumerate(job.cache.finished_samples(item)):
-                if (place in places) == is_first and not isinstance(
-                    sample := task.prepared(recipe.prepare), str
-                ):
-                    caption = task.item.text or (text := stored.get("txt", b"")).decode(
-                        encoding_of(text), "replace"
-                    )
-                    yield Cached(
-                        task.item, bytes(task.data or b""), sample, job.layout.parse(stored), caption
-                    )
-
-    found = finished()
+    found = _spread_out(
+        job, shuffled(np.setdiff1d(job.covered, job.items.extras) if has_record else NO_ITEMS)
+    )
     if (first := next(found, None)) is None:
         raise UsageError(f"{job.layout.root} has no finished item to draw. Run without --preview first.")
     figure, buffer = recipe.preview(chain([first], found), job.model.compute("fp32")), io.BytesIO()
@@ -151,6 +128,27 @@ def preview(job: Job, path: Path) -> int:
     atomic.write(path.absolute(), buffer.getvalue())
     say(f"Wrote {path}.")
     return 0
+
+
+def _spread_out(job: Job, indices: np.ndarray) -> Iterator[Cached]:
+    """The finished samples. The first few are from as many shards as can be, and from all over each."""
+
+    def samples(item: Item, is_taken: Callable[[int], bool]) -> Iterator[Cached]:
+        for place, (task, stored) in enumerate(job.cache.finished_samples(item)):
+            if is_taken(place) and not isinstance(sample := task.prepared(job.recipe.prepare), str):
+                text = stored.get("txt", b"")
+                caption = task.item.text or text.decode(encoding_of(text), "replace")
+                yield Cached(task.item, bytes(task.data or b""), sample, job.layout.parse(stored), caption)
+
+    done = job.done_among(indices)
+    first = list(islice(done, _SPREAD))
+    counts = job.cache.journal.load().column("samples", hash_keys(item.key for item in first))
+    shown: dict[str, set[int]] = {}
+    for item, count in zip(first, counts, strict=True):
+        shown[item.key] = set(shuffled(np.arange(count))[: -(-_SPREAD // len(first))].tolist())
+        yield from samples(item, shown[item.key].__contains__)
+    for item in chain(first, done):
+        yield from samples(item, lambda place: place not in shown.get(item.key, ()))  # noqa: B023
 
 
 def stored_features(job: Job) -> Iterator[tuple[Item, Tensors]]:

@@ -4,7 +4,6 @@ import os
 import posixpath
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,32 +12,19 @@ from ..atomic import is_url
 from ..cache import migrate
 from ..errors import BadItem, UsageError
 from ..folders import choosing, companions, names, splits
-from ..folders.choosing import refuse_left_out, report_left_out
+from ..folders.choosing import report_left_out
 from ..folders.labels import Labels
-from ..folders.names import ARCHIVE_EXTENSIONS, extension
+from ..folders.names import ARCHIVE_EXTENSIONS
 from ..folders.tree import Tree, walk
-from ..hashes import read_file
 from ..items import Item
 from ..layouts import sample_table
 from ..messages import remarks, without_secrets
-from . import inputs, tables, tars, trees
+from . import inputs, kinds, tables, tars, trees
 from .rows import TableSource, Zipped
-from .samples import RawSample, ReadOptions, ShardSource
+from .samples import ReadOptions, ShardSource
 from .zips import open_zip
 
 SAMPLES_PER_SHARD = 1000
-
-_KINDS = {  # If a folder or a pattern has several kinds, the first is read.
-    "tars": names.TAR_EXTENSIONS,
-    "zips": (".zip",),
-    "parquet files": (".parquet",),
-    "images": names.MEDIA_EXTENSIONS,
-    "tables": (".csv", ".tsv", ".jsonl"),
-    "lists": (".txt",),
-    "JSON arrays": (".json",),
-    "others": (".arrow", ".xlsx", ".xls", ".ods", ".gz", ".zst", ".7z", ".rar"),
-}
-_PACKED = (*ARCHIVE_EXTENSIONS, ".parquet")
 
 
 def shards(
@@ -94,19 +80,19 @@ class _Finder:
 
     def by_pattern(self, pattern: str) -> ShardSource:
         paths = inputs.matching(pattern)
-        if is_url(pattern) and not any(path.lower().endswith(_PACKED) for path in paths):
+        if is_url(pattern) and not any(path.lower().endswith(kinds.PACKED) for path in paths):
             raise UsageError(
                 f"{self.location}: only tars, zips and parquet files are read from a server. "
                 "Give a pattern for them, such as 's3://bucket/data/*.tar', or download the data."
             )
-        kind, chosen = _first_kind(paths)
+        kind, chosen = kinds.first_kind(paths)
         root = os.path.commonpath([os.path.dirname(path) for path in paths])
         if kind != "images":
             if kind == "zips" and (beside := [*Path(root).glob("metadata.*")]):
                 remarks.append(f"{beside[0].name} is not read. For its captions, give --data-path {root}.")
             return self._from_files(root, kind, chosen, paths)
         matched = {path[len(root.rstrip("/")) + 1 :] for path in chosen}
-        data = (*names.MEDIA_EXTENSIONS, *_PACKED)
+        data = (*names.MEDIA_EXTENSIONS, *kinds.PACKED)
         tree = walk(root).only(lambda path: path in matched or not names.ends_with(path, data))
         if table := tables.metadata_in(tree):
             raise UsageError(f"{root}/{table[0]} lists these images. Give it as --data-path, not a pattern.")
@@ -121,10 +107,10 @@ class _Finder:
                 raise UsageError(f"{root} is a cache without a finished shard. Finish the job that made it.")
             others = [path for path in found if not path.endswith(("/index.json", sample_table.SUFFIX))]
             return self._from_files(root, "tars", paths, others)
-        if not (packed := _packed_samples(tree, self.options)):
+        if not (packed := kinds.packed_samples(tree, self.options)):
             [tree] = self._of_split([tree])
             return self._from_metadata(tree, {}) or self._from_tree(tree, is_chosen=False)
-        kind, paths = _first_kind([f"{root}/{path}" for path in packed])
+        kind, paths = kinds.first_kind([f"{root}/{path}" for path in packed])
         if kind == "zips" and tables.metadata_in(tree):
             with suppress(BadItem, OSError):  # A damaged zip fails later, as a shard.
                 if source := self._from_metadata(*tables.unzipped(tree, paths)):
@@ -164,10 +150,10 @@ class _Finder:
         """With `is_chosen`, a pattern has said which images are the data."""
         options, extensions = self.options, trees.image_extensions(self.options)
         if not tree.folders_with(extensions):
-            tree, extensions = _prompt_files(tree, options), (".txt",)
+            tree, extensions = kinds.prompt_files(tree, options), (".txt",)
         tree = self._without_tables(tree, extensions)
         if not (is_chosen or options.image_column):
-            _refuse_other_data(tree, extensions)
+            kinds.refuse_other_data(tree, extensions)
         labels = None
         if self.output and not self.overwrite and migrate.lacks_labels(str(self.output)):
             remarks.append(
@@ -189,7 +175,7 @@ class _Finder:
         taken = set(self.choice.among_paths(self.location, [short[path] for path in paths]))
         choosing.report_companions(masks := companions.find(lambda: taken, ARCHIVE_EXTENSIONS))
         paths = [path for path in paths if short[path] in taken and short[path] not in masks]
-        _refuse_other_kinds(root, paths, sorted(others), short)
+        kinds.refuse_other_kinds(root, paths, sorted(others), short)
         read = f"the {len(paths):,} {kind}" if len(paths) > 1 else f"the samples in {paths[0]}"
         report_left_out(sorted(map(short.__getitem__, others)), read)
         if kind == "zips":
@@ -223,7 +209,7 @@ class _Finder:
                 continue
             tree = self._without_tables(tree, extensions)
             if not options.image_column:
-                _refuse_other_data(tree, extensions)
+                kinds.refuse_other_data(tree, extensions)
             # Several zips would each number their own classes, and a zip of one folder may be one of several.
             has_classes = len(paths) == 1 and len(tree.folders_with(extensions)) > 1
             if (has_classes or any(tree.paths(("dataset.json",)))) and (
@@ -257,86 +243,3 @@ class _Finder:
             "split": self.choice.name,
             "options": self.options,
         }
-
-
-def _first_kind(paths: list[str]) -> tuple[str, list[str]]:
-    """The kind to read, and its files. Files of no known kind are read as tars."""
-    for kind, endings in _KINDS.items():
-        if chosen := [path for path in paths if path.lower().endswith(endings)]:
-            if kind == "others":
-                raise UsageError(
-                    f"{chosen[0]}: shards are not made from {extension(chosen[0])} files. "
-                    "Save it as .parquet, .csv or .jsonl, or unpack it."
-                )
-            return kind, chosen
-    return "tars", paths
-
-
-def _packed_samples(tree: Tree, options: ReadOptions) -> list[str]:
-    """The archives or parquet files to read in place of a folder's images, if any."""
-    archives, parquet = list(tree.paths(ARCHIVE_EXTENSIONS)), list(tree.paths((".parquet",)))
-    at_top = [path for path in archives if "/" not in path]
-    if not tree.folders_with(options.extensions):
-        return at_top or parquet or archives
-    return [path for path in at_top if extension(path) == ".tar"] or (
-        parquet if any(_holds_samples(f"{tree.root}/{path}") for path in parquet) else []
-    )
-
-
-def _holds_samples(parquet: str) -> bool:
-    with suppress(UsageError):  # A folder of images needs no pyarrow.
-        from .parquet import holds_samples
-
-        return holds_samples(parquet)
-    return False
-
-
-def _refuse_other_kinds(root: str, read: list[str], others: list[str], short: dict[str, str]) -> None:
-    """Stop if archives or parquet files are read, and other archives or many images would be left out."""
-    stems = set(map(names.stem, read))  # img2dataset puts a parquet file of URLs beside each tar.
-    packed = [
-        short[path]
-        for path in others
-        if path.lower().endswith(ARCHIVE_EXTENSIONS)
-        or (extension(path) == ".parquet" and names.stem(path) not in stems and _holds_samples(path))
-    ]
-    pictures = [short[path] for path in others if names.ends_with(path, names.MEDIA_EXTENSIONS)]
-    if packed or pictures:
-        taken = [short[path] for path in read]
-        one, other = (
-            f"'{root}/{'**/' * ('/' in path)}*{extension(path)}'"
-            for path in (taken[0], (packed or pictures)[0])
-        )
-        advice = f"Choose with a pattern, such as --data-path {one} or {other}."
-        refuse_left_out(root, packed or pictures, taken, advice, tolerant=not packed)
-
-
-def _refuse_other_data(tree: Tree, extensions: tuple[str, ...]) -> None:
-    """Stop if the images that are read may only be the logos or thumbnails beside the data."""
-    videos = [path for path in tree.paths(names.VIDEO_EXTENSIONS) if not names.ends_with(path, extensions)]
-    stems = set(map(names.stem, tree.paths(extensions))) if videos else set()
-    # A Live Photo has a .mov of its name.
-    videos = [path for path in videos if extension(path) != ".mov" or names.stem(path) not in stems]
-    if others := choosing.unreadable_data(tree, extensions) + videos:
-        read = list(tree.paths(extensions))
-        advice = (
-            f"Choose with a pattern, such as --data-path '{tree.root}/**/*{extension(read[0])}'."
-            if read
-            else ""
-        )
-        refuse_left_out(tree.root, others, read, "Videos need --frames. " * bool(videos) + advice)
-
-
-def _prompt_files(tree: Tree, options: ReadOptions) -> Tree:
-    """A folder without images is read only by the text script, which takes each .txt for one prompt."""
-    prompts = tree.only(lambda path: posixpath.basename(path).lower() not in ("readme.txt", "license.txt"))
-    if not (options.prompts and any(prompts.paths((".txt",)))):
-        raise folders.no_images(tree, "Give a table or a list by its own name.")
-    for path in () if options.caption_column else islice(prompts.paths((".txt",)), 100):
-        with suppress(BadItem, OSError):
-            if "\n" in RawSample("", {"txt": read_file(f"{tree.root}/{path}")}).caption_text():
-                raise UsageError(
-                    f"{tree.root}/{path} has several lines. For a prompt from each line, give --data-path "
-                    f"'{tree.root}/**/*.txt'. For one from each file, pass --caption-column txt."
-                )
-    return prompts

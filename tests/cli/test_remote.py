@@ -19,6 +19,7 @@ import pytest
 
 from common.messages import without_secrets
 from common.sources import remote, rows, zips
+from datasets import ShardDataset
 from tests import servers
 from tests.shard_runs import caption, picture
 from tests.support import (
@@ -149,6 +150,21 @@ def test_a_cache_on_a_server_passes_on_its_index(shards, serve):
     assert not Path("without").exists()
     server.fault = lambda request: 400 if request.name.endswith(".json") else None
     assert shards.text(f"{server.url}/*.tar", "without").count("their scale and models are lost") == 1
+
+
+def test_a_zips_own_table_is_read_from_a_server(shards, serve):
+    with zipfile.ZipFile(put(shards.folder / "data/a.zip", b""), "w") as file:
+        file.writestr(
+            "metadata.csv",
+            "file_name,text,label\n" + "".join(f"{n}.png,{caption(n)},{n}\n" for n in range(4)),
+        )
+        for number in range(4):
+            file.writestr(f"{number}.png", picture(number))
+    url = f"{serve().url}/a.zip"
+    shards.latents(url), shards.text(url), shards.latents("data/a.zip", "local")
+    assert contents("latents") == contents("local") and "2 skipped" in shards.latents(url)
+    found = [(item["txt"], int(item["label"])) for item in ShardDataset(["latents", "text"])]
+    assert found == [(caption(number), number) for number in range(4)]
 
 
 def test_rows_that_name_files_give_captions_but_no_images(shards, serve):

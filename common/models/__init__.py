@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import libraries, submodule
 from ..errors import UsageError
-from .finding import ModelFiles, locate, locate_file, pipeline_class  # noqa: F401
+from .finding import ModelFiles, locate, locate_file, pipeline_class, pipeline_index  # noqa: F401
 
 if TYPE_CHECKING:
     import torch

@@ -1,8 +1,10 @@
 """Items from folders of images. Each item's key is its path under the folder, and `split` is --split."""
 
+import csv
+import json
 import posixpath
-import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from ..atomic import refuse_url
@@ -34,8 +36,9 @@ class ImageFolder:
         first = {folder.partition("/")[0] for folder in tree.folders_with(IMAGE_EXTENSIONS)}
         self.top_folders = self.classes or sorted(first - {""})  # of the keys
         self._left_out = set(_outside(tree, self._labels))
-        if len(self.classes) < 2:
-            _refuse_table_with("label", whole, "sort the images into class folders")
+        _refuse_table_with(
+            "label", whole, only_numbers=len(self.classes) > 1
+        )  # Words may repeat the folders.
         _report(tree, self._left_out)
         remarks.append(f"{self._labels}{'' if self.classes else ', so every label is 0'}.")
 
@@ -99,7 +102,7 @@ def _of_split(root: Path, split: str | None) -> Tree:
     if not tree.folders_with(IMAGE_EXTENSIONS):
         raise no_images(tree, "Archives and tables need --layout webdataset.")
     if not (choice.takes_all or choice.is_found):
-        _refuse_table_with("split", tree, "pass --split all")
+        _refuse_table_with("split", tree, ", or pass --split all")
     choice.require_found(tree.root)
     return tree
 
@@ -150,13 +153,23 @@ def _report(tree: Tree, outside: set[str]) -> None:
     report_left_out(left_out, f"the images {'in class folders' if outside else f'in {tree.root}'}")
 
 
-def _refuse_table_with(column: str, tree: Tree, way_out: str) -> None:
-    """Only the optional sources/ reads tables, so this looks at the names in the first line."""
+def _refuse_table_with(column: str, tree: Tree, way_out: str = "", *, only_numbers: bool = False) -> None:
     for path in tree.paths(names.METADATA_TABLES[:3]):
-        with open_input(f"{tree.root}/{path}") as file:
-            header = file.readline(1 << 16).lower().replace(b"\0", b"").decode(errors="replace")
-        if re.search(rf'(^\W*|[,;\t|{{]\s*"?){column}"?\s*([,;:\t|]|$)', header):
+        row = _first_row(f"{tree.root}/{path}")
+        if column in row and (str(row[column]).strip()[:1].isdigit() or not only_numbers):
             raise UsageError(
                 f"{tree.root}/{path} has the column {column}, which only --layout webdataset reads. Use that "
-                f"layout, or {way_out}, or move the table away."
+                f"layout{way_out}, or move the table away."
             )
+
+
+def _first_row(path: str) -> dict[str, object]:
+    """In lower case, and without what is not ASCII. Only the optional sources/ reads whole tables."""
+    with open_input(path) as file:
+        lines = file.read(1 << 20).lower().replace(b"\0", b"").decode("ascii", "ignore").strip().splitlines()
+    with suppress(LookupError, ValueError, TypeError, StopIteration, csv.Error):
+        if names.extension(path) == ".jsonl":
+            return dict(json.loads(lines[0]))
+        row = next(csv.DictReader(lines, delimiter=max(",;\t|", key=lines[0].count), skipinitialspace=True))
+        return {str(name).strip(): cell for name, cell in row.items()}
+    return {}

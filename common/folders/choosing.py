@@ -15,16 +15,22 @@ from . import companions, names, splits
 from .labels import class_of_folders
 from .tree import Tree
 
+_LISTS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet")
 _OTHER_IMAGES = (".jxl", ".psd", ".exr", ".tga", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf")
 
 
 def of_split(where: str, trees: list[Tree], choice: splits.Choice, extensions: tuple[str, ...]) -> list[Tree]:
     """Keep the chosen split of a folder, or of several zips, whose folders count together."""
-    counts = Counter(dict(place for tree in trees for place in _places(tree, extensions)))
+    counts = +Counter(dict(place for tree in trees for place in _places(tree, extensions)))
     in_splits = sum(count for place, count in counts.items() if splits.is_named_in(place))
     depth = choice.depth_in(where, counts)
-    if depth is None or 10 * in_splits < counts.total():  # Such a few are plots, or a class of trains.
+    parts = {} if depth is None else {place: splits.part_of(place, depth) for place in counts}
+    are_strays = 10 * in_splits < counts.total()  # Such a few are plots, or a class of trains.
+    if depth is None or (are_strays and not any(map(splits.is_held_out, parts.values()))):
         choice.notice(counts)
+        is_one_split = not splits.parse(posixpath.basename(where))[1]  # such as ImageNet's train
+        if are_strays and not (choice.takes_all or is_one_split):
+            _refuse_lists_of_splits(trees, extensions)
         return trees
     taken = set(choice.among_paths(where, counts))
     is_flat = all(place.count("/") <= depth for place in counts)
@@ -32,21 +38,42 @@ def of_split(where: str, trees: list[Tree], choice: splits.Choice, extensions: t
         return trees
     if left_out := counts.total() - sum(map(counts.__getitem__, taken)):
         remarks.append(f"Left out, as not of the split {choice.name}: {counted(left_out, 'file')}")
-    train = {place for place in counts if splits.parse(splits.part_of(place, depth))[0] == "train"}
-    chosen = []
+    split_of = splits.of_names(set(parts.values()))
+    train = {place for place in counts if split_of[parts[place]] == "train"}
+    known = {
+        name
+        for tree in trees
+        for name in classes_in(_only_places(tree, train, depth, extensions), extensions)
+    }
+    return [
+        replace(_only_places(tree, taken, depth, extensions), train_classes=tuple(sorted(known)))
+        for tree in trees
+    ]
+
+
+def classes_in(tree: Tree, extensions: tuple[str, ...]) -> set[str]:
+    images = _without(tree, companions.find(tree.paths, extensions), extensions)
+    return set(class_of_folders(images, extensions, below_shared=True).values())
+
+
+def _refuse_lists_of_splits(trees: list[Tree], extensions: tuple[str, ...]) -> None:
+    """Stop if only lists, such as train.csv and test.csv, say which image is of which split."""
     for tree in trees:
-        known = class_of_folders(_only_places(tree, train, depth, extensions), extensions, below_shared=True)
-        only = _only_places(tree, taken, depth, extensions)
-        chosen.append(replace(only, train_classes=tuple(sorted(set(known.values())))))
-    return chosen
+        lists = [path for path in tree.paths(_LISTS) if splits.parse(posixpath.basename(path))[0]]
+        stems = set(map(names.stem, tree.paths(extensions))) if lists else set()
+        lists = [path for path in lists if names.stem(path) not in stems]  # The others are captions.
+        if splits.depth_among(list(map(posixpath.basename, lists))) is not None:
+            raise UsageError(
+                f"{tree.root} has lists of several splits: {some(lists[:3], len(lists))}. Give one list as "
+                "--data-path, with --layout webdataset, or take every image with --split all."
+            )
 
 
 def _places(tree: Tree, extensions: tuple[str, ...]) -> Iterator[tuple[str, int]]:
-    """Each folder with its count of images. If all their names hold a split, each image is a place itself."""
+    """Each folder with its count of images. If their names hold the splits, each image is a place itself."""
     for folder, files in tree:
         images = [path for path in files if names.ends_with(path, extensions)]
-        is_by_file = all(splits.parse(posixpath.basename(path))[0] for path in images)
-        yield from dict.fromkeys(images, 1).items() if is_by_file else [(folder, len(images))]
+        yield from dict.fromkeys(images, 1).items() if splits.are_by_name(images) else [(folder, len(images))]
 
 
 def _only_places(tree: Tree, places: set[str], depth: int, extensions: tuple[str, ...]) -> Tree:
@@ -64,9 +91,20 @@ def _only_places(tree: Tree, places: set[str], depth: int, extensions: tuple[str
 
 
 def without_companions(tree: Tree, extensions: tuple[str, ...]) -> Tree:
-    if not (found := companions.find(tree.paths, extensions)):
-        return tree
+    found = companions.find(tree.paths, extensions)
+    if doubtful := next((path for path in found if companions.may_be_a_class(path, found[path])), ""):
+        raise UsageError(
+            f"In {tree.root}, {doubtful} may be the mask of {found[doubtful]}, or an image of another class. "
+            "If its folder holds masks, move it away or give --data-path the images' folder. If it is a "
+            "class, join the words of its name, as in facemask."
+        )
     report_companions(found)
+    return _without(tree, found, extensions)
+
+
+def _without(tree: Tree, found: Collection[str], extensions: tuple[str, ...]) -> Tree:
+    if not found:
+        return tree
     kept = tree.only(lambda path: path not in found)
     # A folder that held only masks is no class, and nor are those above it.
     before, after = (

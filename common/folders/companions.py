@@ -5,15 +5,21 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from posixpath import basename, dirname
 
+from . import splits
 from .names import FIRST_CHOICES, VIDEO_EXTENSIONS, composed, ends_with, extension, is_video, stem
 
 _WORD = r"(?<![a-z])(?:{})(?![a-z])"
 _COMPANION_WORDS = (
-    "masks?|(mask|cond) ?label|mattes?|trimaps?|seg|segmentations?|labels|annotations|depth|thumb(nail)?s?"
+    "masks?|(mask|cond) ?label|mattes?|trimaps?|seg|segmentations?|labels|annotations|depth|thumb(nail)?s?|"
+    "panoptic|ground[ _-]?truth|gt( ?(fine|coarse)[a-z_ ]*)?"  # Cityscapes has 1_gtFine_labelIds.png.
 )
 _ANY_COMPANION = re.compile(_COMPANION_WORDS)  # Without the word boundaries, it is several times as fast.
 _COMPANION = re.compile(_WORD.format(_COMPANION_WORDS))
-_COMPANION_OR_IMAGE = re.compile(_WORD.format(f"{_COMPANION_WORDS}|(jpeg)?images?|imgs?|photos?|rgb"))
+_ENDS_AS_COMPANION = re.compile(f"{_COMPANION.pattern}$")
+_JPEG = (".jpg", ".jpeg")
+_COMPANION_OR_IMAGE = re.compile(
+    _WORD.format(f"{_COMPANION_WORDS}|(jpeg)?images?|imgs?|photos?|rgb|left img8bit")
+)
 
 
 def find(paths: Callable[[], Iterable[str]], extensions: tuple[str, ...]) -> dict[str, str]:
@@ -61,7 +67,22 @@ def _ranks(path: str, usual: tuple[str, ...]) -> dict[object, int]:
     *folders, name = (words := _spaced(stem(path))).split("/")
     plain = "/".join([*(folder for folder in folders if not _COMPANION_OR_IMAGE.search(folder)), name])
     as_mask: dict[object, int] = dict.fromkeys(map(_subject, (plain, words)), len(_COMPANION.findall(words)))
+    # The folders may have any names if a file's own name ends in such a word, and it is no photo's JPEG.
+    count, subject = len(_COMPANION.findall(name)), _subject(name)
+    if subject and (not count or (_ENDS_AS_COMPANION.search(name) and extension(path) not in _JPEG)):
+        as_mask[subject,] = count
     return as_mask | {(stem(path), ".mp4" in usual and is_video(path)): not path.lower().endswith(usual)}
+
+
+def may_be_a_class(path: str, image: str) -> bool:
+    """face_mask/1.jpg and ford_gt/1.jpg need not accompany face/1.jpg and ford/1.jpg."""
+    folder = _spaced(basename(dirname(path)))
+    is_alike = extension(path) == extension(image) and dirname(path) != dirname(image)
+    return (
+        is_alike
+        and bool(re.search(r"[ _-](mask|gt)$", folder) and _subject(folder))
+        and not splits.parse(folder)[0]
+    )
 
 
 def has_word(path: str) -> bool:

@@ -4,6 +4,7 @@ import posixpath
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
+from itertools import islice
 
 from ..errors import UsageError
 from ..messages import remarks, some
@@ -37,19 +38,49 @@ def part_of(path: str, depth: int) -> str:
     return "".join(path.split("/")[depth : depth + 1])
 
 
-def depth_among(paths: Iterable[str]) -> int | None:
-    """Which part of these paths names their splits, if there are several.
+def is_held_out(name: str) -> bool:
+    """No class is called just "test" or "val", whereas one may be called "train"."""
+    return parse(name) in (("test", ""), ("val", ""))
 
-    Names are splits if they differ in nothing else, so bullet_train and test_tube are classes.
-    """
-    found: dict[tuple[int, str | None], set[str]] = {}
-    for path in filter(_MAY_NAME_ONE.search, paths):
-        for depth, (split, rest) in enumerate(map(parse, path.split("/"))):
-            if split:
-                found.setdefault((depth, rest), set()).add(split)
-            if split in ("train", "val"):  # No two classes are called so, whatever their other words.
-                found.setdefault((depth, None), set()).add(split)
-    return min((depth for (depth, _), splits in found.items() if len(splits) > 1), default=None)
+
+def depth_among(paths: Collection[str]) -> int | None:
+    """Which part of these paths names their splits, if there are several."""
+    named = (path.split("/") for path in paths if _MAY_NAME_ONE.search(path))
+    depths = sorted({depth for parts in named for depth, name in enumerate(parts) if parse(name)[0]})
+    return next((each for each in depths if _are_splits({part_of(path, each) for path in paths})), None)
+
+
+def _are_splits(names: set[str]) -> bool:
+    """Names are splits if they differ in nothing else, so bullet_train and test_tube are classes."""
+    words = {name: parse(name) for name in names - {""}}
+    found = {(split, frozenset(rest.split("_")) - {""}) for split, rest in words.values() if split}
+    splits = {split for split, _ in found}
+    if len({rest for _, rest in found}) < len(found) or {"train", "val"} <= splits:
+        return True
+    if splits != {parse(name)[0] for name in names} and any(map(is_held_out, names)):
+        return True
+    # Where there are no other names, one may add words to another, as test_seen does to train.
+    first, fewest = min(found, key=lambda each: (len(each[1]), sorted(each[1])))
+    adds_words = any(split != first and fewest < rest for split, rest in found)
+    return adds_words and all(split for split, _ in words.values())
+
+
+def of_names(names: Collection[str]) -> dict[str, str]:
+    """The split of each, or "". Beside a folder such as test/, the rest is train unless one is called so."""
+    found = {name: parse(name)[0] for name in names}
+    rest = "train" if "train" not in found.values() and any(map(is_held_out, names)) else ""
+    return {name: split or rest for name, split in found.items()}
+
+
+def are_by_name(files: Iterable[str]) -> bool:
+    """Whether most of the first files have their split in their own name, as train_0001.png has."""
+    named = [bool(parse(posixpath.basename(path))[0]) for path in islice(files, 100)]
+    return 2 * sum(named) > len(named)
+
+
+def place_of(path: str, by_name: bool) -> str:
+    """The part of a file's path that may name its split: its folder, or all but the number in its name."""
+    return re.sub(r"\d+(?=[^/]*$)", "", path) if by_name else posixpath.dirname(path)
 
 
 def of_cell(cell: object) -> str:
@@ -89,8 +120,8 @@ class Choice:
             self.notice(paths)
             return list(paths)
         names = {path: part_of(path, depth) for path in paths}
-        splits = {parse(name)[0] for name in names.values()} - {""}
-        taken = self._take(where, set(names.values()), sorted(splits))
+        split_of = of_names(set(names.values()))
+        taken = self._take(where, split_of, sorted(set(split_of.values()) - {""}))
         return [path for path in paths if names[path] in taken]
 
     def among_rows(self, where: str, found: set[str]) -> set[str]:
@@ -98,7 +129,7 @@ class Choice:
         folders = {each for each in found if each.endswith("/")}
         cells, named = found - folders, sorted(found - folders - {""})
         if named and (len(cells) > 1 or (self.name and not self.is_found)):
-            cells = self._take(where, cells, named)
+            cells = self._take(where, {cell: parse(cell)[0] for cell in cells}, named)
         return cells.union(self.among_paths(where, folders))
 
     def require_found(self, where: str) -> None:
@@ -110,7 +141,7 @@ class Choice:
         *_, folder, name = f"/{where}".split("/")
         return self.is_found or self._is_in(f"{folder}/{name}" if "." in name else name)
 
-    def _take(self, where: str, names: set[str], splits: list[str]) -> set[str]:
+    def _take(self, where: str, names: dict[str, str], splits: list[str]) -> set[str]:
         shown = some(splits[:5], len(splits))
         if not self._flag:
             raise UsageError(
@@ -118,14 +149,16 @@ class Choice:
                 f"{'train' if 'train' in splits else splits[0]}, or all together with --split all."
             )
         if not self.name:
-            return names
-        spellings = {name for name in names if parse(name) == (_SPLIT_OF_WORD.get(self.name), "")}
-        taken = {name for name in names if name.lower() == self.name} | spellings
-        taken = taken or set(filter(self._is_in, names))  # cars_train counts only if there is no plain train.
+            return set(names)
+        wanted = _SPLIT_OF_WORD.get(self.name)
+        taken = {name for name in names if name.lower() == self.name or parse(name) == (wanted, "")}
+        # cars_train counts only if there is no plain train.
+        taken = taken or {name for name in names if names[name] == wanted or self._is_in(name)}
         if not taken:
             raise UsageError(f"{where} has no split {self.name}. Give --split one of: {shown}.")
         self.is_found = True
-        remarks.append(f"Taken from {where} for --split {self.name}: {some(sorted(taken)[:3], len(taken))}")
+        first = [name or "the other files" for name in sorted(taken)[:3]]
+        remarks.append(f"Taken from {where} for --split {self.name}: {some(first, len(taken))}")
         return taken
 
     def _is_in(self, path: str) -> bool:

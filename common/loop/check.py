@@ -42,7 +42,7 @@ def check(job: Job) -> int:
         say("missing: the record: it does not say that the cache is ready, as the last run did not end")
     totals = ", ".join(f"{counts[word]:,} {word}" for word in ("missing", "stale", "damaged"))
     checked = counted(len(job.items.counted(job.covered)), job.layout.unit)
-    say(f"Checked {checked} in {job.layout.root}: {totals}.", *remarks)
+    say(f"Checked {checked} in {job.layout.root}: {totals}.", *dict.fromkeys(remarks))
     if counts:
         say("Run with --repair instead of --check to redo them, and to set aside what does not belong.")
     return 1 if counts else 0
@@ -101,7 +101,7 @@ def dry_run(job: Job) -> int:
         remarks.append(
             f"To be set aside, as not of this data set: {some(plan.strays[:NAMES_SHOWN], len(plan.strays))}."
         )
-    for remark in remarks:
+    for remark in dict.fromkeys(remarks):
         say(remark)
     return 0
 

@@ -70,6 +70,10 @@ def shards(
     return source
 
 
+def _is_of_train(path: str) -> bool:
+    return any(splits.parse(name)[0] == "train" for name in path.split("/"))
+
+
 @dataclass
 class _Finder:
     location: str
@@ -113,7 +117,8 @@ class _Finder:
         kind, paths = kinds.first_kind([f"{root}/{path}" for path in packed])
         if kind == "zips" and tables.metadata_in(tree):
             with suppress(BadItem, OSError):  # A damaged zip fails later, as a shard.
-                if source := self._from_metadata(*tables.unzipped(tree, paths)):
+                unzipped, zipped = tables.unzipped(tree, paths)
+                if source := self._from_metadata(self._of_split([unzipped])[0], zipped):
                     if splits.depth_among(packed) is not None and not (
                         self.choice.is_found or self.choice.takes_all
                     ):
@@ -130,7 +135,7 @@ class _Finder:
         if not any(tree.folders_with(extensions) for tree in found):
             extensions = (".txt",)
         if above := [table.count("/") for tree in found for table in tables.metadata_in(tree)]:
-            depth = splits.depth_among(folder for tree in found for folder in tree.folders_with(extensions))
+            depth = splits.depth_among([folder for tree in found for folder in tree.folders_with(extensions)])
             if depth is None or min(above) <= depth:
                 return found
         return choosing.of_split(self.location, found, self.choice, extensions)
@@ -174,12 +179,13 @@ class _Finder:
         others = set(found) - set(paths)
         taken = set(self.choice.among_paths(self.location, [short[path] for path in paths]))
         choosing.report_companions(masks := companions.find(lambda: taken, ARCHIVE_EXTENSIONS))
+        train = [path for path in paths if short[path] not in taken and _is_of_train(short[path])]
         paths = [path for path in paths if short[path] in taken and short[path] not in masks]
         kinds.refuse_other_kinds(root, paths, sorted(others), short)
         read = f"the {len(paths):,} {kind}" if len(paths) > 1 else f"the samples in {paths[0]}"
         report_left_out(sorted(map(short.__getitem__, others)), read)
         if kind == "zips":
-            return self._from_zips(paths)
+            return self._from_zips(paths, train)
         if kind != "tars":
             return self._from_cuts(tables.cuts_of(paths, self.options), paths, {})
         indexes = {folder: tars.index_of(folder) for folder in dict.fromkeys(map(os.path.dirname, paths))}
@@ -189,7 +195,9 @@ class _Finder:
             tars.refuse_splits(self.location, paths, splits.Choice(inside))
         return tars.TarSource(items, facts=facts, split_inside=inside, **self._shared(paths))
 
-    def _from_zips(self, paths: list[str]) -> ShardSource:
+    def _from_zips(self, paths: list[str], train: list[str]) -> ShardSource:
+        """If another split is taken, the zips of `train` number its classes."""
+
         def tree_of(path: str) -> Tree:
             with suppress(BadItem, OSError):  # A damaged zip fails later, as a shard.
                 return open_zip(path).tree()
@@ -200,7 +208,9 @@ class _Finder:
         cuts: list[tables.Cut] = []
         labels: dict[str, Labels] = {}
         whole, repeats = list(inputs.map_files(tree_of, paths)), False
-        for tree, before, name in zip(self._of_split(whole), whole, inputs.unique_names(paths), strict=True):
+        chosen = self._of_split(whole)
+        classes = chosen[0].train_classes or trees.shared_classes([*map(tree_of, train)], chosen, extensions)
+        for tree, before, name in zip(chosen, whole, inputs.unique_names(paths), strict=True):
             if before.folders_with(extensions) and not tree.folders_with(extensions):
                 continue  # It holds only other splits.
             prefix = f"{os.path.splitext(name)[0]}-"
@@ -210,12 +220,10 @@ class _Finder:
             tree = self._without_tables(tree, extensions)
             if not options.image_column:
                 kinds.refuse_other_data(tree, extensions)
-            # Several zips would each number their own classes, and a zip of one folder may be one of several.
+            tree = replace(tree, train_classes=classes or tree.train_classes)
             has_classes = len(paths) == 1 and len(tree.folders_with(extensions)) > 1
-            if (has_classes or any(tree.paths(("dataset.json",)))) and (
-                found := trees.labels(tree, options, extensions)
-            ):
-                labels |= {tree.root: found} if has_classes or found.of_file else {}
+            if found := trees.labels(tree, options, extensions, own_classes=has_classes):
+                labels[tree.root] = found
                 repeats = has_classes and trees.has_repeats(tree, extensions)
             items += trees.items(tree, options, extensions, prefix)
         if cuts and (plain := next((item.path for item in items if item.members), "")):

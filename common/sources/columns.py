@@ -19,6 +19,8 @@ from ..messages import remarks
 from .inputs import listed
 from .samples import ReadOptions, is_unclear_number, whole_number
 
+_MAY_HOLD_SPLITS = re.compile(r"split|partition|\b((sub|data|image)?set|usage|phase|stage|fold|mode)\b")
+
 TableRow = dict[str, Any] | BadItem  # An unreadable row stays in the table, as its error.
 Span = tuple[int, ...]  # where a shard's rows lie in their table; it starts with the number of the first row
 
@@ -71,6 +73,9 @@ class Table(ABC):
         # Later rows may have labels. The flag then changes the samples, though it changes no column.
         self.drops_late_labels = options.label_column == "none" and not self._usual_label_column()
         self.split_column = next(filter(self._holds_splits, self.names), "")
+        self._splits_by_name = bool(image and not self.embeds) and splits.are_by_name(
+            map(str, self.examples(image))
+        )
 
     @abstractmethod
     def examples(self, name: str) -> list[Any]:
@@ -84,7 +89,7 @@ class Table(ABC):
     def rows(self, span: Span) -> Iterator[TableRow]: ...
 
     def split_of(self, row: dict[str, Any]) -> str:
-        """What says which split a row is of: its cell, or else its image's folder, if that may name one."""
+        """What says which split a row is of: its cell, or else its image's path, if that may name one."""
         return self.splits_of([row.get(self.split_column or self.columns.image)]).pop()
 
     def splits_of(self, cells: list[Any]) -> set[str]:
@@ -92,7 +97,10 @@ class Table(ABC):
         if self.split_column:
             return set(map(splits.of_cell, cells))
         paths = (cell.strip().replace("\\", "/") if isinstance(cell, str) else "" for cell in cells)
-        return {splits.of_image(f"{folder}/x") for folder in {path.rpartition("/")[0] for path in paths}}
+        return {
+            splits.of_image(f"{place}/x")
+            for place in {splits.place_of(path, self._splits_by_name) for path in paths}
+        }
 
     def holds_videos(self) -> bool:
         image = self.columns.image
@@ -183,9 +191,9 @@ class Table(ABC):
         return any(whole_number(value) is not None or is_unclear_number(value) for value in values)
 
     def _holds_splits(self, name: str) -> bool:
-        if name.strip().lower() in ("partition", "subset", "set", "data set", "dataset", "usage"):
+        if (plain := name.strip().lower()) != "split" and _MAY_HOLD_SPLITS.search(plain.replace("_", " ")):
             return {splits.parse(str(value))[1] for value in self.examples(name)} == {""}  # no other words
-        return name.strip().lower() == "split"
+        return plain == "split"
 
     def _holds_paths(self, name: str) -> bool:
         cell = self._first_text(name)

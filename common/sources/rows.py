@@ -156,7 +156,8 @@ class TableSource(ShardSource):
         """A sample that holds only the row's image. `name` is its file, if the row names one."""
         column, cell = table.columns.image, table.image_cell(row)
         if name and ("://" in name or not names.ends_with(name, self.options.extensions)):
-            raise BadItem(f'its "{column}" is {name[:200]}, not the path of an image file')
+            advice = "; a video needs --frames" * (names.is_video(name) and not self.options.videos)
+            raise BadItem(f'its "{column}" is {name[:200]}, not the path of an image file{advice}')
         if not column or (not self.options.images and (name or table.embeds)):
             return RawSample(key)
         if cell and isinstance(cell, bytes):

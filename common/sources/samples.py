@@ -285,9 +285,9 @@ class ShardSource(Source, ABC):
 
 def _take_image(sample: RawSample) -> bytes:
     if not sample.image:
-        raise BadItem(
-            f"the sample lacks an image (its members: {listed(sample.members)}; --image-column names one)"
-        )
+        has_video = any(f".{suffix}".endswith(VIDEO_EXTENSIONS) for suffix in sample.members)
+        advice = "a video needs --frames" if has_video else "--image-column names one"
+        raise BadItem(f"the sample lacks an image (its members: {listed(sample.members)}; {advice})")
     sample.caption_text()  # This run does not need the caption, but a trainer must be able to read it.
     sample.parts.pop(sample.image, None)
     image = sample.members.pop(sample.image, b"")

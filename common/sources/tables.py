@@ -98,7 +98,7 @@ def metadata_cuts(
                 raise NoSuchColumn(f"{path} has no caption column, and the captions are files.", table.names)
             files = [file for span in spans for file in _files(tree, table, span, zipped)]
             if zipped and files and not any(".zip/" in file.lower() for file in files):
-                raise NoSuchColumn(f"{path} names no images in the zips beside it.", ())
+                raise NoSuchColumn(f"{path} names no images in the zips beside it.", table.names)
         except NoSuchColumn as error:
             _do_without(error, options, choice, has_caption_files)
             return []
@@ -127,8 +127,9 @@ def unzipped(tree: Tree, zips: list[str]) -> tuple[Tree, Zipped]:
         inside = (archive := open_zip(path)).tree()
         top = path[len(tree.root) + 1 :]
         folders |= {f"{top}/{folder}".rstrip("/"): files for folder, files in inside.folders.items()}
+        starts = tree.root, posixpath.dirname(path), path[:-4]
         for name in inside.paths():
-            for spelling in map(names.composed, (f"{tree.root}/{name}", f"{path[:-4]}/{name}")):
+            for spelling in {names.composed(f"{start}/{name}") for start in starts}:
                 zipped[spelling] = None if spelling in zipped else archive, name
     return replace(tree, folders=folders), zipped
 
@@ -147,7 +148,7 @@ def _do_without(error: NoSuchColumn, options: ReadOptions, choice: splits.Choice
         raise error
     if (options.label_column or "label") in error.names or ("split" in error.names and not choice.takes_all):
         raise UsageError(
-            f"{error} So its labels and splits cannot be read. Add that column, or read the files without "
+            f"{error} So its labels and splits cannot be read. Fix the table, or read the files without "
             "the table: --label-column none --split all."
         )
     remarks.append(f"{error} The files are read without it.")

@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,9 +85,9 @@ def refuse_splits(where: str, paths: list[str], choice: splits.Choice) -> None:
             inputs.open_file(path) as file,
             tarfile.open(fileobj=file) as tar,
         ):  # It fails later.
-            folders.update(
-                posixpath.dirname(each.key) for each in islice(_headers(tar), None if len(paths) == 1 else 1)
-            )
+            keys = (each.key for each in islice(_headers(tar), None if len(paths) == 1 else 1))
+            by_name = splits.are_by_name(first := list(islice(keys, 100)))
+            folders.update(splits.place_of(key, by_name) for key in chain(first, keys))
     if len(paths) == 1:
         choice.among_paths(where, folders)
     elif splits.depth_among(folders) is not None:
@@ -206,7 +206,7 @@ class TarSource(ShardSource):
             accompanied = set(masks.values())
             for _, members in groupby(headers, key=lambda header: names.composed(header.key)):
                 key = (group := list(members))[0].key
-                if key in masks or posixpath.dirname(key) in left_out:
+                if key in masks or splits.place_of(key, headers.splits_by_name) in left_out:
                     continue
                 files = [_sample_file(file, header, plain_path) for header in group]
                 files = [each for each in files if each.suffix != "cls" or not self.options.label_column]
@@ -219,12 +219,12 @@ class TarSource(ShardSource):
                 yield sample
 
     def _left_out(self, shard: Item, headers: "_Headers") -> tuple[set[str], dict[str, str]]:
-        """The folders of the other splits, and the key of each mask with that of its image."""
+        """The places of the other splits, and the key of each mask with that of its image."""
         if "made_from" in self.facts:  # One of our own runs has chosen these samples.
             return set(), {}
         choice = splits.Choice(self.split_inside)
         try:
-            left_out = headers.folders - set(choice.among_paths("it", headers.folders))
+            left_out = headers.places - set(choice.among_paths("it", headers.places))
             choice.require_found(shard.path)
         except UsageError as error:
             raise BadItem(str(error).removesuffix(".")) from None
@@ -248,9 +248,11 @@ class _Headers:
 
     def __init__(self, headers: Iterable[_TarHeader]) -> None:
         self._stored, self._ends, hashes = bytearray(), array("Q", [0]), array("Q")
-        self.folders: set[str] = set()
+        self.places: set[str] = set()  # which may name the splits
+        first_headers = list(islice(headers := iter(headers), 100))
+        self.splits_by_name = splits.are_by_name(header.key for header in first_headers)
         self.may_have_masks, table, is_described = False, "", False
-        for header in headers:
+        for header in chain(first_headers, headers):
             if (name := f"{posixpath.basename(header.key)}.{header.suffix}").lower() in _TABLES:
                 table = name
                 continue
@@ -258,7 +260,7 @@ class _Headers:
             self._stored += marshal.dumps(tuple(header))
             self._ends.append(len(self._stored))
             hashes.append(hash_text(names.composed(header.key)))
-            self.folders.add(posixpath.dirname(header.key))
+            self.places.add(splits.place_of(header.key, self.splits_by_name))
             self.may_have_masks |= companions.has_word(header.key)
         if table and not is_described:
             raise BadItem(f"its {table} is not read inside a tar; unpack the tar, or use a zip")

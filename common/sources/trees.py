@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..errors import BadItem, UsageError
-from ..folders import names
-from ..folders.choosing import are_few, report_left_out
+from ..folders import names, splits
+from ..folders.choosing import are_few, classes_in, report_left_out
 from ..folders.labels import Labels, labels_of
 from ..folders.names import extension, is_video
 from ..folders.tree import Tree
@@ -117,11 +117,26 @@ def _paired(
     unread += (path for path in paths if path not in used)
 
 
-def labels(tree: Tree, options: ReadOptions, extensions: tuple[str, ...]) -> Labels | None:
-    """Folders give labels only if nearly every image lies in one. The few others get none."""
+def shared_classes(train: list[Tree], taken: list[Tree], extensions: tuple[str, ...]) -> tuple[str, ...]:
+    """The classes of several zips. Their folders are classes only if one of them lies in two zips."""
+    own = [classes_in(tree, extensions) for tree in train + taken] if len(train + taken) > 1 else []
+    classes = [name for name in set().union(*own[: len(train) or None]) if not splits.is_held_out(name)]
+    is_shared = len(set().union(*own)) < sum(map(len, own))
+    return tuple(sorted(classes)) if is_shared and len(classes) > 1 else ()
+
+
+def labels(
+    tree: Tree, options: ReadOptions, extensions: tuple[str, ...], *, own_classes: bool = True
+) -> Labels | None:
+    """Folders give labels only if nearly every image lies in one. The few others get none.
+
+    Without `own_classes`, as for one of several zips, they must be among the tree's `train_classes`.
+    """
     if options.label_column:
         return None
     found = labels_of(tree, extensions, below_shared=True)
+    if found.of_folder and not (own_classes or tuple(found.classes) == tree.train_classes):
+        found = Labels([], "a zip's folders may only hold parts of the data")
     if found.of_folder and not all(map(found.of_folder.__contains__, tree.folders_with(extensions))):
         is_outside = Counter(found.of(path) is None for path in tree.paths(extensions))
         if len(found.classes) < 2 or not are_few(is_outside[True], is_outside[False]):
@@ -191,7 +206,7 @@ class ZipSource(FolderSource):
     def read(self, shard: Item) -> Iterator[RawSample]:
         archive = open_zip(shard.path)
         if not shard.members:
-            raise BadItem("the zip holds no images")
+            raise BadItem("the zip holds no images (videos need --frames)")
         skipped = () if self.options.images else names.MEDIA_EXTENSIONS
         wanted = (name for name in shard.members if not names.ends_with(name, skipped))
         inputs.prefetch(shard.path, archive.byte_ranges(wanted))

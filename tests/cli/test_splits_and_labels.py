@@ -67,6 +67,15 @@ def test_the_folder_above_the_splits_needs_a_choice(shards, layout):
     assert "has no split val" in stops(shards, layout, "data/train", split="val")
 
 
+@pytest.mark.parametrize("layout", ["ddt", "webdataset"])
+@pytest.mark.parametrize(("train", "test"), [("train/", "test_stg1/"), ("", "test/")])
+def test_unlabelled_test_images_are_no_class(shards, layout, train, test):
+    fill(shards, [f"{train}cod/0.png", f"{train}tuna/1.png", f"{test}2.png"])
+    assert "--split train" in stops(shards, layout)
+    encode(shards, layout, split="train")
+    assert labels(layout) == [0, 1]
+
+
 def test_one_split_is_cached_as_its_folder_would_be(shards):
     fill(shards, SPLITS)
     encode(shards, "ddt", "data/train")

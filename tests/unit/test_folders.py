@@ -78,6 +78,29 @@ def test_a_table_that_only_shards_read_stops_the_run(tmp_path, column, split):
         folders.image_folder(tmp_path, split)
 
 
+@pytest.mark.parametrize(
+    ("name", "table", "stops"),
+    [
+        ("metadata.csv", "file_name;Label\na/0.png;5\n", True),
+        ("metadata.jsonl", '{"file_name": "a/0.png", "label": 5}', True),
+        ("metadata.csv", "file_name,label\na/0.png,a\n", False),
+        ("metadata.jsonl", '{"file_name": "a/0.png", "objects": {"label": [5], "split": 1}}', False),
+        ("metadata.jsonl", '{"file_name": "a/0.png", "text": "a bottle, split, glass"}', False),
+    ],
+)
+def test_a_tables_class_numbers_stop_the_run_beside_class_folders_too(tmp_path, name, table, stops):
+    (
+        put(tmp_path / "a/0.png", ""),
+        put(tmp_path / "b/1.png", ""),
+        put(tmp_path / name, table.encode("utf-8-sig")),
+    )
+    if stops:
+        with pytest.raises(UsageError, match="has the column label"):
+            listed(tmp_path)
+    else:
+        assert listed(tmp_path) == ImageFolder(tmp_path).samples
+
+
 def test_a_folder_without_classes_is_one_class(tmp_path):
     for name in ("b.png", "a.png", "logs/run.txt"):
         put(tmp_path / name, "")

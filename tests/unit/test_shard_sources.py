@@ -352,6 +352,9 @@ def test_which_folders_are_classes(tmp_path, name, files, expected):
         (["Training/a/0.png"], ["PublicTest/a/1.png", "PrivateTest/a/2.png"]),
         (["train_blurred/0.png"], ["val/1.png"]),
         (["train_0001.png", "train_0002.png"], ["test_0001.png"]),
+        (["images/0.png"], ["test_images/1.png"]),
+        ([f"{name}/{n}.png" for name in ("cat", "dog") for n in range(6)], ["test/1.png"]),
+        (["train/0.png", "train/1.png"], ["test_v2/2.png"]),
     ],
 )
 def test_splits_as_data_sets_name_them(tmp_path, train, others):
@@ -360,6 +363,108 @@ def test_splits_as_data_sets_name_them(tmp_path, train, others):
         read(path)
     assert [f"{key}.png" for key in read(path, split="train")] == train
     assert len(read(path, split="all")) == len(train + others)
+
+
+@pytest.mark.parametrize("form", ["folder", "a.zip", "a.tar", "metadata"])
+def test_splits_in_the_images_own_names(tmp_path, form):
+    files = ["logo.png", "test_0.png", "train_0.png", "train_1.png"]
+    path = put_images(tmp_path, "folder" if form == "metadata" else form, files)
+    if form == "metadata":
+        put(path / "metadata.csv", "\n".join(["file_name", *files]))
+    with pytest.raises(UsageError, match="splits test, train"):
+        read(path)
+    assert list(read(path, split="train")) == ["train_0", "train_1"]
+
+
+def test_a_file_whose_name_adds_a_word_to_its_split(tmp_path):
+    for name in ("train", "test_seen"):
+        put_parquet(tmp_path / f"{name}-00000-of-00001.parquet", {"text": [name]})
+    with pytest.raises(UsageError, match="splits test, train"):
+        read(tmp_path, "text")
+    assert inputs(tmp_path, "text", split="train") == ["train"]
+
+
+@pytest.mark.parametrize("column", ["data_split", "Split Name", "image_set", "phase"])
+def test_a_column_of_splits_by_another_name(tmp_path, column):
+    path = put(tmp_path / "a.csv", f"text,{column}\na cat,train\na dog,val\n")
+    with pytest.raises(UsageError, match="splits train, val"):
+        read(path, "text")
+    assert inputs(path, "text", split="val") == ["a dog"]
+    assert len(inputs(put(path, f"text,{column}\na cat,train\na dog,full moon\n"), "text")) == 2
+
+
+def test_lists_of_splits_beside_the_images_stop_the_run(tmp_path):
+    put_images(tmp_path, "folder", ["images/0.png", "images/1.png", "images/train.png", "images/test.png"])
+    put_all(tmp_path, {"images/train.txt": "a train", "images/test.txt": "an exam"})
+    assert len(read(tmp_path)) == 4
+    put_all(tmp_path, {"train.csv": "file_name\nimages/0.png\n", "test.csv": "file_name\nimages/1.png\n"})
+    with pytest.raises(UsageError, match="lists of several splits: test.csv, train.csv"):
+        read(tmp_path, split="train")
+    assert list(read(tmp_path / "train.csv")) == ["images/0"] and len(read(tmp_path, split="all")) == 4
+
+
+def labels_of(path, **flags):
+    return [int(kept["cls"]) if "cls" in kept else None for _, kept in read(path, **flags).values()]
+
+
+def test_a_splits_masks_are_no_class(tmp_path):
+    kinds, splits = ("images", "masks"), ("train", "val")
+    put_images(tmp_path, "folder", [f"{k}/{s}/{c}/0.png" for k in kinds for s in splits for c in "ab"])
+    assert labels_of(tmp_path, split="train") == labels_of(tmp_path, split="val") == [0, 1]
+    assert labels_of(tmp_path, split="all") == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("zips", "split", "expected"),
+    [
+        ({"train": "a b c", "val": "a c"}, "val", [0, 2]),
+        ({"train": "train/a train/b train/c", "val": "val/a val/c"}, "val", [0, 2]),
+        ({"train": "a b c", "val": "c", "test": "test"}, "all", [None, 0, 1, 2, 2]),
+        ({"0": "train/a train/b train/c", "1": "val/a val/c"}, "val", [0, 2]),
+        ({"0": "a b", "1": "b c"}, None, [0, 1, 1, 2]),
+        ({"0": "part0", "1": "part1"}, None, [None] * 2),
+        ({"0": "images", "1": "images"}, None, [None] * 2),
+    ],
+)
+def test_several_zips_number_their_classes_together(tmp_path, zips, split, expected):
+    for name, folders in zips.items():
+        put_images(tmp_path, f"{name}.zip", [f"{folder}/{ord(name[-1])}.png" for folder in folders.split()])
+    assert labels_of(tmp_path, split=split) == expected
+    assert ("No classes" in summary()) == (None in expected)
+
+
+def test_each_split_may_have_a_table_and_a_zip(tmp_path):
+    for label, split in enumerate(["train", "val"]):
+        put(tmp_path / split / "metadata.csv", f"file_name,text,label\n0.png,a {split},{label + 5}\n")
+        put_images(tmp_path / split, "images.zip", ["0.png"])
+    with pytest.raises(UsageError, match="splits train, val"):
+        read(tmp_path)
+    assert read(tmp_path, split="val") == {"val/0": (IMAGES[0], {"txt": b"a val", "cls": b"6"})}
+    shutil.rmtree(tmp_path / "val")
+    assert inputs(tmp_path, "text", caption="another") == ["a train"]
+    put(tmp_path / "train/metadata.csv", "file_name,label\nother.png,5\n")
+    with pytest.raises(UsageError, match="names no images in the zips"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(("plain", "other"), [("face", "face_mask"), ("Ford", "Ford GT")])
+def test_a_folder_that_may_be_masks_or_a_class_stops_the_run(tmp_path, plain, other):
+    put_images(tmp_path, "folder", [f"{name}/{name}_{n}.jpg" for name in (plain, other) for n in range(2)])
+    with pytest.raises(UsageError, match="or an image of another class"):
+        read(tmp_path)
+    (tmp_path / other).rename(tmp_path / other.lower().replace("_", "").replace(" ", ""))
+    assert labels_of(tmp_path) == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("form", ["a.tar", "a.zip", "metadata.csv"])
+def test_a_video_that_is_not_read_names_the_flag(tmp_path, form):
+    path = put_images(tmp_path, "folder" if form.endswith("csv") else form, ["a.mp4"])
+    put(tmp_path / "metadata.csv", "file_name\na.mp4\n")
+    try:
+        [problem] = inputs(path)
+    except BadItem as error:
+        problem = str(error)
+    assert "--frames" in problem
 
 
 def test_every_spelling_of_a_split_is_taken(tmp_path):
@@ -398,6 +503,13 @@ def test_a_table_does_not_hide_the_splits_beside_it(tmp_path):
         (["JPEGImages/0.jpg"], ["SegmentationClass/0.png"]),
         (["images1024x1024/00000/00000.png"], ["thumbnails128x128/00000/00000.png"]),
         ([f"train/{n}.jpg" for n in range(4)], [f"train_masks/{n}.gif" for n in range(5)]),
+        (["images/0.png"], ["GT/0.png", "ground_truth/0.png"]),
+        (["Task1-2_Input/ISIC_0.jpg"], ["Task1_GroundTruth/ISIC_0_segmentation.png"]),
+        (
+            ["leftImg8bit/a/0_leftImg8bit.png"],
+            [f"gtFine/a/0_gtFine_{each}.png" for each in ("color", "labelIds")],
+        ),
+        (["with/0_mask.jpg", "with/mask_1.png", "without/0.jpg", "without/1.png"], []),
         (["wine/0.jpg", *(f"wine_labels/{n}.jpg" for n in range(5))], []),
         ([*(f"{n}.png" for n in range(30)), "logs/train_loss.png", "logs/val_loss.png"], []),
     ],

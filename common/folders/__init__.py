@@ -36,9 +36,8 @@ class ImageFolder:
         first = {folder.partition("/")[0] for folder in tree.folders_with(IMAGE_EXTENSIONS)}
         self.top_folders = self.classes or sorted(first - {""})  # of the keys
         self._left_out = set(_outside(tree, self._labels))
-        _refuse_table_with(
-            "label", whole, only_numbers=len(self.classes) > 1
-        )  # Words may repeat the folders.
+        # A table's words may only repeat the names of the class folders.
+        _refuse_table_with("label", whole, only_numbers=len(self.classes) > 1)
         _report(tree, self._left_out)
         remarks.append(f"{self._labels}{'' if self.classes else ', so every label is 0'}.")
 

@@ -33,12 +33,12 @@ def of_split(where: str, trees: list[Tree], choice: splits.Choice, extensions: t
             _refuse_lists_of_splits(trees, extensions)
         return trees
     taken = set(choice.among_paths(where, counts))
+    split_of = splits.of_names(set(parts.values()))
     is_flat = all(place.count("/") <= depth for place in counts)
-    if choice.takes_all and is_flat and in_splits < counts.total():  # car/, test/ and train/ are classes.
-        return trees
+    if choice.takes_all and is_flat and in_splits < counts.total() and len(split_of) > 2:
+        return trees  # car/, test/ and train/ are classes.
     if left_out := counts.total() - sum(map(counts.__getitem__, taken)):
         remarks.append(f"Left out, as not of the split {choice.name}: {counted(left_out, 'file')}")
-    split_of = splits.of_names(set(parts.values()))
     train = {place for place in counts if split_of[parts[place]] == "train"}
     known = {
         name

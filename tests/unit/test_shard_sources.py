@@ -407,6 +407,11 @@ def labels_of(path, **flags):
     return [int(kept["cls"]) if "cls" in kept else None for _, kept in read(path, **flags).values()]
 
 
+def test_two_splits_are_never_two_classes(tmp_path):
+    put_images(tmp_path, "folder", ["images/0.png", "val/1.png"])
+    assert labels_of(tmp_path, split="all") == [None, None]
+
+
 def test_a_splits_masks_are_no_class(tmp_path):
     kinds, splits = ("images", "masks"), ("train", "val")
     put_images(tmp_path, "folder", [f"{k}/{s}/{c}/0.png" for k in kinds for s in splits for c in "ab"])

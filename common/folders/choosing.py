@@ -34,9 +34,11 @@ def of_split(where: str, trees: list[Tree], choice: splits.Choice, extensions: t
         return trees
     taken = set(choice.among_paths(where, counts))
     split_of = splits.of_names(set(parts.values()))
-    is_flat = all(place.count("/") <= depth for place in counts)
-    if choice.takes_all and is_flat and in_splits < counts.total() and len(split_of) > 2:
-        return trees  # car/, test/ and train/ are classes.
+    below = {splits.part_of(place, depth + 1) for place in counts} - {""}
+    has_train = any(splits.parse(name)[0] == "train" for name in split_of)
+    may_be_classes = not below if has_train else below.isdisjoint(split_of)
+    if choice.takes_all and may_be_classes and in_splits < counts.total() and len(split_of) > 2:
+        return trees  # car/, test/ and train/ are classes, and so are Ann/, Bob/ and Val/.
     if left_out := counts.total() - sum(map(counts.__getitem__, taken)):
         remarks.append(f"Left out, as not of the split {choice.name}: {counted(left_out, 'file')}")
     train = {place for place in counts if split_of[parts[place]] == "train"}
@@ -60,12 +62,14 @@ def _refuse_lists_of_splits(trees: list[Tree], extensions: tuple[str, ...]) -> N
     """Stop if only lists, such as train.csv and test.csv, say which image is of which split."""
     for tree in trees:
         lists = [path for path in tree.paths(_LISTS) if splits.parse(posixpath.basename(path))[0]]
-        stems = set(map(names.stem, tree.paths(extensions))) if lists else set()
-        lists = [path for path in lists if names.stem(path) not in stems]  # The others are captions.
-        if splits.depth_among(list(map(posixpath.basename, lists))) is not None:
+        images = set(map(names.composed, tree.paths(extensions))) if lists else set()
+        captioned = images.union(map(names.stem, images))
+        lists = [path for path in lists if names.stem(path) not in captioned]
+        if splits.are_alike(map(posixpath.basename, lists)):
             raise UsageError(
-                f"{tree.root} has lists of several splits: {some(lists[:3], len(lists))}. Give one list as "
-                "--data-path, with --layout webdataset, or take every image with --split all."
+                f"{tree.root} has lists of several splits: {some(lists[:3], len(lists))}. Take every image "
+                "with --split all. For one split, give --data-path a folder of its images, or with --layout "
+                "webdataset a table of their paths that has a header."
             )
 
 
@@ -73,7 +77,8 @@ def _places(tree: Tree, extensions: tuple[str, ...]) -> Iterator[tuple[str, int]
     """Each folder with its count of images. If their names hold the splits, each image is a place itself."""
     for folder, files in tree:
         images = [path for path in files if names.ends_with(path, extensions)]
-        yield from dict.fromkeys(images, 1).items() if splits.are_by_name(images) else [(folder, len(images))]
+        by_name = splits.are_by_name(folder, images)
+        yield from dict.fromkeys(images, 1).items() if by_name else [(folder, len(images))]
 
 
 def _only_places(tree: Tree, places: set[str], depth: int, extensions: tuple[str, ...]) -> Tree:

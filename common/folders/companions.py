@@ -11,7 +11,7 @@ from .names import FIRST_CHOICES, VIDEO_EXTENSIONS, composed, ends_with, extensi
 _WORD = r"(?<![a-z])(?:{})(?![a-z])"
 _COMPANION_WORDS = (
     "masks?|(mask|cond) ?label|mattes?|trimaps?|seg|segmentations?|labels|annotations|depth|thumb(nail)?s?|"
-    "panoptic|ground[ _-]?truth|gt( ?(fine|coarse)[a-z_ ]*)?"  # Cityscapes has 1_gtFine_labelIds.png.
+    "panoptic|ground[ _-]?truth|(?<![^/])gt(?![^/])|gt ?(fine|coarse)[a-z_ ]*"  # as in Cityscapes
 )
 _ANY_COMPANION = re.compile(_COMPANION_WORDS)  # Without the word boundaries, it is several times as fast.
 _COMPANION = re.compile(_WORD.format(_COMPANION_WORDS))
@@ -69,20 +69,17 @@ def _ranks(path: str, usual: tuple[str, ...]) -> dict[object, int]:
     as_mask: dict[object, int] = dict.fromkeys(map(_subject, (plain, words)), len(_COMPANION.findall(words)))
     # The folders may have any names if a file's own name ends in such a word, and it is no photo's JPEG.
     count, subject = len(_COMPANION.findall(name)), _subject(name)
-    if subject and (not count or (_ENDS_AS_COMPANION.search(name) and extension(path) not in _JPEG)):
+    is_marked = _ENDS_AS_COMPANION.search(name) and extension(path) not in _JPEG
+    if subject.strip("0123456789 ") and (is_marked or not count):  # Bare numbers recur in every class.
         as_mask[subject,] = count
     return as_mask | {(stem(path), ".mp4" in usual and is_video(path)): not path.lower().endswith(usual)}
 
 
 def may_be_a_class(path: str, image: str) -> bool:
-    """face_mask/1.jpg and ford_gt/1.jpg need not accompany face/1.jpg and ford/1.jpg."""
-    folder = _spaced(basename(dirname(path)))
-    is_alike = extension(path) == extension(image) and dirname(path) != dirname(image)
-    return (
-        is_alike
-        and bool(re.search(r"[ _-](mask|gt)$", folder) and _subject(folder))
-        and not splits.parse(folder)[0]
-    )
+    """face_mask/1.jpg need not be the mask of face/1.jpg."""
+    own, other = (_spaced(basename(dirname(each))) for each in (path, image))
+    is_named_so = _subject(other) and re.fullmatch(f"{re.escape(other)}[ _-]mask", own)
+    return bool(is_named_so) and extension(path) == extension(image) and not splits.parse(own)[0]
 
 
 def has_word(path: str) -> bool:

@@ -83,7 +83,7 @@ def _refuse_other_classes(tree: Tree, class_of: dict[str, str]) -> None:
         if other and (other != own if len(by_split) == 1 else len(own) == 1):
             raise UsageError(
                 f"In {tree.root}, a split has the class {min(other)}, which the split train lacks, so their "
-                "labels would not agree. Give --data-path the folder of one split."
+                "labels would not agree. Give --data-path the folder or zip of one split."
             )
 
 

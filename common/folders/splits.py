@@ -39,30 +39,37 @@ def part_of(path: str, depth: int) -> str:
 
 
 def is_held_out(name: str) -> bool:
-    """No class is called just "test" or "val", whereas one may be called "train"."""
-    return parse(name) in (("test", ""), ("val", ""))
+    """A class is seldom called just "test" or "val", unless it has kohya's count, as in 5_test."""
+    return parse(name) in (("test", ""), ("val", "")) and not name[0].isdigit()
 
 
 def depth_among(paths: Collection[str]) -> int | None:
-    """Which part of these paths names their splits, if there are several."""
+    """Which part of these paths names their splits, if there are several, or one is held out of the rest."""
     named = (path.split("/") for path in paths if _MAY_NAME_ONE.search(path))
     depths = sorted({depth for parts in named for depth, name in enumerate(parts) if parse(name)[0]})
-    return next((each for each in depths if _are_splits({part_of(path, each) for path in paths})), None)
+    names = {depth: {part_of(path, depth) for path in paths} for depth in depths}
+    found = (depth for rule in (_are_splits, _hold_one_out) for depth in depths if rule(names[depth]))
+    return next(found, None)
+
+
+def are_alike(names: Iterable[str]) -> bool:
+    """Whether two names differ only in their splits, which bullet_train and test_tube do not."""
+    found = {(split, rest) for split, rest in map(parse, names) if split}
+    return len({rest for _, rest in found}) < len(found)
 
 
 def _are_splits(names: set[str]) -> bool:
-    """Names are splits if they differ in nothing else, so bullet_train and test_tube are classes."""
-    words = {name: parse(name) for name in names - {""}}
-    found = {(split, frozenset(rest.split("_")) - {""}) for split, rest in words.values() if split}
+    found = {(split, frozenset(rest.split("_")) - {""}) for split, rest in map(parse, names - {""})}
     splits = {split for split, _ in found}
-    if len({rest for _, rest in found}) < len(found) or {"train", "val"} <= splits:
-        return True
-    if splits != {parse(name)[0] for name in names} and any(map(is_held_out, names)):
+    if are_alike(names) or {"train", "val"} <= splits:
         return True
     # Where there are no other names, one may add words to another, as test_seen does to train.
     first, fewest = min(found, key=lambda each: (len(each[1]), sorted(each[1])))
-    adds_words = any(split != first and fewest < rest for split, rest in found)
-    return adds_words and all(split for split, _ in words.values())
+    return all(splits) and any(split != first and fewest < rest for split, rest in found)
+
+
+def _hold_one_out(names: set[str]) -> bool:
+    return any(map(is_held_out, names)) and len({parse(name)[0] for name in names}) > 1
 
 
 def of_names(names: Collection[str]) -> dict[str, str]:
@@ -72,8 +79,13 @@ def of_names(names: Collection[str]) -> dict[str, str]:
     return {name: split or rest for name, split in found.items()}
 
 
-def are_by_name(files: Iterable[str]) -> bool:
-    """Whether most of the first files have their split in their own name, as train_0001.png has."""
+def are_by_name(holder: str, files: Iterable[str]) -> bool:
+    """Whether most of the first files have their split in their own name, as train_0001.png has.
+
+    The name of their folder, tar or table comes first: Karpathy's train split has files of COCO's val2014.
+    """
+    if parse(posixpath.basename(holder))[0]:
+        return False
     named = [bool(parse(posixpath.basename(path))[0]) for path in islice(files, 100)]
     return 2 * sum(named) > len(named)
 

@@ -191,7 +191,8 @@ class _Finder:
         indexes = {folder: tars.index_of(folder) for folder in dict.fromkeys(map(os.path.dirname, paths))}
         items, facts = tars.items(paths, indexes), tars.facts(indexes)
         inside = "all" if self.choice.is_found or self.choice.takes_all else self.choice.name
-        if inside != "all" and not (facts or is_url(self.location) or self._has_begun()):
+        was_scanned = len(paths) == 1 and self._has_begun() and not self.overwrite  # That reads all of a tar.
+        if inside != "all" and not (facts or is_url(self.location) or was_scanned):
             tars.refuse_splits(self.location, paths, splits.Choice(inside))
         return tars.TarSource(items, facts=facts, split_inside=inside, **self._shared(paths))
 
@@ -209,7 +210,8 @@ class _Finder:
         labels: dict[str, Labels] = {}
         whole, repeats = list(inputs.map_files(tree_of, paths)), False
         chosen = self._of_split(whole)
-        classes = chosen[0].train_classes or trees.shared_classes([*map(tree_of, train)], chosen, extensions)
+        classes = () if self.choice.takes_all else chosen[0].train_classes
+        classes = classes or trees.shared_classes([*map(tree_of, train)], chosen, extensions)
         for tree, before, name in zip(chosen, whole, inputs.unique_names(paths), strict=True):
             if before.folders_with(extensions) and not tree.folders_with(extensions):
                 continue  # It holds only other splits.

@@ -7,7 +7,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import xxhash
@@ -19,7 +19,7 @@ from ..messages import remarks
 from .inputs import listed
 from .samples import ReadOptions, is_unclear_number, whole_number
 
-_MAY_HOLD_SPLITS = re.compile(r"split|partition|\b((sub|data|image)?set|usage|phase|stage|fold|mode)\b")
+_MAY_HOLD_SPLITS = re.compile(r"(data|dataset|image|sub)?[ _]?(set|split)([ _]name)?|partition|usage|phase")
 
 TableRow = dict[str, Any] | BadItem  # An unreadable row stays in the table, as its error.
 Span = tuple[int, ...]  # where a shard's rows lie in their table; it starts with the number of the first row
@@ -72,10 +72,9 @@ class Table(ABC):
         self.embeds = image in embedded  # whether the image column holds the images themselves
         # Later rows may have labels. The flag then changes the samples, though it changes no column.
         self.drops_late_labels = options.label_column == "none" and not self._usual_label_column()
-        self.split_column = next(filter(self._holds_splits, self.names), "")
-        self._splits_by_name = bool(image and not self.embeds) and splits.are_by_name(
-            map(str, self.examples(image))
-        )
+        self.split_column = next(chain(self._called("split"), filter(self._holds_splits, self.names)), "")
+        paths = map(str, self.examples(image)) if image and not self.embeds else ()
+        self._splits_by_name = splits.are_by_name(path, paths)
 
     @abstractmethod
     def examples(self, name: str) -> list[Any]:
@@ -191,9 +190,8 @@ class Table(ABC):
         return any(whole_number(value) is not None or is_unclear_number(value) for value in values)
 
     def _holds_splits(self, name: str) -> bool:
-        if (plain := name.strip().lower()) != "split" and _MAY_HOLD_SPLITS.search(plain.replace("_", " ")):
-            return {splits.parse(str(value))[1] for value in self.examples(name)} == {""}  # no other words
-        return plain == "split"
+        cells = self.examples(name) if _MAY_HOLD_SPLITS.fullmatch(name.strip().lower()) else []
+        return {splits.parse(str(cell))[1] for cell in cells} == {""}  # no other words
 
     def _holds_paths(self, name: str) -> bool:
         cell = self._first_text(name)

@@ -78,21 +78,19 @@ def items(paths: list[str], indexes: Indexes) -> list[Item]:
 
 def refuse_splits(where: str, paths: list[str], choice: splits.Choice) -> None:
     """Look for splits before any work: in all of a single tar, or else at the start of a few."""
-    folders: set[str] = set()
+    found: list[set[str]] = []
     for path in paths[:: 1 + len(paths) // 8] + paths[1:][-1:]:
-        with (
-            suppress(Exception),
-            inputs.open_file(path) as file,
-            tarfile.open(fileobj=file) as tar,
-        ):  # It fails later.
-            keys = (each.key for each in islice(_headers(tar), None if len(paths) == 1 else 1))
-            by_name = splits.are_by_name(first := list(islice(keys, 100)))
-            folders.update(splits.place_of(key, by_name) for key in chain(first, keys))
-    if len(paths) == 1:
-        choice.among_paths(where, folders)
-    elif splits.depth_among(folders) is not None:
+        # A damaged tar fails later, as a shard.
+        with suppress(Exception), inputs.open_file(path) as file, tarfile.open(fileobj=file) as tar:
+            keys = (each.key for each in islice(_headers(tar), None if len(paths) == 1 else 100))
+            by_name = splits.are_by_name(path, first := list(islice(keys, 100)))
+            found.append({splits.place_of(key, by_name) for key in chain(first, keys)})
+    places = set().union(*found)
+    if len(paths) == 1 or all(splits.depth_among(each) is not None for each in found):
+        choice.among_paths(where, places)
+    elif splits.depth_among(places) is not None:
         raise UsageError(
-            f"The tars of {where} hold different splits, such as {min(folders)} and {max(folders)}. Give a "
+            f"The tars of {where} hold different splits, such as {min(places)} and {max(places)}. Give a "
             "pattern for the tars of one split, or take all with --split all."
         )
 
@@ -193,7 +191,7 @@ class TarSource(ShardSource):
 
     def _samples(self, shard: Item, raw: Any) -> Iterator[RawSample]:
         with tarfile.open(fileobj=raw, tarinfo=_StrictTarInfo) as tar, ExitStack() as stack:
-            headers = _Headers(_headers(tar))
+            headers = _Headers(shard.path, _headers(tar))
             left_out, masks = self._left_out(shard, headers)
             file: Any = tar.fileobj
             if file is not raw and not headers.are_in_order:
@@ -246,11 +244,11 @@ class _TarHeader(NamedTuple):
 class _Headers:
     """A tar's headers, each moved up to the first one with its key. There may be millions."""
 
-    def __init__(self, headers: Iterable[_TarHeader]) -> None:
+    def __init__(self, path: str, headers: Iterable[_TarHeader]) -> None:
         self._stored, self._ends, hashes = bytearray(), array("Q", [0]), array("Q")
         self.places: set[str] = set()  # which may name the splits
         first_headers = list(islice(headers := iter(headers), 100))
-        self.splits_by_name = splits.are_by_name(header.key for header in first_headers)
+        self.splits_by_name = splits.are_by_name(path, (header.key for header in first_headers))
         self.may_have_masks, table, is_described = False, "", False
         for header in chain(first_headers, headers):
             if (name := f"{posixpath.basename(header.key)}.{header.suffix}").lower() in _TABLES:

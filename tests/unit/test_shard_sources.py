@@ -335,6 +335,8 @@ def put_images(tmp_path, name, files):
         (["00000/00000_00000.ppm", "00001/00000_00000.ppm"], [0, 1]),  # as in GTSRB
         (["0/0.png", "0/1.png", "1/2.png"], [0, 0, 1]),
         (["00000/00000.png", "00000/00999.png", "01000/01000.png"], [None] * 3),  # as in FFHQ
+        (["cat/cat_0.png", "test_tube/test_tube_0.png", "train/train_0.png"], [0, 1, 2]),
+        (["10_ohwx/0.png", "5_test/0.png"], [0, 1]),
         (["a train.png", "test.png", "zoo.png"], [None] * 3),
     ],
 )
@@ -395,7 +397,8 @@ def test_a_column_of_splits_by_another_name(tmp_path, column):
 
 def test_lists_of_splits_beside_the_images_stop_the_run(tmp_path):
     put_images(tmp_path, "folder", ["images/0.png", "images/1.png", "images/train.png", "images/test.png"])
-    put_all(tmp_path, {"images/train.txt": "a train", "images/test.txt": "an exam"})
+    put_all(tmp_path, {"images/train.png.txt": "a train", "images/test.png.txt": "an exam"})
+    put_all(tmp_path, {"train_config.txt": "", "validation_prompts.txt": ""})
     assert len(read(tmp_path)) == 4
     put_all(tmp_path, {"train.csv": "file_name\nimages/0.png\n", "test.csv": "file_name\nimages/1.png\n"})
     with pytest.raises(UsageError, match="lists of several splits: test.csv, train.csv"):
@@ -412,6 +415,40 @@ def test_two_splits_are_never_two_classes(tmp_path):
     assert labels_of(tmp_path, split="all") == [None, None]
 
 
+@pytest.mark.parametrize(
+    ("folders", "split", "expected"),
+    [
+        ("set/train/a set/train/b set/val/a set/val/b test", "train", [0, 1]),
+        ("Ann/x Ann/y Bob/x Val/y", "all", [0, 0, 1, 2]),
+        ("a b test/a test/b", "all", [0, 1, 0, 1]),
+    ],
+)
+def test_the_classes_beside_a_lone_test_or_val(tmp_path, folders, split, expected):
+    put_images(tmp_path, "folder", [f"{folder}/0.png" for folder in folders.split()])
+    assert labels_of(tmp_path, split=split) == expected
+
+
+def test_the_name_of_a_table_or_a_tar_decides_before_those_of_its_images(tmp_path):
+    files = ["COCO_train2014_0.png", "COCO_val2014_1.png"]
+    table = put(put_images(tmp_path, "folder", files) / "train.csv", "\n".join(["file_name", *files]))
+    assert len(read(table)) == len(read(put_images(tmp_path, "train-0.tar", files))) == 2
+
+
+def test_tars_that_each_mix_their_splits_stop_the_run_also_once_it_has_begun(tmp_path):
+    for number, splits in enumerate([("train", "val"), ("val", "train")]):
+        put_tar(tmp_path / f"data/{number}.tar", {f"{split}_{number}.png": IMAGES[0] for split in splits})
+    put(tmp_path / "data.out/0.tar", b"")
+    with pytest.raises(UsageError, match="Take one with --split train"):
+        source_of(tmp_path / "data")
+    assert list(read(tmp_path / "data", split="train")) == ["train_0", "train_1"]
+
+
+def test_the_column_named_split_decides_before_any_other(tmp_path):
+    path = put(tmp_path / "a.csv", "text,subset,source_split,split\na,train,val,train\nb,train,train,test\n")
+    assert inputs(path, "text", split="train") == ["a"]
+    assert inputs(put(path, "text,source_split\na,train\nb,val\n"), "text") == ["a", "b"]
+
+
 def test_a_splits_masks_are_no_class(tmp_path):
     kinds, splits = ("images", "masks"), ("train", "val")
     put_images(tmp_path, "folder", [f"{k}/{s}/{c}/0.png" for k in kinds for s in splits for c in "ab"])
@@ -426,6 +463,7 @@ def test_a_splits_masks_are_no_class(tmp_path):
         ({"train": "train/a train/b train/c", "val": "val/a val/c"}, "val", [0, 2]),
         ({"train": "a b c", "val": "c", "test": "test"}, "all", [None, 0, 1, 2, 2]),
         ({"0": "train/a train/b train/c", "1": "val/a val/c"}, "val", [0, 2]),
+        ({"train": "train/a train/b", "val": "val/a val/c"}, "all", [0, 1, 0, 2]),
         ({"0": "a b", "1": "b c"}, None, [0, 1, 1, 2]),
         ({"0": "part0", "1": "part1"}, None, [None] * 2),
         ({"0": "images", "1": "images"}, None, [None] * 2),
@@ -452,7 +490,7 @@ def test_each_split_may_have_a_table_and_a_zip(tmp_path):
         read(tmp_path)
 
 
-@pytest.mark.parametrize(("plain", "other"), [("face", "face_mask"), ("Ford", "Ford GT")])
+@pytest.mark.parametrize(("plain", "other"), [("face", "face_mask"), ("Ski", "Ski Mask")])
 def test_a_folder_that_may_be_masks_or_a_class_stops_the_run(tmp_path, plain, other):
     put_images(tmp_path, "folder", [f"{name}/{name}_{n}.jpg" for name in (plain, other) for n in range(2)])
     with pytest.raises(UsageError, match="or an image of another class"):
@@ -515,6 +553,8 @@ def test_a_table_does_not_hide_the_splits_beside_it(tmp_path):
             [f"gtFine/a/0_gtFine_{each}.png" for each in ("color", "labelIds")],
         ),
         (["with/0_mask.jpg", "with/mask_1.png", "without/0.jpg", "without/1.png"], []),
+        (["images/0.png"], ["binary_mask/0.png"]),
+        (["Ford 2012/0.jpg", "Ford GT 2012/0.jpg", "masked/0_mask.png", "plain/0.png"], []),
         (["wine/0.jpg", *(f"wine_labels/{n}.jpg" for n in range(5))], []),
         ([*(f"{n}.png" for n in range(30)), "logs/train_loss.png", "logs/val_loss.png"], []),
     ],

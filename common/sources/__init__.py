@@ -191,8 +191,7 @@ class _Finder:
         indexes = {folder: tars.index_of(folder) for folder in dict.fromkeys(map(os.path.dirname, paths))}
         items, facts = tars.items(paths, indexes), tars.facts(indexes)
         inside = "all" if self.choice.is_found or self.choice.takes_all else self.choice.name
-        was_scanned = len(paths) == 1 and self._has_begun() and not self.overwrite  # That reads all of a tar.
-        if inside != "all" and not (facts or is_url(self.location) or was_scanned):
+        if inside != "all" and not (facts or is_url(self.location)):
             tars.refuse_splits(self.location, paths, splits.Choice(inside))
         return tars.TarSource(items, facts=facts, split_inside=inside, **self._shared(paths))
 

@@ -437,9 +437,9 @@ def test_the_name_of_a_table_or_a_tar_decides_before_those_of_its_images(tmp_pat
 def test_tars_that_each_mix_their_splits_stop_the_run_also_once_it_has_begun(tmp_path):
     for number, splits in enumerate([("train", "val"), ("val", "train")]):
         put_tar(tmp_path / f"data/{number}.tar", {f"{split}_{number}.png": IMAGES[0] for split in splits})
-    put(tmp_path / "data.out/0.tar", b"")
-    with pytest.raises(UsageError, match="Take one with --split train"):
-        source_of(tmp_path / "data")
+    for path in ("data", "data/0.tar"):
+        with pytest.raises(UsageError, match="Take one with --split train"):
+            source_of(tmp_path / path, output=put(tmp_path / "out/0.tar", b"").parent)
     assert list(read(tmp_path / "data", split="train")) == ["train_0", "train_1"]
 
 

@@ -153,7 +153,7 @@ def _report(tree: Tree, outside: set[str]) -> None:
 
 
 def _refuse_table_with(column: str, tree: Tree, way_out: str = "", *, only_numbers: bool = False) -> None:
-    for path in tree.paths(names.METADATA_TABLES[:3]):
+    for path in tree.paths(names.METADATA_TABLES):
         row = _first_row(f"{tree.root}/{path}")
         if column in row and (str(row[column]).strip()[:1].isdigit() or not only_numbers):
             raise UsageError(
@@ -164,6 +164,13 @@ def _refuse_table_with(column: str, tree: Tree, way_out: str = "", *, only_numbe
 
 def _first_row(path: str) -> dict[str, object]:
     """In lower case, and without what is not ASCII. Only the optional sources/ reads whole tables."""
+    if names.extension(path) == ".parquet":
+        with suppress(ImportError, LookupError, ValueError, StopIteration), open_input(path) as file:
+            from pyarrow.parquet import ParquetFile
+
+            row = next(ParquetFile(file).iter_batches(1)).to_pylist()[0]
+            return {name.strip().lower(): cell for name, cell in row.items()}
+        return {}
     with open_input(path) as file:
         lines = file.read(1 << 20).lower().replace(b"\0", b"").decode("ascii", "ignore").strip().splitlines()
     with suppress(LookupError, ValueError, TypeError, StopIteration, csv.Error):

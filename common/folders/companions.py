@@ -64,7 +64,10 @@ def find(paths: Callable[[], Iterable[str]], extensions: tuple[str, ...]) -> dic
 
 def _ranks(path: str, usual: tuple[str, ...]) -> dict[object, int]:
     """What an image shares with its masks, and with its copies. Of those, the lowest rank is the image."""
-    *folders, name = (words := _spaced(stem(path))).split("/")
+    words = _spaced(stem(path))
+    if extension(path) not in _JPEG:  # An image's second mask may be 1_mask_2.png.
+        words = re.sub(r"(\d\W?[ _-]mask)[ _-]\d$", r"\1", words)
+    *folders, name = words.split("/")
     plain = "/".join([*(folder for folder in folders if not _COMPANION_OR_IMAGE.search(folder)), name])
     as_mask: dict[object, int] = dict.fromkeys(map(_subject, (plain, words)), len(_COMPANION.findall(words)))
     # The folders may have any names if a file's own name ends in such a word, and it is no photo's JPEG.

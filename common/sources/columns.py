@@ -21,6 +21,9 @@ from .samples import ReadOptions, is_unclear_number, whole_number
 
 _MAY_HOLD_SPLITS = re.compile(r"(data|dataset|image|sub)?[ _]?(set|split)([ _]name)?|partition|usage|phase")
 
+_YES, _NO = ("1", "1.0", "true", "yes"), ("0", "0.0", "false", "no")
+_SPLIT_FLAG = re.compile(r"is[ _]?(train(ing)?|test|val(idation)?)")  # is_valid may mean "not damaged".
+
 TableRow = dict[str, Any] | BadItem  # An unreadable row stays in the table, as its error.
 Span = tuple[int, ...]  # where a shard's rows lie in their table; it starts with the number of the first row
 
@@ -93,6 +96,10 @@ class Table(ABC):
 
     def splits_of(self, cells: list[Any]) -> set[str]:
         """That for each of these cells, which are of the split column or else of the image column."""
+        if flag := _SPLIT_FLAG.fullmatch(self.split_column.strip().lower()):
+            other = "test" if flag[1].startswith("train") else "train"
+            meanings = dict.fromkeys(_YES, flag[1]) | dict.fromkeys(_NO, other)
+            return {meanings.get(cell, cell) for cell in map(splits.of_cell, cells)}
         if self.split_column:
             return set(map(splits.of_cell, cells))
         paths = (cell.strip().replace("\\", "/") if isinstance(cell, str) else "" for cell in cells)
@@ -190,8 +197,12 @@ class Table(ABC):
         return any(whole_number(value) is not None or is_unclear_number(value) for value in values)
 
     def _holds_splits(self, name: str) -> bool:
-        cells = self.examples(name) if _MAY_HOLD_SPLITS.fullmatch(name.strip().lower()) else []
-        return {splits.parse(str(cell))[1] for cell in cells} == {""}  # no other words
+        plain = name.strip().lower()
+        cells = set(map(str, self.examples(name))) if _MAY_HOLD_SPLITS.fullmatch(plain) else set()
+        is_numbered = plain == "partition" and cells and cells <= set("012")  # as in CelebA
+        return bool(_SPLIT_FLAG.fullmatch(plain) or is_numbered) or any(
+            not splits.parse(cell)[1] for cell in cells
+        )
 
     def _holds_paths(self, name: str) -> bool:
         cell = self._first_text(name)

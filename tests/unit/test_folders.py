@@ -1,5 +1,6 @@
 import os
 
+import pandas as pd
 import pytest
 from torchvision.datasets import ImageFolder
 
@@ -74,7 +75,11 @@ def test_a_table_that_only_shards_read_stops_the_run(tmp_path, column, split):
         put(tmp_path / "images/1.png", ""),
         put(tmp_path / "metadata.csv", f"file_name,{column}\nimages/1.png,3\n"),
     )
-    with pytest.raises(UsageError, match=f"has the column {column}"):
+    with pytest.raises(UsageError, match=f"csv has the column {column}"):
+        folders.image_folder(tmp_path, split)
+    pd.read_csv(tmp_path / "metadata.csv").to_parquet(tmp_path / "metadata.parquet")
+    (tmp_path / "metadata.csv").unlink()
+    with pytest.raises(UsageError, match=f"parquet has the column {column}"):
         folders.image_folder(tmp_path, split)
 
 

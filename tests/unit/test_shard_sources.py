@@ -392,7 +392,25 @@ def test_a_column_of_splits_by_another_name(tmp_path, column):
     with pytest.raises(UsageError, match="splits train, val"):
         read(path, "text")
     assert inputs(path, "text", split="val") == ["a dog"]
-    assert len(inputs(put(path, f"text,{column}\na cat,train\na dog,full moon\n"), "text")) == 2
+    assert len(inputs(put(path, f"text,{column}\na cat,steam train\na dog,full moon\n"), "text")) == 2
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+@pytest.mark.parametrize(
+    ("column", "cells", "split"),
+    [
+        ("is_train", [0, 1], "train"),
+        ("Is Test", [True, False], "train"),
+        ("partition", [2, 0], "0"),
+        ("subset", ["query", "train"], "train"),
+    ],
+)
+def test_splits_as_flags_and_numbers(tmp_path, form, column, cells, split):
+    table = pd.DataFrame({"text": ["held out", "a cat"], column: cells})
+    getattr(table, f"to_{form}")(path := tmp_path / f"a.{form}", index=False)
+    with pytest.raises(UsageError, match=f"Take one with --split {split}"):
+        read(path, "text")
+    assert inputs(path, "text", split=split) == ["a cat"]
 
 
 def test_lists_of_splits_beside_the_images_stop_the_run(tmp_path):
@@ -555,6 +573,7 @@ def test_a_table_does_not_hide_the_splits_beside_it(tmp_path):
         (["with/0_mask.jpg", "with/mask_1.png", "without/0.jpg", "without/1.png"], []),
         (["images/0.png"], ["binary_mask/0.png"]),
         (["Ford 2012/0.jpg", "Ford GT 2012/0.jpg", "masked/0_mask.png", "plain/0.png"], []),
+        (["a/cyst (1).png"], ["a/cyst (1)_mask.png", "a/cyst (1)_mask_1.png"]),
         (["wine/0.jpg", *(f"wine_labels/{n}.jpg" for n in range(5))], []),
         ([*(f"{n}.png" for n in range(30)), "logs/train_loss.png", "logs/val_loss.png"], []),
     ],

@@ -488,7 +488,7 @@ def main(
             videos=True,
             images=not no_images,
             caption=caption,
-            overwrite=options.overwrite,
+            run=options,
         )
         if pipeline:
             trimmed = not begun or "trimmed_padding" in begun.settings

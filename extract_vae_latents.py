@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -458,7 +458,7 @@ def main(
             split=split,
             output=output,
             videos=bool(frames),
-            overwrite=options.overwrite,
+            run=replace(options, single_process=bool(stats)),
         )
         recipe = webdataset(source, output, cropper, model)
     else:

@@ -16,10 +16,13 @@ class Handler(SimpleHTTPRequestHandler):
     disable_nagle_algorithm = True
     server: Any
 
+    def handle(self) -> None:
+        with suppress(ConnectionError):
+            super().handle()
+
     def do_GET(self) -> None:
         time.sleep(self.server.delay)
-        with suppress(ConnectionError):
-            self.respond(Path(self.translate_path(self.path)))
+        self.respond(Path(self.translate_path(self.path)))
 
     do_HEAD = do_GET
 

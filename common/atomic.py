@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import secrets
+import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import count
@@ -93,6 +94,18 @@ def naming(path: str) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def naming_temporary_folder() -> Iterator[None]:
+    """Let a full disk name the folder, where a file has no name."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        cause = f"its copy does not fit in {tempfile.gettempdir()}; set TMPDIR to a larger disk"
+        raise OSError(errno.ENOSPC, cause) from None
+
+
 def flush(paths: Iterable[str]) -> None:
     """Put files on the disk that a copy may have left in the page cache alone."""
     for path in paths:
@@ -114,8 +127,8 @@ def read_shared(path: str | os.PathLike[str]) -> bytes:
 
 
 def is_url(path: str | os.PathLike[str]) -> bool:
-    """Also for a list of them in braces, and for a Path, which keeps only one of the two slashes."""
-    return bool(re.match(r"\{?[a-zA-Z][a-zA-Z0-9+]+:/", os.fspath(path)))
+    """Also for a list in braces, webdataset's `pipe:`, and a Path, which keeps one of the two slashes."""
+    return bool(re.match(r"\{?([a-zA-Z][a-zA-Z0-9+]+:/|pipe:)", os.fspath(path)))
 
 
 def refuse_url(path: str | os.PathLike[str], flag: str = "--data-path") -> None:

@@ -100,6 +100,15 @@ class FilePart:
             raise InputLost(cause_of(error)) from None
 
 
+class SpilledPart(FilePart):
+    """A large member that a reader has put in a file of its own, which goes when a writer has read it."""
+
+    def __bytes__(self) -> bytes:
+        data = super().__bytes__()
+        os.unlink(self.path)
+        return data
+
+
 Kept = bytes | bytearray | FilePart
 
 
@@ -192,6 +201,7 @@ class Source:
     location: str = ""  # the absolute pattern or the URL that names the data set; default: `inputs`
     partial: bool = False  # other lists or patterns may add their items to the same cache
     split: str | None = None  # the value of --split, which is a part of the data path
+    has_stamps: bool = True  # False if a change may leave a stamp as it was, so that only digests tell
 
     holds_shards: ClassVar[bool] = False
 

@@ -1,6 +1,7 @@
 """Messages to the user, and the way that they write counts, sizes and times."""
 
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,9 +17,16 @@ _CONTROLS = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 class _AboveTheBar(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._process = os.getpid()
+
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Warning: " if record.levelno == logging.WARNING else ""
-        tqdm.write(printable(prefix + record.getMessage()), file=sys.stderr)
+        text = printable(("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage())
+        if os.getpid() == self._process:
+            tqdm.write(text, file=sys.stderr)
+        else:  # A worker may have been forked while the bar held its lock. It erases the bar's line itself.
+            os.write(2, b"\r\33[K" * os.isatty(2) + os.fsencode(f"{text}\n"))
 
 
 @contextmanager
@@ -52,10 +60,16 @@ def printable(*lines: str) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """Take the user, the password and the query out of each URL, and the token out of a header."""
-    text = re.sub(r"(?<=\w:/)(/?)([^/\s]*@|[^/\s:]*:(?!\d+/)[^@\s]*@)", r"\1", text)
+    """Take the user, the password and the query out of each URL, and the token out of a header or command."""
+    end = r"\0" if re.match(r"\{?[\w+:]+:/", text) else r"\s"  # If all is a URL, a space ends no secret.
+    login = rf"[^/{end}]*@|[^/{end}:]*:(?!\d+/)[^@{end}]*@"
+    text = re.sub(r"(?s)^(\{?pipe:).*", r"\1...", text)
+    text = re.sub(
+        rf"((?:abfs|wasb)s?://[\w-]+@)|(?<=\w:/)(/?)(?:{login})", r"\1\2", text
+    )  # Azure's container
     text = re.sub(r"\?[^,{}/]*=[^,{}]*(?=(,[^{]*)?\})", "", text)  # in a brace pattern, more URLs follow
-    return re.sub(r"(?i)(https?:/\S*?)[?#]\S*|\?[^/\s]*=\S*|Bearer \S+", r"\1", text)  # a glob's ? has no =
+    query = rf"(https?:/[^{end}]*?)[?#][^{end}]*|\?[^/{end}]*=[^{end}]*"  # a glob's ? has no =
+    return re.sub(rf"(?i){query}|Bearer \S+", r"\1", text)
 
 
 def counted(number: int, noun: str) -> str:

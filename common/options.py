@@ -98,6 +98,10 @@ class Options:
     def reads_only(self) -> bool:
         return self.check or self.dry_run or self.preview is not None
 
+    @property
+    def needs_one_rank(self) -> bool:
+        return self.reads_only or self.single_process
+
 
 @dataclass(frozen=True, kw_only=True)
 class ImageOptions:

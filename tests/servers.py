@@ -3,19 +3,16 @@
 Each has `url`, the folder's, and `publish()`, to be called after the folder has changed.
 """
 
-import hashlib
-import json
 import logging
 import socket
 import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import parse_qs, unquote, urlsplit
 
-from benchmarks import _server
+from benchmarks import _hub, _server
 
-REPO, TOKEN = "lab/photos", "hf_dummytoken"
+TOKEN = "hf_dummytoken"
 
 
 class Request(NamedTuple):
@@ -48,12 +45,20 @@ class Faulty(_server.Handler):
 
     def begin(self, status, length, headers):
         length -= length // 2 if self.fault == "short" and self.command == "GET" else 0
-        super().begin(status, length, {} if self.fault == "no version" else headers)
+        if self.fault == "no version":
+            headers.pop("ETag", None)
+        super().begin(
+            status, length, headers | ({"ETag": '"other"'} if self.fault == "other version" else {})
+        )
 
     def send_part(self, path, start, end):
         is_half = self.fault in ("cut", "short", "stalled")
-        self.server.sent.append((path.name, end - start))
+        self.server.sent += [(path.name, end - start)] * (end > 1)  # One byte shows that a login works.
+        while self.fault == "dripping" and start < end and not self.server.ended.wait(0.05):
+            super().send_part(path, start, start := start + 1)
         super().send_part(path, start, end - (end - start) // 2 if is_half else end)
+        if self.fault == "cut":
+            self.server.ended.wait(0.05)  # A client drops what it has not read when the cut comes.
         if self.fault == "stalled":
             self.server.ended.wait(60)
         if self.fault in ("cut", "stalled"):
@@ -65,67 +70,50 @@ class Faulty(_server.Handler):
             self.connection.shutdown(socket.SHUT_RDWR)  # a forked worker may hold the socket too
 
 
-class Hub(Faulty):
-    """A private data set, with the hub's endpoints. A listing has two entries on a page."""
+class FaultyHub(Faulty, _hub.Hub):
+    """Its API has the faults. Those of a file come from its CDN."""
 
-    def answer(self, _path):
-        root, url = Path(self.directory), urlsplit(self.path)
-        route, api = unquote(url.path), f"/api/datasets/{REPO}"
-        if self.headers.get("Authorization") != f"Bearer {self.server.token}" or REPO not in route:
-            return self.begin(401, 0, {"X-Error-Code": "RepoNotFound"})
-        if "/resolve/main/" in route:
-            self.file = root / route.partition("/resolve/main/")[2]
-            return super().answer(self.file)
-        if not route.startswith(f"{api}/tree/main"):
-            return self.send_json({"id": REPO, "sha": "a" * 40})
-        if not (folder := root / route.removeprefix(f"{api}/tree/main").lstrip("/")).is_dir():
-            return self.begin(404, 0, {"X-Error-Code": "EntryNotFound"})
-        paths, first = sorted(folder.iterdir()), int(parse_qs(url.query).get("cursor", [0])[0])
-        link = {"Link": f'<http://{self.headers["Host"]}{url.path}?cursor={first + 2}>; rel="next"'}
-        self.send_json(list(map(self.entry, paths[first : first + 2])), link if paths[first + 2 :] else {})
+    answer = _hub.Hub.respond
 
-    def begin(self, status, length, headers):
-        if "ETag" in headers:
-            headers["X-Linked-Etag"] = '"{}"'.format(self.entry(self.file)["lfs"]["oid"])
-        super().begin(status, length, headers)
-
-    def entry(self, path):
-        content = path.read_bytes() if path.is_file() else b""
-        return {
-            "type": "file" if path.is_file() else "directory",
-            "path": str(path.relative_to(self.directory)),
-            "size": len(content),
-            "oid": hashlib.sha1(content).hexdigest(),
-            "lfs": {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130},
-        }
-
-    def send_json(self, value, headers=None):
-        self.begin(200, len(body := json.dumps(value).encode()), headers or {})
-        self.wfile.write(body)
+    def respond(self, path):
+        self.fault = None
+        (self.answer if "/resolve/" in self.path else super().respond)(path)
 
 
 @contextmanager
-def http(folder, _monkeypatch, handler=Faulty):
-    with _server.serving(folder, handler=handler) as server:
-        server.requests, server.sent, server.ended = [], [], threading.Event()
-        server.fault, server.admits, server.publish = lambda _: None, lambda _: True, lambda: None
-        try:
-            yield server
-        finally:
-            server.ended.set()
+def _watched(*servers):
+    first, shared = servers[0], {"requests": [], "sent": [], "ended": threading.Event()}
+    for server in servers:
+        vars(server).update(shared, admits=lambda _: True, fault=lambda request: first.fault(request))
+    first.fault, first.publish = lambda _: None, lambda: None
+    try:
+        yield first
+    finally:
+        first.ended.set()
+
+
+@contextmanager
+def http(folder, _monkeypatch):
+    with _server.serving(folder, handler=Faulty) as server, _watched(server):
+        yield server
 
 
 @contextmanager
 def hub(folder, monkeypatch):
+    """A private data set. A listing has two entries on a page, and the CDN refuses to be shown a token."""
     from huggingface_hub import constants
 
-    with http(folder, monkeypatch, Hub) as server:
-        monkeypatch.setenv("HF_TOKEN", TOKEN)
+    with _hub.serving_hub(folder, FaultyHub, Faulty) as server, _watched(server, server.cdn):
+        server.cdn.admits = lambda request: "Authorization" not in request.headers
+        settings = {"HF_TOKEN": TOKEN, "HF_ENDPOINT": server.url, "HF_HUB_OFFLINE": "0"}
+        for name, value in (settings | {"HF_HUB_DISABLE_TELEMETRY": "1"}).items():
+            monkeypatch.setenv(name, value)
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        server.url, server.token = f"hf://datasets/{REPO}", TOKEN
+        server.endpoint, server.url = server.url, f"hf://datasets/{_hub.REPO}"
+        server.access, server.token, server.page = "private", TOKEN, 2
         yield server
 
 
@@ -146,7 +134,7 @@ def s3(folder, monkeypatch):
             begin(f"{status} Fault", [("Content-Length", "0")])
             return []
         body = b"".join(application(environment, begin))
-        server.sent += [(name, len(body))] * (request.method == "GET" and "." in name)
+        server.sent += [(name, len(body))] * (request.method == "GET" and "." in name and len(body) > 1)
         return [body]
 
     def publish():

@@ -90,7 +90,7 @@ def main(
         return common.formats.npy(feature["map"])
 
     if layout == "shards":
-        source = common.sources.shards(data_path)
+        source = common.sources.shards(data_path, run=options)
         files = common.layouts.webdataset.TarShards(
             output,
             members=lambda f: {"toy.npy": npy(f)},

@@ -195,11 +195,13 @@ class Audit:
             State.STALE, "the input has changed", not (is_own_path or is_same_file), may_lend=True
         )
         try:
-            read = source.stamp(item)
-            if self.items.is_remote and is_own_path:  # Its version decides, so nothing is fetched.
+            read, is_in_doubt = source.stamp(item), self.deep or not source.has_stamps
+            if self.items.is_remote and is_own_path and source.has_stamps:  # Its version decides.
                 if read != entry.input_stamp:
                     return changed
-            elif (self.deep or read != entry.input_stamp) and not source.has_digest(item, entry.input_digest):
+            elif (is_in_doubt or read != entry.input_stamp) and not source.has_digest(
+                item, entry.input_digest
+            ):
                 return changed
             left_out = self._still_failing(item) if entry.left_out and self.retry else migrate.failures(entry)
         except (OSError, BadItem) as error:

@@ -6,20 +6,31 @@ A launcher's store outlives its ranks, and nodes count restarts differently. So 
 each run a new name. A follower says hello under that name, and only a living leader answers with a welcome.
 """
 
+import io
 import json
 import logging
 import os
+import pickle
 import secrets
+import sys
 import threading
 import time
+import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
 
-from ..errors import RunError, cause_of
+from ..errors import RunError, UsageError, cause_of
 from ..messages import log, some
 from . import Process, Ranks, signals
 
+_Result = TypeVar("_Result")
+
+LATE_RANK_SECONDS = 120  # how long a refusal waits for a rank that is still starting
+_PART_BYTES = 4 << 20  # of a large note; the store takes no value over 8 MiB
 _BEAT_SECONDS = 0.25
 _SILENCE_SECONDS = 300  # a rank on another machine whose heartbeat stops this long is dead
 _CONNECT_SECONDS = 900
@@ -112,7 +123,7 @@ class Team:
 
     def _exchange(self) -> None:
         try:
-            store = self._store = self._connect()  # kept: the leader's may be the server
+            store = _store(self.ranks)
             if self.ranks.leads:
                 self._exchange_as_leader(store)
             else:
@@ -161,15 +172,74 @@ class Team:
                 self._heard[rank] = (time.monotonic(), notes)
         self._leaving.wait(_BEAT_SECONDS)
 
-    def _connect(self) -> Any:
-        from torch.distributed import PrefixStore, TCPStore
 
-        launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        store = TCPStore(
-            self.ranks.host,
-            self.ranks.port,
-            is_master=self.ranks.leads and not launcher_serves,
-            timeout=timedelta(seconds=_CONNECT_SECONDS),
-            wait_for_workers=False,
-        )
-        return PrefixStore("featcache", store)
+@cache  # Rank 0's may be the server, which must outlive a team, as a process may be in another later.
+def _store(ranks: Ranks) -> Any:
+    from torch.distributed import PrefixStore, TCPStore
+
+    launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    store = TCPStore(
+        ranks.host,
+        ranks.port,
+        is_master=ranks.leads and not launcher_serves,
+        timeout=timedelta(seconds=_CONNECT_SECONDS),
+        wait_for_workers=False,
+    )
+    return PrefixStore("featcache", store)
+
+
+# Work that rank 0 does for all
+
+
+def from_leader(work: Callable[[], _Result], *, alone: bool) -> _Result:
+    """Every rank gets the result of rank 0. The others exit if that fails, or if it will go on `alone`."""
+    ranks = Ranks.from_environment()
+    if ranks.leads and (alone or ranks.count == 1):
+        return work()
+    if alone:
+        raise SystemExit(0)
+    with Team(ranks) as team:
+        if not ranks.leads:
+            status, result = _receive(team)
+            if status:
+                time.sleep(3)  # Rank 0 has not yet printed why.
+                raise SystemExit(status)
+            return result
+        try:
+            result = work()
+        except Exception as error:
+            with suppress(RunError):
+                _send(team, (2 if isinstance(error, UsageError) else 1, None), LATE_RANK_SECONDS)
+            raise
+        _send(team, (0, result), float("inf"))
+        return result
+
+
+def _send(team: Team, value: object, seconds: float) -> None:
+    text, deadline = b64encode(zlib.compress(pickle.dumps(value), 1)).decode(), time.monotonic() + seconds
+    for number, start in enumerate(range(0, len(text), _PART_BYTES)):
+        team.post(f"part {number}", [text[start : start + _PART_BYTES], start + _PART_BYTES < len(text)])
+        for rank in range(1, team.ranks.count):
+            team.wait_for(rank, f"has part {number}", seconds=deadline - time.monotonic())
+        team.post(f"part {number}", None)
+
+
+def _receive(team: Team) -> Any:
+    parts: list[str] = []
+    more = True
+    while more:
+        part, more = team.wait_for(0, f"part {len(parts)}")
+        team.post(f"has part {len(parts)}", True)
+        parts.append(part)
+    return _Unpickler(io.BytesIO(zlib.decompress(b64decode("".join(parts))))).load()
+
+
+class _Unpickler(pickle.Unpickler):
+    """Anyone who reaches the store can write to it, so only our own classes and OSErrors are built."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = getattr(sys.modules.get(module), name, None)
+        is_own = getattr(found, "__module__", "").startswith(__name__.removesuffix("distributed.team"))
+        if not (isinstance(found, type) and (is_own or issubclass(found, OSError))):
+            raise RunError(f"Rank 0 has sent a {name}. Give all ranks the same script and common/.")
+        return found

@@ -4,7 +4,6 @@ import json
 import posixpath
 import re
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import NamedTuple
 
 from ..errors import BadItem, UsageError, cause_of
@@ -20,8 +19,8 @@ class Labels(NamedTuple):
 
     classes: list[str]  # in the order of their labels
     origin: str  # for the summary
-    of_folder: Mapping[str, int] = MappingProxyType({})
-    of_file: Mapping[str, int] = MappingProxyType({})
+    of_folder: Mapping[str, int] = {}
+    of_file: Mapping[str, int] = {}
 
     def of(self, path: str) -> int | None:
         if self.of_file:

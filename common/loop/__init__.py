@@ -21,7 +21,7 @@ import numpy as np
 from ..cache.journal import Entry
 from ..cache.record import Record
 from ..distributed import Ranks, signals
-from ..distributed.team import Team
+from ..distributed.team import LATE_RANK_SECONDS, Team
 from ..errors import RunError, UsageError, WrongOutputs, cause_of
 from ..hashes import script_hash
 from ..items import Item, Tensors
@@ -33,7 +33,6 @@ from .job import Job
 from .opening import open_cache
 from .report import estimate_space, progress, summarise
 
-_LATE_RANK_SECONDS = 120  # how long a refusal waits for a rank that is still starting
 _ADVICE = {
     errno.ENOSPC: "The disk is full. Free some space",
     errno.EDQUOT: "The disk quota is used up. Free some space",
@@ -49,7 +48,7 @@ def run(recipe: Recipe, options: Options) -> None:
     The file that calls this is the script whose edits the cache notices.
     """
     ranks, script = Ranks.from_environment(), script_hash(sys._getframe(1).f_code.co_filename)
-    if options.reads_only or options.single_process:
+    if options.needs_one_rank:
         if not ranks.leads:
             return
         ranks = Ranks()
@@ -196,7 +195,7 @@ def _dismiss(team: Team, status: int) -> None:
     if "order" not in team.notes(0):
         team.post("order", {})
         team.post("load", None)
-    deadline = time.monotonic() + (1 if status > 128 else _LATE_RANK_SECONDS)
+    deadline = time.monotonic() + (1 if status > 128 else LATE_RANK_SECONDS)
     for rank in range(1, team.ranks.count):
         with suppress(RunError):
             team.wait_for(rank, "dismissed", seconds=deadline - time.monotonic())

@@ -3,33 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import ExitStack
 from itertools import chain, cycle
 
 import numpy as np
 
+from .. import atomic
 from ..cache.item_list import ItemList
-from ..items import Task
+from ..items import Kept, SpilledPart, Task
 from ..workers import Blob, Parcel, Slot, Workers
 
 READ_BYTES = 16 << 20  # of input in one chunk
+_SPILLED_BYTES = 4 << 20
 
 
 class _Reader(Workers):
     """One process. It reads one shard, or any number of plain items, a chunk at a time."""
 
-    def __init__(self, items: ItemList, slots: list[Slot], fork: bool) -> None:
+    def __init__(self, items: ItemList, slots: list[Slot], folder: str, fork: bool) -> None:
         super().__init__(self._serve, int(fork), "reader")
-        self._items, self._slots = items, slots
+        self._items, self._slots, self._folder = items, slots, folder
 
     def begin(self, indices: np.ndarray) -> _Reader:
         """Returns at once, as opening a large tar takes seconds."""
-        self._opened = self.threads.submit(self.call, indices)
+        self.opened = self.threads.submit(self.call, indices)
         return self
 
     def read(self, slot: int, count: int) -> tuple[Parcel, bool]:
         """Up to `count` tasks, in that slot, and whether more follow."""
-        self._opened.result()
+        self.opened.result()
         return self.threads.submit(self.call, (slot, count)).result()
 
     def _serve(self, request: np.ndarray | tuple[int, int]) -> tuple[Parcel, bool] | None:
@@ -43,24 +46,34 @@ class _Reader(Workers):
         size = 0
         while (task := self._next) and len(chunk) < count and size < READ_BYTES:
             task.data = task.data and Blob(task.data)
-            task.kept |= {suffix: Blob(data) for suffix, data in task.kept.items() if isinstance(data, bytes)}
+            task.kept = {suffix: self._for_writer(data) for suffix, data in task.kept.items()}
+            task.held_bytes = task.bytes_in_memory
             size += len(task.data or b"") + task.bytes_in_memory
             chunk.append(task)
             self._next = next(self._tasks, None)
         return self._slots[slot].pack(chunk), self._next is not None
+
+    def _for_writer(self, data: Kept) -> Kept:
+        """A large member waits on the disk, or each stage on its way would hold copies of it."""
+        if not isinstance(data, bytes) or len(data) < _SPILLED_BYTES:
+            return Blob(data) if isinstance(data, bytes) else data
+        with atomic.naming(self._folder), atomic.PendingFile(f"{self._folder}/").file as file:
+            file.write(data)
+        return SpilledPart(file.name, 0, len(data))
 
 
 class Readers(ExitStack):
     """`at_once` readers take turns, so that as many writers have work. As many more open the next shards."""
 
     def __init__(
-        self, items: ItemList, to_do: np.ndarray, slots: list[Slot], at_once: int, fork: bool
+        self, items: ItemList, to_do: np.ndarray, slots: list[Slot], at_once: int, folder: str, fork: bool
     ) -> None:
         super().__init__()
+        self.callback(atomic.sweep, [folder], [atomic.TOKEN])  # for the spilled members of failed samples
         self._portions = list(to_do[:, None]) if items.source.holds_shards else [to_do]
         self._at_once, self._slot_count = at_once, len(slots)
         self._readers = [
-            self.enter_context(_Reader(items, slots, fork)) for _ in self._portions[: 2 * at_once]
+            self.enter_context(_Reader(items, slots, folder, fork)) for _ in self._portions[: 2 * at_once]
         ]
 
     def begin(self) -> None:
@@ -73,7 +86,10 @@ class Readers(ExitStack):
         readers, turn = list(self._readers), 0
         portions, slots = iter(self._portions[len(readers) :]), cycle(range(self._slot_count))
         while readers:
-            turn %= min(self._at_once, len(readers))
+            # A shard that a server is slow to send must not hold up the others.
+            opened = wait([reader.opened for reader in readers], return_when=FIRST_COMPLETED).done
+            readers = sorted(readers, key=lambda reader: reader.opened not in opened)
+            turn %= min(self._at_once, len(opened))
             slot = next(slots)
             parcel, more = readers[turn].read(slot, chunk_size())
             if more:

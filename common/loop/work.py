@@ -52,7 +52,7 @@ def work_through(job: Job, to_do: np.ndarray) -> None:
     recipe.get_ready()
     # Unless a comparison has needed the model, the workers are forked first, so that none keeps a copy alive.
     with (
-        Readers(job.items, to_do, slots, at_once, fork=workers > 0) as readers,
+        Readers(job.items, to_do, slots, at_once, str(job.cache.folder), fork=workers > 0) as readers,
         Decoders(recipe, workers, slots) as decoders,
         Writers(job, writer_count) as writers,
     ):

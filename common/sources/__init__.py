@@ -10,7 +10,8 @@ from typing import Any
 from .. import folders
 from ..atomic import is_url
 from ..cache import migrate
-from ..errors import BadItem, UsageError
+from ..distributed.team import from_leader
+from ..errors import BadItem, RunError, UsageError
 from ..folders import choosing, companions, names, splits
 from ..folders.choosing import report_left_out
 from ..folders.labels import Labels
@@ -19,7 +20,8 @@ from ..folders.tree import Tree, walk
 from ..items import Item
 from ..layouts import sample_table
 from ..messages import remarks, without_secrets
-from . import inputs, kinds, tables, tars, trees
+from ..options import Options
+from . import inputs, kinds, remote, tables, tars, trees
 from .rows import TableSource, Zipped
 from .samples import ReadOptions, ShardSource
 from .zips import open_zip
@@ -40,13 +42,14 @@ def shards(
     videos: bool = False,
     images: bool = True,
     caption: str | None = None,
-    overwrite: bool = False,
+    run: Options | None = None,
 ) -> ShardSource:
     """A source with one item for each shard.
 
     `prompts` also accepts captions without images, and `videos` accepts videos as well as images.
     Without `images`, neither is kept. `caption` is for each sample that has none. Class folders give labels
-    only if `output` names the cache, since an old cache without labels gets none until an `overwrite`.
+    only if `output` names the cache, since an old cache without labels gets none until --overwrite.
+    With the options of the `run`, every rank must call this, and only rank 0 lists what is on a server.
     """
     flags = image_column, caption_column, label_column
     image, text, label = ((name or "").strip().lower().lstrip(".") for name in flags)
@@ -56,17 +59,16 @@ def shards(
     options = ReadOptions(image, text, label, prompts, videos, images, caption, SAMPLES_PER_SHARD, root)
     path = str(data_path)
     location = without_secrets(path) if is_url(path) else os.path.abspath(path)
-    finder = _Finder(location, options, splits.Choice(split), output, overwrite)
-    source = finder.in_folder() if os.path.isdir(path) else finder.by_pattern(path)
-    if not isinstance(source, tars.TarSource):  # A tar's splits may lie inside it.
-        finder.choice.require_found(location)
-    if not isinstance(source, TableSource) and (root or label not in ("", "none")):
-        what = "--image-root is for a table's paths" if root else f"it has no column {label}"
-        raise UsageError(f"{location} is no table, so {what}.{' --label-column can be none.' * (not root)}")
-    if name := finder.choice.name:  # Another split of the same folder or table is another input.
-        source = replace(
-            source, items=[item._replace(subject=f"{item.path} ({name})") for item in source.items]
-        )
+    finder = _Finder(location, options, splits.Choice(split), output, bool(run and run.overwrite))
+    if not is_url(path):
+        return finder.source(path)
+    remote.begin(inputs.without_braces(path))
+    if not run:
+        return finder.source(path)
+    source, listing = from_leader(lambda: (finder.source(path), remote.listing), alone=run.needs_one_rank)
+    if (source.location, source.split) != (location, finder.choice.name):
+        raise RunError("This rank has another --data-path or --split than rank 0. Give all the same.")
+    remote.listing.update(listing)
     return source
 
 
@@ -81,6 +83,20 @@ class _Finder:
     choice: splits.Choice
     output: Path | None
     overwrite: bool
+
+    def source(self, path: str) -> ShardSource:
+        source = self.in_folder() if os.path.isdir(path) else self.by_pattern(path)
+        if not isinstance(source, tars.TarSource):  # A tar's splits may lie inside it.
+            self.choice.require_found(self.location)
+        root, label = self.options.image_root, self.options.label_column
+        if not isinstance(source, TableSource) and (root or label not in ("", "none")):
+            what = f"it has no column {label}. --label-column can be none"
+            what = "--image-root is for a table's paths" if root else what
+            raise UsageError(f"{self.location} is no table, so {what}.")
+        if name := self.choice.name:  # Another split of the same folder or table is another input.
+            items = [item._replace(subject=f"{item.path} ({name})") for item in source.items]
+            source = replace(source, items=items)
+        return source
 
     def by_pattern(self, pattern: str) -> ShardSource:
         paths = inputs.matching(pattern)
@@ -182,13 +198,16 @@ class _Finder:
         train = [path for path in paths if short[path] not in taken and _is_of_train(short[path])]
         paths = [path for path in paths if short[path] in taken and short[path] not in masks]
         kinds.refuse_other_kinds(root, paths, sorted(others), short)
+        if is_url(self.location):
+            remote.require_access(paths)
         read = f"the {len(paths):,} {kind}" if len(paths) > 1 else f"the samples in {paths[0]}"
         report_left_out(sorted(map(short.__getitem__, others)), read)
         if kind == "zips":
             return self._from_zips(paths, train)
         if kind != "tars":
             return self._from_cuts(tables.cuts_of(paths, self.options), paths, {})
-        indexes = {folder: tars.index_of(folder) for folder in dict.fromkeys(map(os.path.dirname, paths))}
+        places = list(dict.fromkeys(map(os.path.dirname, paths)))
+        indexes = dict(zip(places, inputs.map_files(tars.index_of, places), strict=True))
         items, facts = tars.items(paths, indexes), tars.facts(indexes)
         inside = "all" if self.choice.is_found or self.choice.takes_all else self.choice.name
         if inside != "all" and not (facts or is_url(self.location)):
@@ -246,8 +265,16 @@ class _Finder:
 
     def _shared(self, paths: list[str]) -> dict[str, Any]:
         on_disk = [Path(path) for path in paths if not is_url(path)]
+        lacks_versions = any(
+            not remote.version(path).mark for path in paths if is_url(path) and inputs.exists(path)
+        )
+        if lacks_versions:
+            remarks.append(
+                "The server gives no version or date, so each run fetches the finished inputs too."
+            )
         return {
             "inputs": on_disk,
+            "has_stamps": not lacks_versions,
             "location": self.location,
             "split": self.choice.name,
             "options": self.options,

@@ -25,17 +25,19 @@ _TABLE_IN_ZIP = re.compile(r"(?is)(.*\.zip)/((?:.*/)?metadata\.\w+)")
 # Finding and opening files
 
 
-def matching(pattern: str) -> list[str]:
-    """The absolute paths, or the URLs without their secrets, for a file's name, a glob or a brace pattern."""
+def without_braces(pattern: str) -> list[str]:
     try:
-        globs = [pattern] if os.path.exists(pattern) else list(braceexpand(pattern))
+        return [pattern] if os.path.exists(pattern) else list(braceexpand(pattern))
     except ValueError:
         raise UsageError(f"--data-path {without_secrets(pattern)}: its braces do not match.") from None
+
+
+def matching(pattern: str) -> list[str]:
+    """The absolute paths, or the URLs without their secrets, for a file's name, a glob or a brace pattern."""
     if is_url(pattern):
-        remote.forget()
-        return remote.matching(*globs)
+        return remote.matching(without_braces(pattern))
     paths: list[str] = []
-    for one in globs:
+    for one in without_braces(pattern):
         # A missing file that a brace pattern names is kept, so that it is reported as a failure.
         if exists(one) or not glob.has_magic(one):
             paths.append(one)
@@ -85,7 +87,7 @@ def version(path: str) -> int:
     """A number that changes when the file is edited."""
     path = (in_zip(path) or [path])[0]
     if is_url(path):
-        return hashes.combine(*remote.version(path))
+        return hashes.combine(remote.version(path).size, remote.version(path).mark)
     stat = os.stat(path)
     return hashes.combine(stat.st_size, stat.st_mtime_ns)
 

@@ -1,53 +1,37 @@
-"""Input files on a server, through fsspec: finding them, and fetching what a shard needs ahead of its reader.
-
-Outside this module a file has only its *name*: its URL without a password or a query.
-"""
+"""Input files on a server: which there are, and fetching what a shard needs ahead of its reader."""
 
 import errno
 import glob
 import io
 import os
+import posixpath
 import re
 import tempfile
 import threading
-import time
 import weakref
 from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import cache, partial
-from multiprocessing import TimeoutError as NoAnswer
-from multiprocessing.pool import ThreadPool
-from string import punctuation
-from typing import IO, Any, NamedTuple, TypeVar
-from urllib.parse import quote, unquote, urlsplit
+from functools import partial
+from itertools import groupby
+from typing import Any, TypeVar
+from urllib.parse import quote, unquote
 
+from ..atomic import naming_temporary_folder
 from ..errors import UsageError, cause_of
-from ..messages import remarks, without_secrets
+from ..messages import without_secrets
+from . import servers
+from .servers import HTTP, Range, Version
 
 _Result = TypeVar("_Result")
-_Range = tuple[int, int]  # of bytes: the start, and the end
 
-_WAITS = (1, 2, 4, 8)  # seconds before each retry
-_SILENCE_SECONDS = 30  # of an HTTP server; the other libraries have limits of their own
-_LISTING_SECONDS = 120  # the hub's library would wait for a listing without end
+_LISTING_SECONDS = 900  # The hub's library waits for the rate limit, but also for a hub that is silent.
 _THREADS = 16
-_MOST_UNANSWERED = 2 * _THREADS  # files in a row; then the server counts as down
-_PIECE_BYTES = 8 << 20  # in one request
 _GAP_BYTES = 64 << 10  # fetching this much is quicker than another request
-_HTTP = ("http:", "https:")
-_MARKS = ("ETag", "etag", "blob_id", "xet_hash", "Last-Modified", "last_modified", "mtime")  # best first
 
-
-class Version(NamedTuple):
-    size: int
-    mark: str  # a hash or a date; empty if the server gives neither
-
-
-_urls: dict[str, str] = {}  # as the user gave them: by name, and one for each host
-_known: dict[str, Version | OSError] = {}
-_unanswered: set[str] = set()  # the files that were asked for since a server last answered
+listing: dict[str, Version | OSError] = {}  # by name, without secrets. Rank 0 hands it to the others.
 _copies: weakref.WeakValueDictionary[tuple, "_Copy"] = weakref.WeakValueDictionary()
 _this_thread = threading.local()  # keeps its newest copy alive
 
@@ -55,33 +39,40 @@ _this_thread = threading.local()  # keeps its newest copy alive
 # Which files there are
 
 
-def forget() -> None:
-    """Begin a run: what a server has said before may have changed."""
-    _known.clear()
-    _unanswered.clear()
+def begin(patterns: list[str]) -> None:
+    """Begin a run over these URLs and globs. What a server has said before may have changed."""
+    listing.clear()
     _copies.clear()
     _this_thread.copy = None
-    _file_system.cache_clear()
-    matching.cache_clear()
+    servers.begin(patterns)
 
 
-@cache
-def matching(*patterns: str) -> list[str]:
+def matching(patterns: list[str]) -> list[str]:
     """The names for these URLs and globs. One that cannot be read is kept, unless none can."""
-    if len(set(map(_name_of, patterns))) < len(set(patterns)):
-        raise UsageError("Two of the URLs differ only in their query, so their shards would have one name.")
     advice = "Give a file's URL, or a quoted glob or brace pattern such as 's3://bucket/data/*.tar'."
+    on_hub = sorted(_fixed_folder(pattern).split("/") for pattern in patterns if pattern.startswith("hf:"))
     try:
-        names = list(dict.fromkeys(name for pattern in patterns for name in _expanded(pattern)))
-        if not names:
-            raise UsageError(f"No file matches {_name_of(patterns[0])}. {advice}")
+        for _, folders in groupby(on_hub, lambda parts: parts[:5]):  # by repository
+            _list_hub(posixpath.commonpath(list(map("/".join, folders))).replace(":/", "://", 1))
+        if not (names := list(dict.fromkeys(name for pattern in patterns for name in _expanded(pattern)))):
+            raise UsageError(f"No file matches {servers.name_of(patterns[0])}. {advice}")
         if not sum(in_threads(can_be_read, names)):
             version(names[0])
     except (FileNotFoundError, IsADirectoryError) as error:
         raise UsageError(f"{cause_of(error)}. {advice}") from None
-    if any(can_be_read(name) and not version(name).mark for name in names):
-        remarks.append("Warning: the server gives no version or date, so only a new size shows a change.")
     return names
+
+
+def require_access(names: list[str]) -> None:
+    """Read a byte of one of these files. A gated data set, or a bucket, lists what it refuses to send."""
+    there, errors = [name for name in names if can_be_read(name) and version(name).size], []
+    for name in there[:: 1 + len(there) // 3]:
+        try:
+            return servers.fetch(name, version(name), (0, 1), lambda *_: None)
+        except OSError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
 
 
 def in_threads(function: Callable[[Any], _Result], values: Iterable[Any]) -> Iterator[_Result]:
@@ -92,94 +83,78 @@ def in_threads(function: Callable[[Any], _Result], values: Iterable[Any]) -> Ite
 
 def version(name: str) -> Version:
     """As it was when this run first asked."""
-    if isinstance(found := _look_up(name), OSError):
+    if isinstance(found := listing.get(name) or listing.setdefault(name, _ask(name)), OSError):
         raise found.with_traceback(None)
     return found
 
 
 def can_be_read(name: str) -> bool:
-    return isinstance(_look_up(name), Version)
+    with suppress(OSError):
+        return bool(version(name))
+    return False
 
 
-def _name_of(url: str) -> str:
-    if url.startswith(_HTTP):
-        return unquote(without_secrets(url))
-    if "://" not in url or without_secrets(url) != url:
-        raise UsageError(
-            f"{without_secrets(url)}: give only URLs, and a password or a query only for HTTP. "
-            "Other servers take their credentials from the environment."
-        )
-    return url
-
-
-def _url_of(name: str) -> str:
-    """A file that the user did not name, such as index.json, gets its host's password and query."""
-    if name in _urls or not name.startswith(_HTTP):
-        return _urls.get(name, name)
-    return urlsplit(_urls.get(_host(name), name))._replace(path=quote(name[len(_host(name)) :])).geturl()
-
-
-def _host(name: str) -> str:
-    return "/".join(name.split("/")[:3])
+def _fixed_folder(name: str) -> str:
+    """The last folder before the file's name, or before the first wildcard."""
+    host = servers.host_of(name)
+    return host + re.split(r"[*?[]", name[len(host) :])[0].rpartition("/")[0]
 
 
 def _expanded(pattern: str) -> list[str]:
     from fsspec.utils import glob_translate
 
-    name = _name_of(pattern)
-    parts = name.split("/")
-    url = _urls[_host(name)] = quote(pattern, safe=punctuation) if name.startswith(_HTTP) else pattern
+    folder = _fixed_folder(name := servers.name_of(pattern))
     if not glob.has_magic("/".join(without_secrets(pattern).split("/")[3:])):
-        _urls[name] = url
         return [name]
-    first = next(number for number in range(3, len(parts)) if glob.has_magic(parts[number]))
-    parts = [part if part == "**" else re.sub(r"\*+", "*", part) for part in parts]
-    is_match = re.compile(glob_translate("/".join(parts))).match
-    return sorted(filter(is_match, _walk("/".join(parts[:first]), parts[first:])))
+    parts = [part if part == "**" else re.sub(r"\*+", "*", part) for part in name[len(folder) :].split("/")]
+    is_match = re.compile(re.escape(folder) + r"(?!.*/\.)" + glob_translate("/".join(parts))).match
+    return sorted(filter(is_match, listing if name.startswith("hf:") else _walk(folder, parts[1:])))
+
+
+def _list_hub(folder: str) -> None:
+    """One recursive listing takes a request for each 1,000 files. The hub is asked about no other name."""
+
+    def find(system: Any, url: str) -> None:
+        try:
+            start = len(system.resolve_path(url).unresolve())
+        except (ValueError, NotImplementedError):  # It names no repository.
+            raise FileNotFoundError from None
+        found = servers.in_time(partial(system.find, url, detail=True, expand_info=False), _LISTING_SECONDS)
+        address = ""
+        for path, info in found.items():
+            address = address or system.url(path).removesuffix(quote(path[start:]))
+            listing[folder + path[start:]] = Version.of(info, address + quote(path[start:]))
+
+    servers.retried(folder, find)
 
 
 def _walk(folder: str, parts: list[str]) -> Iterator[str]:
     """fsspec's own glob would take a folder that it cannot list for an empty one."""
-    for info in _answer(f"{folder}/", lambda system, url: system.ls(url, detail=True)):
+    for info in servers.retried(f"{folder}/", lambda system, url: system.ls(url, detail=True)):
         last = info["name"].removesuffix("/" * (info["type"] == "directory")).rpartition("/")[2]
-        last = unquote(last.partition("?")[0]) if folder.startswith(_HTTP) else last
+        last = unquote(last.partition("?")[0]) if folder.startswith(HTTP) else last
         if last[:1] in ("", ".") or not fnmatchcase(last, parts[0]):
             continue
         if info["type"] != "directory":
             if info["size"] is not None:  # a page of links gives none
-                _known[f"{folder}/{last}"] = _version_in(info)
+                listing[f"{folder}/{last}"] = Version.of(info)
             yield f"{folder}/{last}"
         elif (rest := parts[parts[0] != "**" :]) and folder.count("/") < 32:  # links may lead in a circle
             yield from _walk(f"{folder}/{last}", rest)
 
 
-def _look_up(name: str) -> Version | OSError:
-    return _known.get(name) or _known.setdefault(name, _ask(name))
-
-
-def _ask(name: str, *, again: bool = False) -> Version | OSError:
-    def info_of(system: Any, url: str) -> dict[str, Any]:
-        if not (again and re.match("hf://(?!buckets/)", url)):
-            return system.info(url)
-        from huggingface_hub import get_hf_file_metadata  # its `info` would repeat the first listing
-
-        found = get_hf_file_metadata(system.url(url))
-        return {"type": "file", "size": found.size, "etag": found.etag}
-
+def _ask(name: str) -> Version | OSError:
+    if name.startswith("hf:"):
+        return servers.explained(name, FileNotFoundError())
     try:
-        info = _answer(name, info_of)
+        info = servers.retried(name, lambda system, url: system.info(url))
     except OSError as error:
         return error
     if info["type"] == "directory" or info.get("mimetype") == "text/html":
         return OSError(errno.EISDIR, "it is a folder, or the server shows a web page such as a login", name)
     if info["size"] is None:
         return OSError(errno.EINVAL, "the server does not say how large it is", name)
-    return _version_in(info)
-
-
-def _version_in(info: dict[str, Any]) -> Version:
-    marks = [getattr(info.get("lfs"), "sha256", ""), *map(info.get, _MARKS)]
-    return Version(info["size"], str(next(filter(None, marks), "")))
+    return Version.of(info)
 
 
 # Reading them
@@ -188,19 +163,14 @@ def _version_in(info: dict[str, Any]) -> Version:
 class _Copy:
     """Parts of a file, on the temporary disk. They have no name there, so a kill leaves nothing."""
 
-    def __init__(self, name: str, ranges: tuple[_Range, ...] | None) -> None:
+    def __init__(self, name: str, ranges: tuple[Range, ...] | None) -> None:
         self.name, listed = name, version(name)
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        with naming_temporary_folder():
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._ranges = [(0, listed.size)] if ranges is None else _joined(ranges, listed.size)
-        starts = ((start, end) for first, end in self._ranges for start in range(first, end, _PIECE_BYTES))
-        pieces = [(start, min(start + _PIECE_BYTES, end)) for start, end in starts]
-        if ranges is None:
-            self._fetch(None)
-        else:
-            list(in_threads(self._fetch, pieces))
-        if isinstance(now := _ask(name, again=True), Version) and now != listed:
-            raise OSError(errno.ESTALE, "it changed on the server during the run; run again", name)
+        each = in_threads if len(self._ranges) > 1 else map  # A signal does not interrupt a thread.
+        list(each(partial(servers.fetch, name, listed, store=self._store), self._ranges))
 
     def read(self, start: int, end: int) -> bytes | None:
         """None for bytes that it does not hold."""
@@ -208,21 +178,18 @@ class _Copy:
         is_held = before and end <= self._ranges[before - 1][1]
         return os.pread(self._file.fileno(), end - start, start) if is_held else None
 
-    def _fetch(self, piece: _Range | None) -> None:
-        def store(system: Any, url: str) -> None:
-            for offset, data in _received(system, url, version(self.name).size, piece):
-                while data:  # a full disk takes a part, and then raises
-                    written = os.pwrite(self._file.fileno(), data, offset)
-                    offset, data = offset + written, data[written:]
-
-        _retried(self.name, store)
+    def _store(self, offset: int, data: bytes) -> None:
+        with naming_temporary_folder():
+            while data:  # a full disk takes a part, and then raises
+                written = os.pwrite(self._file.fileno(), data, offset)
+                offset, data = offset + written, data[written:]
 
 
 class File(io.RawIOBase):
     """Reads from this thread's copy. What is not there, such as a parquet footer, comes from the server."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._size, self._position = name, version(name).size, 0
+        self._name, self._listed, self._position = name, version(name), 0
 
     def readable(self) -> bool:
         return True
@@ -231,11 +198,11 @@ class File(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        self._position = max(0, offset + (0, self._position, self._listed.size)[whence])
         return self._position
 
     def read(self, size: int = -1) -> bytes:
-        start, end = self._position, self._size if size < 0 else min(self._position + size, self._size)
+        start, end = self._position, min(self._position + size if size >= 0 else 1 << 63, self._listed.size)
         if end <= start:
             return b""
         copy = getattr(_this_thread, "copy", None)
@@ -244,117 +211,29 @@ class File(io.RawIOBase):
         return data
 
     def _fetched(self, start: int, end: int) -> bytes:
-        def receive(system: Any, url: str) -> bytes:
-            return b"".join(data for _, data in _received(system, url, self._size, (start, end)))
+        def store(offset: int, data: bytes) -> None:
+            received[offset - start : offset - start + len(data)] = data
 
+        received = bytearray()
         try:
-            return _retried(self._name, receive)
+            servers.fetch(self._name, self._listed, (start, end), store)
         except OSError as error:
-            _known[self._name] = error  # or a parser would report it as damage to the file
+            listing[self._name] = error  # or a parser would report it as damage to the file
             raise
+        return bytes(received)
 
 
-def fetch_ahead(name: str, ranges: Iterable[_Range] | None) -> None:
+def fetch_ahead(name: str, ranges: Iterable[Range] | None) -> None:
     """Fetch these parts, or the whole file, in place of what this thread has fetched before."""
     key = name, None if ranges is None else tuple(sorted(ranges))
     _this_thread.copy = _copies.get(key)  # first, to free the disk
     _this_thread.copy = _copies[key] = _this_thread.copy or _Copy(*key)
 
 
-def _joined(ranges: tuple[_Range, ...], size: int) -> list[_Range]:
-    joined: list[_Range] = []
+def _joined(ranges: tuple[Range, ...], size: int) -> list[Range]:
+    joined: list[Range] = []
     for start, end in ranges:
         if joined and start <= joined[-1][1] + _GAP_BYTES:
             start, end = joined[-1][0], max(end, joined.pop()[1])
         joined.append((max(start, 0), min(end, size)))
     return joined
-
-
-def _received(system: Any, url: str, size: int, piece: _Range | None) -> Iterator[tuple[int, bytes]]:
-    """Each block, after its offset. A whole file comes as one stream, which any HTTP server can send."""
-    start, end = piece or (0, size)
-    file: IO[bytes]
-    with system.open(url, size=size, cache_type="none", block_size=_PIECE_BYTES if piece else 0) as file:
-        if start:
-            file.seek(start)
-        while start < end:
-            data = file.read(wanted := min(end - start, _PIECE_BYTES))
-            if len(data) != wanted and (piece or not data):  # it may be a page with an error message
-                raise ConnectionError("the answer has the wrong length")
-            yield start, data
-            start += len(data)
-
-
-# Talking to a server
-
-
-@cache
-def _file_system(protocol: str, _process: int) -> Any:
-    """fsspec's asynchronous file systems do not survive a fork, so each process has its own."""
-    import fsspec
-
-    try:
-        kind = fsspec.get_filesystem_class(protocol)
-    except (ImportError, ValueError) as error:
-        raise UsageError(f"Cannot read {protocol}:// URLs. {error}") from None
-    options: dict[str, Any] = {} if protocol == "hf" else {"use_listings_cache": False}
-    if f"{protocol}:" in _HTTP:
-        from aiohttp import ClientTimeout
-
-        options["encoded"] = True  # a signature holds for one spelling of its URL
-        options["client_kwargs"] = {
-            "requote_redirect_url": False,
-            "timeout": ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS),
-            "headers": {"Accept-Encoding": "identity"},
-            "read_bufsize": _PIECE_BYTES // 2,
-            "trust_env": True,  # for proxies and .netrc
-        }
-    return kind(skip_instance_cache=True, **options)
-
-
-def _answer(name: str, ask: Callable[[Any, str], _Result]) -> _Result:
-    def in_time(system: Any, url: str) -> _Result:
-        with ThreadPool(1) as thread:
-            return thread.apply_async(partial(ask, system, url)).get(_LISTING_SECONDS)
-
-    return _retried(name, in_time)
-
-
-def _retried(name: str, call: Callable[[Any, str], _Result]) -> _Result:
-    """Raises an OSError that holds no secret: a ConnectionError, if a later run may have more luck."""
-    system, waits = _file_system(name.partition(":")[0], os.getpid()), list(_WAITS)
-    _unanswered.add(name)
-    while len(_unanswered) <= _MOST_UNANSWERED:
-        try:
-            result = call(system, _url_of(name))
-            _unanswered.clear()
-            return result
-        except Exception as error:  # each library has errors of its own
-            # fsspec says that an HTTP file is not found, whatever went wrong.
-            is_masked = name.startswith(_HTTP) and isinstance(error, FileNotFoundError)
-            cause = (is_masked and error.__cause__) or error
-        number, text = _explained(cause)
-        if is_final := number != errno.ECONNABORTED:
-            _unanswered.clear()
-        if is_final or not waits or isinstance(cause, NoAnswer):
-            raise OSError(number, without_secrets(text), name)
-        asked = (getattr(cause, "headers", None) or {}).get("Retry-After", "")
-        time.sleep(max(waits.pop(0), min(int(asked) if asked.isdecimal() else 0, 2 * _SILENCE_SECONDS)))
-    raise OSError(errno.ECONNABORTED, "it cannot be fetched (the server is down)", name)
-
-
-def _explained(error: BaseException) -> tuple[int, str]:
-    """The errno that suits a library's error, and its cause in words."""
-    status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", 0)
-    text = f"the server answers {status}" if hasattr(error, "status") else cause_of(error)
-    if isinstance(error, FileNotFoundError) or status in (404, 410):
-        return errno.ENOENT, "the server does not have it, or does not show it without a login"
-    is_refusal = 400 <= status < 500 and status not in (408, 429)
-    if is_refusal or isinstance(error, PermissionError) or "Credential" in type(error).__name__:
-        return errno.EACCES, f"access is refused ({text}); check your credentials"
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return errno.ENOSPC, f"its copy does not fit in {tempfile.gettempdir()}; set TMPDIR to a larger disk"
-    if "range requests" in text:
-        return errno.ESPIPE, "the server cannot send parts of a file, as parquet and zips need; download it"
-    is_silent = isinstance(error, (NoAnswer, TimeoutError))
-    return errno.ECONNABORTED, f"it cannot be fetched ({'the server is silent' if is_silent else text})"

@@ -277,7 +277,7 @@ class ShardSource(Source, ABC):
         if (label := class_number(sample.members.get("cls"))) is None:
             sample.notes += (NO_LABEL,)
         task = Task(item, shard.key, name=sample.key, data=data, kept={**sample.members, **sample.parts})
-        task.held_bytes, task.notes, task.label = task.bytes_in_memory, sample.notes, label
+        task.notes, task.label = sample.notes, label
         row_id = sample.row_id or RowId(hash_text(sample.key), hash_text(sample.key))
         task.row_id = row_id._replace(file=sample.file, glimpse=sample.glimpse)
         return task

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..atomic import is_url
+from ..atomic import is_url, naming_temporary_folder
 from ..cache import migrate
 from ..errors import BadItem, UsageError
 from ..folders import companions, names, splits
@@ -196,9 +196,11 @@ class TarSource(ShardSource):
             file: Any = tar.fileobj
             if file is not raw and not headers.are_in_order:
                 # Each step back in a compressed stream would decompress it again from the start.
-                plain = stack.enter_context(tempfile.TemporaryFile())
-                file.seek(0)
-                shutil.copyfileobj(file, plain)
+                with naming_temporary_folder():
+                    plain = stack.enter_context(tempfile.TemporaryFile())
+                    file.seek(0)
+                    shutil.copyfileobj(file, plain)
+                    plain.flush()
                 file = plain
             plain_path = shard.path if file is raw and not is_url(shard.path) else ""
             accompanied = set(masks.values())

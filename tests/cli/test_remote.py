@@ -7,18 +7,23 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
+import tracemalloc
 import zipfile
 from collections import Counter
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 
+from benchmarks._hub import GATED, Quota
 from common.messages import without_secrets
 from common.sources import remote, rows, zips
+from common.sources import servers as client
 from datasets import ShardDataset
 from tests import servers
 from tests.shard_runs import caption, picture
@@ -42,7 +47,7 @@ KINDS = ["http", "hub", "s3"]
 @pytest.fixture
 def serve(tmp_path, monkeypatch):
     """Serves the folder `data`. Retries do not wait."""
-    monkeypatch.setattr(remote, "_WAITS", (0, 0, 0))
+    monkeypatch.setattr(client, "_FIRST_WAIT", 0)
     monkeypatch.setenv("no_proxy", "*")
     with ExitStack() as running:
 
@@ -52,7 +57,7 @@ def serve(tmp_path, monkeypatch):
             return server
 
         yield start
-        remote.forget()
+        remote.begin([])
 
 
 def members(numbers):
@@ -120,7 +125,7 @@ def first_times(count, fault, name):
     [("http", "tgz"), ("http", "zip"), ("hub", "tar"), ("hub", "parquet"), ("s3", "parquet")],
 )
 def test_both_scripts_make_the_files_of_a_local_copy(shards, serve, monkeypatch, kind, ending):
-    monkeypatch.setattr(remote, "_PIECE_BYTES", 30_000)
+    monkeypatch.setattr(client, "_BLOCK_BYTES", 30_000)
     monkeypatch.setattr(remote, "_GAP_BYTES", 0)
     for number, name in enumerate(["a/0", "a/my 1", "a/2", "b/0", "a/.hidden"]):
         put_any(shards.folder / f"data/{name}.{ending}", range(5 * number, 5 * number + 5 - number))
@@ -222,12 +227,66 @@ def test_a_shard_fetches_its_own_part_of_a_file(shards, serve, monkeypatch, endi
     assert share_fetched(shards.captions) < 0.25
 
 
-def test_each_tar_is_fetched_by_one_rank(toy, serve):
+def test_each_tar_is_listed_and_fetched_by_one_rank(toy, serve):
     server = toy.fill(15, "shards") and serve()
     launcher = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     finish(toy.start(data_path=f"{server.url}/*.tar", launcher=launcher))
-    assert fetches(server) == dict.fromkeys(visible_files(toy.data), 1)
+    asked = Counter(name for method, name, _ in server.requests if method == "HEAD" and "tar" in name)
+    assert fetches(server) == asked == dict.fromkeys(visible_files(toy.data), 1)
     toy.assert_right()
+
+
+@pytest.mark.exhaustive(but=["parquet"])
+@pytest.mark.parametrize("ending", ["tar", "parquet", "zip"])
+def test_the_hub_is_listed_once_for_all_folders_and_ranks(toy, serve, ending):
+    for number in range(6):
+        put_any(toy.data / f"part{number}/{number}.{ending}", [number])
+    server, toy.layout = serve("hub"), "shards"
+    server.page, server.fault = 5, lambda request: 403 * (request.name == f"1.{ending}")
+    url = f"{server.url}/part{{0..5}}/*.{ending}"
+    printed = "".join(finish(rank, 1) for rank in toy.start_srun(3, data_path=url, num_workers=1))
+    assert "5 done, 0 skipped, 1 failed" in printed and printed.count("Error") == 0
+    assert server.quota.asked["api"] == 1 + 3  # the repository, and the pages for twelve entries
+    assert server.quota.asked["resolvers"] <= 2 * 6  # once in rank 0, and once in its reader
+    server.fault = lambda _: None
+    assert "1 done, 5 skipped" in toy.run(data_path=url)
+    toy.run("--check", data_path=f"{toy.data}/*/*.{ending}")
+
+
+@pytest.mark.exhaustive
+def test_only_rank_0_inspects_and_says_why_it_stops(toy, serve):
+    server = toy.fill(3, "shards") and serve("hub")
+    ranks = toy.start_srun(2, data_path=f"{server.url}/*.zip")
+    assert [finish(rank, 2).count("No file matches") for rank in ranks] == [1, 0]
+    ranks = toy.start_srun(2, "--dry-run", data_path=f"{server.url}/*.tar")
+    assert [finish(rank).count("1 to do") for rank in ranks] == [1, 0] and server.quota.asked["api"] == 4
+
+
+def test_the_parts_of_a_file_need_no_quota_even_if_their_address_expires(shards, serve, monkeypatch):
+    monkeypatch.setattr(remote, "_GAP_BYTES", 0)
+    put_any(shards.folder / "data/all.zip", range(20))
+    server = serve("hub")
+    shards.captions(f"{server.url}/all.zip", "first")
+    assert server.quota.asked["resolvers"] == 1 and len(server.sent) > 8
+    server.fault = lambda request: 403 * (request.name == "all.zip" and len(server.requests) == 7)
+    server.requests.clear()
+    shards.captions(f"{server.url}/all.zip", "second")
+    assert server.quota.asked["resolvers"] >= 3 and contents("first") == contents("second")
+
+
+def test_large_members_wait_on_the_disk(toy, serve):
+    large = {f"{n:03d}.bin": np.random.default_rng(n).bytes(4 << 20) for n in range(30)}
+    put_tar(toy.data / "0.tar", dict(sorted((members(range(30)) | large | {"007.png": b"no"}).items())))
+    server, toy.layout = serve(), "shards"
+    toy.run("--dry-run", data_path=f"{server.url}/0.tar")  # Its imports must not count.
+    tracemalloc.start()
+    try:
+        toy.run(data_path=f"{server.url}/0.tar", allow_failures=1)
+        assert tracemalloc.get_traced_memory()[1] < 70 << 20  # of 120 MiB
+    finally:
+        tracemalloc.stop()
+    stored = {name: data for name, data in tar_members(toy.output / "0.tar").items() if ".bin" in name}
+    assert large.pop("007.bin") and stored == large and not list(toy.output.rglob("*.tmp"))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -308,7 +367,7 @@ def test_a_fetch_that_fails_once_after_the_versions_have_changed_costs_no_encodi
     ],
 )
 def test_a_fault_is_retried_and_then_fails_only_its_file(toy, serve, monkeypatch, ending, fault):
-    monkeypatch.setattr(remote, "_SILENCE_SECONDS", 0.1 if fault in ("silent", "stalled") else 30)
+    monkeypatch.setattr(client, "_SLOW_SECONDS", 0.1 if fault in ("silent", "stalled") else 30)
     toy.layout = "shards"
     for number in range(2):
         put_any(toy.data / f"{number}.{ending}", [2 * number, 2 * number + 1])
@@ -320,7 +379,7 @@ def test_a_fault_is_retried_and_then_fails_only_its_file(toy, serve, monkeypatch
     assert (
         f"{server.url}/{name}: it cannot be fetched" in printed and "1 done, 0 skipped, 1 failed" in printed
     )
-    assert sum(request[:2] == ("GET", name) for request in server.requests) <= 8
+    assert sum(request[:2] == ("GET", name) for request in server.requests) <= 15  # aiohttp tries twice
     server.fault = first_times(2, fault, name)
     assert "1 done, 1 skipped, 0 failed" in toy.run(**flags)
     toy.run("--check", data_path=f"{toy.data}/*.{ending}")
@@ -398,11 +457,11 @@ def test_a_server_that_is_down_is_not_asked_about_every_file(toy, serve):
     server = toy.fill(3, "shards") and serve()
     server.fault, server.delay = lambda _: 503, 0.01
     assert "the server answers 503" in toy.run(data_path=f"{server.url}/{{0..999}}.tar", status=1)
-    assert len({request.name for request in server.requests}) <= 32
+    assert len({request.name for request in server.requests}) < 32 + 16  # some are asked at once
 
 
 def test_a_run_gives_up_on_a_server_that_has_died(toy, serve, monkeypatch):
-    monkeypatch.setattr(remote, "_MOST_UNANSWERED", 16)
+    monkeypatch.setattr(client, "_MOST_FAILED", 16)
     server = toy.fill(90, "shards") and serve()
     server.fault = lambda request: 503 if server.sent and request.method == "GET" else None
     assert "1 done, 0 skipped, 29 failed" in toy.run(data_path=f"{server.url}/*.tar", num_workers=0, status=1)
@@ -419,8 +478,9 @@ def test_a_signed_url_is_sent_as_it_is_spelled(toy, serve):
 
 def test_a_hub_that_never_lists_does_not_hang_the_run(toy, serve, monkeypatch):
     monkeypatch.setattr(remote, "_LISTING_SECONDS", 0.5)
+    monkeypatch.setattr(client, "_MOST_SECONDS", 0.4)
     server = toy.fill(3, "shards") and serve("hub")
-    server.fault = lambda request: "silent" if request.name == "main" else None
+    server.fault = lambda request: request.name == "main" and server.ended.wait(60) and 404
     assert "the server is silent" in toy.run(data_path=f"{server.url}/*.tar", status=1)
 
 
@@ -429,7 +489,7 @@ def test_a_file_that_changes_during_the_run_fails(toy, serve, kind):
     server = toy.fill(6, "shards") and serve(kind)
 
     def replace(request):
-        if request[:2] == ("GET", "003.tar"):
+        if request[:2] == ("GET", "000.tar"):
             server.fault = lambda _: None
             put_tar(toy.data / "003.tar", dict(reversed(tar_members(toy.data / "003.tar").items())))
             server.publish()
@@ -441,8 +501,10 @@ def test_a_file_that_changes_during_the_run_fails(toy, serve, kind):
 
 def test_servers_without_ranges_or_versions(toy, serve):
     server = toy.fill(3, "shards") and serve()
-    server.fault = lambda _: "no version"
-    assert "only a new size shows a change" in toy.run(data_path=f"{server.url}/000.tar")
+    server.fault, flags = lambda _: "no version", {"data_path": f"{server.url}/000.tar"}
+    assert "each run fetches the finished inputs" in toy.run(**flags) and "1 skipped" in toy.run(**flags)
+    put_tar(toy.data / "000.tar", dict(reversed(tar_members(toy.data / "000.tar").items())))  # same size
+    assert "the input has changed" in toy.run("--check", status=1, **flags) and "1 done" in toy.run(**flags)
     server.fault = lambda _: "no ranges"
     toy.run("--overwrite", data_path=f"{server.url}/000.tar")
     toy.assert_right()
@@ -452,10 +514,83 @@ def test_servers_without_ranges_or_versions(toy, serve):
     )
 
 
-def test_a_full_temporary_disk_is_named(toy, serve, monkeypatch):
-    server = toy.fill(3, "shards") and serve()
-    monkeypatch.setattr(remote.tempfile, "TemporaryFile", lambda **_: open("/dev/full", "wb"))  # noqa: SIM115
-    assert "set TMPDIR to a larger disk" in toy.run(data_path=f"{server.url}/000.tar", status=1)
+@pytest.mark.parametrize("name", ["000.tar", "unsorted.tgz"])
+def test_a_full_temporary_disk_is_named(toy, serve, monkeypatch, name):
+    put_tar(toy.data / "unsorted", dict(sorted(members(range(2)).items(), key=lambda pair: pair[0][-3:])))
+    put(toy.data / "unsorted.tgz", gzip.compress((toy.data / "unsorted").read_bytes()))
+    toy.fill(3, "shards")
+    place = toy.data if name.endswith("tgz") else serve().url
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: open("/dev/full", "wb", 0))  # noqa: SIM115
+    assert f"fit in {tempfile.gettempdir()}; set TMPDIR" in toy.run(data_path=f"{place}/{name}", status=1)
+
+
+@pytest.mark.parametrize("kind", ["http", "s3"])
+def test_bytes_of_another_version_than_the_listed_one_are_not_stored(toy, serve, kind):
+    server = toy.fill(6, "shards") and serve(kind)
+
+    def other_version(request):
+        if request[:2] == ("GET", "003.tar") and kind == "s3":  # This is after the reader's own HEAD.
+            put_tar(toy.data / "003.tar", dict(reversed(tar_members(toy.data / "003.tar").items())))
+            server.publish()
+        return request[:2] == ("GET", "003.tar") and kind == "http" and "other version"
+
+    server.fault = other_version
+    assert "003.tar: it changed on the server" in toy.run(data_path=f"{server.url}/*.tar", status=1)
+    assert indexed(toy.output) == ["000.tar"]
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_a_tar_that_is_cut_goes_on_where_it_ended(toy, serve, monkeypatch, has_ranges):
+    monkeypatch.setattr(client, "_LEAST_BYTES", 100)
+    server, size = toy.fill(3, "shards") and serve(), (toy.data / "000.tar").stat().st_size
+    cuts = first_times(6 if has_ranges else 1, "cut", "000.tar")  # Six are more than it has tries.
+    server.fault = lambda request: (
+        request.range != "bytes=0-0" and (cuts(request) or "no ranges" * (not has_ranges))
+    )
+    toy.run(data_path=f"{server.url}/000.tar")
+    left = [size >> cut for cut in range(7)] if has_ranges else [size, size]
+    assert [count for _, count in server.sent] == left
+    toy.assert_right()
+
+
+def test_a_tar_that_drips_is_named_and_holds_up_no_other(toy, serve, monkeypatch):
+    monkeypatch.setattr(client, "_SLOW_SECONDS", 0.4)
+    server, before_its_last_try = toy.fill(18, "shards") and serve(), set()
+
+    def drip(request):
+        if request[:2] == ("GET", "003.tar"):
+            before_its_last_try.update(name for name, _ in server.sent)
+            return "dripping"
+
+    server.fault = drip
+    printed = toy.run(data_path=f"{server.url}/*.tar", status=1)
+    assert "003.tar: it cannot be fetched (the server is silent or very slow). Trying again" in printed
+    assert "5 done, 0 skipped, 1 failed" in printed and len(before_its_last_try) == 6
+
+
+@pytest.mark.exhaustive(but=["hf"])
+@pytest.mark.parametrize("protocol", ["hf", "http"])
+def test_a_run_waits_for_the_rate_limit_and_says_so(toy, serve, capfd, protocol):
+    server = toy.fill(12, "shards") and serve("hub")
+    server.access, server.page, server.quota = "public", 3, Quota(seconds=1, api=2, resolvers=3)
+    folder = server.url if protocol == "hf" else f"{server.endpoint}/datasets/lab/photos/resolve/main"
+    printed = toy.run(data_path=f"{folder}/{{000..009..3}}.tar", num_workers=2) + capfd.readouterr().err
+    assert "its rate limit is reached). Trying again in 2.0 s" in printed and 0 < server.quota.refused < 20
+    toy.assert_right()
+
+
+@pytest.mark.parametrize(("window", "waits"), [(274, [275]), (86_400, [])])
+def test_a_wait_lasts_as_long_as_the_hub_asks_but_not_a_day(toy, serve, monkeypatch, window, waits):
+    server, slept = toy.fill(3, "shards") and serve("hub"), []
+    server.quota = Quota(seconds=window, api=0)
+
+    def sleep(seconds):
+        slept.append(seconds)
+        server.quota = Quota()
+
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=sleep))
+    assert "rate limit is reached" in toy.run(data_path=f"{server.url}/*.tar", status=int(not waits))
+    assert slept == waits
 
 
 # Secrets and refusals
@@ -463,12 +598,12 @@ def test_a_full_temporary_disk_is_named(toy, serve, monkeypatch):
 
 def test_no_secret_is_kept_or_shown_and_a_new_signature_changes_nothing(toy, serve):
     server = toy.fill(9, "shards") and serve()
-    login = "Basic " + base64.b64encode(b"me:SECRET").decode()
+    login = "Basic " + base64.b64encode(b"me:my SECRET").decode()
     server.admits = lambda request: request.headers["Authorization"] == login and "=SECRET" in request.path
     server.fault = lambda request: "cut" if request.name == "006.tar" else None
-    host = server.url.replace("//", "//me:SECRET@")
+    host = server.url.replace("//", "//me:my SECRET@")
 
-    printed = toy.run(data_path=f"{host}/{{000..009..3}}.tar?Signature=SECRET/1&Expires=1", status=1)
+    printed = toy.run(data_path=f"{host}/{{000..009..3}}.tar?Signature=SECRET/1 SECRET&Expires=1", status=1)
     assert (
         "2 done, 0 skipped, 2 failed" in printed and f"{server.url}/009.tar: the server does not" in printed
     )
@@ -479,11 +614,13 @@ def test_no_secret_is_kept_or_shown_and_a_new_signature_changes_nothing(toy, ser
         printed += toy.run(data_path=f"{host}/{wrong}?Signature=SECRET", status=2)
     for wrong in (
         "s3://KEY:SECRET@bucket/0.tar",
+        f"pipe:curl -u me:SECRET {server.url}/{{000,003}}.tar",
         f"cached::{host}/0.tar?a=SECRET",
         f"HTTP{host[4:]}/0.tar?SECRET",
     ):
         printed += toy.run(data_path=wrong, status=2)
     printed += toy.run(data_path=f"{host}/000.tar?Signature=SECRET", layout="files", status=2)
+    printed += toy.run(data_path="pipe:cat SECRET", layout="files", status=2)
     assert "SECRET" not in printed
     assert not any(b"SECRET" in path.read_bytes() for path in toy.output.rglob("*") if path.is_file())
 
@@ -501,11 +638,38 @@ def test_no_secret_is_kept_or_shown_and_a_new_signature_changes_nothing(toy, ser
         ("https://host:8000/a@b.tar", "https://host:8000/a@b.tar"),
         ("s3://KEY:SE/CRET@bucket/0000?.tar", "s3://bucket/0000?.tar"),
         ("hf://datasets/lab/photos@v1/*.tar", "hf://datasets/lab/photos@v1/*.tar"),
+        ("https://me:SE CRET@host/my a.tar?Signature=SE CRET&b=c d", "https://host/my a.tar"),
+        ("s3://KEY:SE CRET@bucket/0.tar", "s3://bucket/0.tar"),
+        ("pipe:curl -H 'X-Key: SECRET' https://host/0.tar", "pipe:..."),
+        ("abfs://photos@lab.dfs.core.windows.net/*.tar", "abfs://photos@lab.dfs.core.windows.net/*.tar"),
+        ("abfs://photos:SECRET@lab/*.tar", "abfs://lab/*.tar"),
+        ("See https://host/a?b=SECRET and ask me@lab", "See https://host/a and ask me@lab"),
         ("Illegal header value b'Bearer hf_1'", "Illegal header value b'"),
     ],
 )
 def test_what_counts_as_a_secret(text, shown):
     assert without_secrets(text) == shown
+
+
+@pytest.mark.parametrize("ending", ["tar", "parquet"])
+def test_a_gated_data_set_stops_before_the_model_is_loaded(toy, serve, monkeypatch, ending):
+    put_any(toy.data / f"0.{ending}", [0])
+    server, toy.layout = serve("hub"), "shards"
+    server.access, server.token = "gated", "another"
+    for mode in (["--dry-run"], []):
+        printed = toy.run(*mode, data_path=f"{server.url}/*", status=1)
+        assert GATED in printed and not toy.traced("load") and not toy.output.exists()
+    server.token = servers.TOKEN
+    monkeypatch.setenv("NETRC", str(put(toy.folder / "netrc", "default login me password mine\n")))
+    assert "1 done" in toy.run(data_path=f"{server.url}/*") and toy.traced("load")
+
+
+def test_expired_credentials_for_a_bucket_are_named_at_once(toy, serve):
+    server = toy.fill(9, "shards") and serve("s3")
+    server.fault = lambda request: 400 if request.name == "003.tar" else None
+    printed = toy.run(data_path=f"{server.url}/*.tar", status=1)
+    assert "003.tar: access is refused" in printed and "credentials may be wrong or expired" in printed
+    assert sum(request.name == "003.tar" for request in server.requests) <= 3  # botocore asks for the region
 
 
 def test_a_wrong_token_for_the_hub_is_named_but_not_shown(toy, serve):

@@ -5,6 +5,7 @@ import logging
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import psutil
@@ -118,6 +119,17 @@ def test_nothing_is_heard_from_an_earlier_attempt(member, first):
             for one in (early, late):
                 one.post("word", "new")
             assert early.wait_for(1 - first, "word") == late.wait_for(first, "word") == "new"
+
+
+def test_a_listing_may_be_larger_than_a_value_of_the_store_and_runs_no_code(member):
+    large = os.urandom(7 << 20)
+    with member(0) as leader, member(1) as follower, ThreadPoolExecutor() as threads:
+        threads.submit(team._send, leader, large, 60)
+        assert team._receive(follower) == large
+    with member(0) as leader, member(1) as follower, ThreadPoolExecutor() as threads:
+        threads.submit(team._send, leader, os.system, 60)
+        with pytest.raises(RunError, match="has sent a system"):
+            team._receive(follower)
 
 
 def test_a_ranks_first_notes_have_its_counters(member):

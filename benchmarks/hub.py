@@ -5,6 +5,7 @@ import shutil
 import tarfile
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +17,7 @@ from . import _inputs
 from ._costs import Against, checkouts
 from ._hub import REPO, Hub, Quota, serving_hub
 from ._machine import Folder, workspace
-from ._processes import Failed, run_python
+from ._processes import ROOT, Failed, run_python
 from ._scripts import LATENTS
 from ._tables import Table, figure
 
@@ -68,12 +69,9 @@ def _run(checkout: Path, work: Path, pattern: str, ranks: int, files: int) -> di
         variables = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
         variables |= {"HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "*"}
         started = time.perf_counter()
-        try:
-            run_python(
-                [*launcher, f"--nproc-per-node={ranks}", LATENTS, *flags], variables, checkout=checkout
-            )
-        except Failed as error:
-            typer.echo(error, err=True)
+        with suppress(*[Failed] * (checkout != ROOT)):  # The table shows what another checkout lacks.
+            command = [*launcher, f"--nproc-per-node={ranks}", f"{LATENTS}.py", *flags]
+            run_python(command, variables, checkout=checkout)
     finished = len(list(cache.glob("*.tar")))
     shutil.rmtree(cache, ignore_errors=True)
     return {

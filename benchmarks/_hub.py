@@ -69,8 +69,8 @@ class Hub(Handler):
         elif not (path.is_file() if is_file else path.is_dir()):
             self.begin(404, 0, {"X-Error-Code": "EntryNotFound"})
         elif is_file:
-            entry = _entry(root, path)
-            address = f"{server.cdn.url}/{quote(entry['path'])}?Signature={entry['lfs']['oid']}"
+            entry, signed = _entry(root, path), self.headers.get("Range", "all")
+            address = f"{server.cdn.url}/{quote(entry['path'])}?{urlencode({'Signature': signed})}"
             linked = {"X-Linked-Etag": f'"{entry["lfs"]["oid"]}"', "X-Linked-Size": str(entry["size"])}
             self.begin(302, 0, {"Location": address, "X-Repo-Commit": "a" * 40, **linked})
         elif "/tree/main" in route:
@@ -91,6 +91,15 @@ class Hub(Handler):
         self.wfile.write(body)
 
 
+class Cdn(Handler):
+    """An address that was asked for with a range is signed for that range alone."""
+
+    def respond(self, path: Path) -> None:
+        if dict(parse_qsl(urlsplit(self.path).query)).get("Signature") in ("all", self.headers.get("Range")):
+            return super().respond(path)
+        self.begin(403, 0, {})
+
+
 def _entry(root: Path, path: Path) -> dict[str, Any]:
     entry = {"type": "directory", "path": str(path.relative_to(root)), "size": 0, "oid": "b" * 40}
     if not path.is_file():
@@ -106,7 +115,7 @@ def _sha256(path: Path, _changed: int) -> str:
 
 
 @contextmanager
-def serving_hub(folder: Path, hub: type[Hub] = Hub, cdn: type[Handler] = Handler) -> Iterator[Any]:
+def serving_hub(folder: Path, hub: type[Hub] = Hub, cdn: type[Cdn] = Cdn) -> Iterator[Any]:
     """Gives the server, whose `url` is the value for HF_ENDPOINT."""
     with serving(folder, handler=hub) as server, serving(folder, handler=cdn) as server.cdn:
         server.quota, server.access, server.token, server.page = Quota(), "public", "", 1000

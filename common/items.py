@@ -87,6 +87,7 @@ class FilePart:
     path: str
     offset: int
     size: int
+    is_spilled: bool = False  # A reader has written the file for this one member, and a writer removes it.
 
     def __len__(self) -> int:
         return self.size
@@ -98,15 +99,6 @@ class FilePart:
                 return file.read(self.size)  # if the file has changed, its stamp fails the whole item
         except OSError as error:
             raise InputLost(cause_of(error)) from None
-
-
-class SpilledPart(FilePart):
-    """A large member that a reader has put in a file of its own, which goes when a writer has read it."""
-
-    def __bytes__(self) -> bytes:
-        data = super().__bytes__()
-        os.unlink(self.path)
-        return data
 
 
 Kept = bytes | bytearray | FilePart

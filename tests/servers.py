@@ -80,6 +80,10 @@ class FaultyHub(Faulty, _hub.Hub):
         (self.answer if "/resolve/" in self.path else super().respond)(path)
 
 
+class FaultyCdn(Faulty, _hub.Cdn):
+    answer = _hub.Cdn.respond
+
+
 @contextmanager
 def _watched(*servers):
     first, shared = servers[0], {"requests": [], "sent": [], "ended": threading.Event()}
@@ -103,7 +107,7 @@ def hub(folder, monkeypatch):
     """A private data set. A listing has two entries on a page, and the CDN refuses to be shown a token."""
     from huggingface_hub import constants
 
-    with _hub.serving_hub(folder, FaultyHub, Faulty) as server, _watched(server, server.cdn):
+    with _hub.serving_hub(folder, FaultyHub, FaultyCdn) as server, _watched(server, server.cdn):
         server.cdn.admits = lambda request: "Authorization" not in request.headers
         settings = {"HF_TOKEN": TOKEN, "HF_ENDPOINT": server.url, "HF_HUB_OFFLINE": "0"}
         for name, value in (settings | {"HF_HUB_DISABLE_TELEMETRY": "1"}).items():

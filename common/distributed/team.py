@@ -24,6 +24,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from ..errors import RunError, UsageError, cause_of
+from ..items import Source
 from ..messages import log, some
 from . import Process, Ranks, signals
 
@@ -235,11 +236,11 @@ def _receive(team: Team) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
-    """Anyone who reaches the store can write to it, so only our own classes and OSErrors are built."""
+    """Anyone who reaches the store can write to it, so only our own plain data and OSErrors are built."""
 
     def find_class(self, module: str, name: str) -> Any:
         found = getattr(sys.modules.get(module), name, None)
         is_own = getattr(found, "__module__", "").startswith(__name__.removesuffix("distributed.team"))
-        if not (isinstance(found, type) and (is_own or issubclass(found, OSError))):
+        if not (isinstance(found, type) and issubclass(found, (tuple, Source) if is_own else OSError)):
             raise RunError(f"Rank 0 has sent a {name}. Give all ranks the same script and common/.")
         return found

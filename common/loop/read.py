@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import atomic
 from ..cache.item_list import ItemList
-from ..items import Kept, SpilledPart, Task
+from ..items import FilePart, Kept, Task
 from ..workers import Blob, Parcel, Slot, Workers
 
 READ_BYTES = 16 << 20  # of input in one chunk
@@ -59,7 +59,7 @@ class _Reader(Workers):
             return Blob(data) if isinstance(data, bytes) else data
         with atomic.naming(self._folder), atomic.PendingFile(f"{self._folder}/").file as file:
             file.write(data)
-        return SpilledPart(file.name, 0, len(data))
+        return FilePart(file.name, 0, len(data), is_spilled=True)
 
 
 class Readers(ExitStack):
@@ -69,7 +69,7 @@ class Readers(ExitStack):
         self, items: ItemList, to_do: np.ndarray, slots: list[Slot], at_once: int, folder: str, fork: bool
     ) -> None:
         super().__init__()
-        self.callback(atomic.sweep, [folder], [atomic.TOKEN])  # for the spilled members of failed samples
+        self.callback(atomic.sweep, [folder], [atomic.TOKEN])  # spilled members that reach no writer
         self._portions = list(to_do[:, None]) if items.source.holds_shards else [to_do]
         self._at_once, self._slot_count = at_once, len(slots)
         self._readers = [

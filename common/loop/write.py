@@ -5,11 +5,13 @@ from __future__ import annotations
 import errno
 import os
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from .. import atomic
@@ -18,7 +20,7 @@ from ..cache.journal import Entry
 from ..distributed import signals
 from ..errors import BadItem, cause_of
 from ..hashes import Identity
-from ..items import InputLost, Item, Task
+from ..items import FilePart, InputLost, Item, Task
 from ..layouts import Sink
 from ..workers import Parcel, Slot, Workers
 from .encode import Feature, Result
@@ -191,6 +193,9 @@ class Writer(Workers):
         """A recipe's `save` runs in one thread, and only the waiting for the disk in several."""
         full = []
         for task, feature in self.slot.unpack(parcel):
+            for part in task.kept.values():
+                if isinstance(part, FilePart) and part.is_spilled:  # It goes whether it is stored or not.
+                    weakref.finalize(part, Path(part.path).unlink, missing_ok=True)
             output = self._outputs.pop(task.output, None) or _Output(self._cache.layout.sink(task))
             self._add(output, task, feature)
             if output.last and output.arrived > output.last.position:

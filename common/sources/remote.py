@@ -29,6 +29,7 @@ _Result = TypeVar("_Result")
 
 _LISTING_SECONDS = 900  # The hub's library waits for the rate limit, but also for a hub that is silent.
 _THREADS = 16
+_PIECE_BYTES = 8 << 20
 _GAP_BYTES = 64 << 10  # fetching this much is quicker than another request
 
 listing: dict[str, Version | OSError] = {}  # by name, without secrets. Rank 0 hands it to the others.
@@ -50,10 +51,12 @@ def begin(patterns: list[str]) -> None:
 def matching(patterns: list[str]) -> list[str]:
     """The names for these URLs and globs. One that cannot be read is kept, unless none can."""
     advice = "Give a file's URL, or a quoted glob or brace pattern such as 's3://bucket/data/*.tar'."
-    on_hub = sorted(_fixed_folder(pattern).split("/") for pattern in patterns if pattern.startswith("hf:"))
+    on_hub = sorted(pattern for pattern in patterns if pattern.startswith("hf:"))
     try:
-        for _, folders in groupby(on_hub, lambda parts: parts[:5]):  # by repository
-            _list_hub(posixpath.commonpath(list(map("/".join, folders))).replace(":/", "://", 1))
+        for _, group in groupby(on_hub, lambda each: _fixed_folder(each).split("/")[:5]):  # by repository
+            own = list(group)
+            top = posixpath.commonpath(list(map(_fixed_folder, own))).replace(":/", "://", 1)
+            _list_hub(top, deep=any(re.search(r"/|\*\*", each[len(top) + 1 :]) for each in own))
         if not (names := list(dict.fromkeys(name for pattern in patterns for name in _expanded(pattern)))):
             raise UsageError(f"No file matches {servers.name_of(patterns[0])}. {advice}")
         if not sum(in_threads(can_be_read, names)):
@@ -68,7 +71,8 @@ def require_access(names: list[str]) -> None:
     there, errors = [name for name in names if can_be_read(name) and version(name).size], []
     for name in there[:: 1 + len(there) // 3]:
         try:
-            return servers.fetch(name, version(name), (0, 1), lambda *_: None)
+            servers.fetch(name, version(name), (0, 1), lambda *_: None)
+            return
         except OSError as error:
             errors.append(error)
     if errors:
@@ -111,21 +115,25 @@ def _expanded(pattern: str) -> list[str]:
     return sorted(filter(is_match, listing if name.startswith("hf:") else _walk(folder, parts[1:])))
 
 
-def _list_hub(folder: str) -> None:
-    """One recursive listing takes a request for each 1,000 files. The hub is asked about no other name."""
+def _list_hub(folder: str, *, deep: bool) -> None:
+    """It takes a request for each 1,000 files, in any folders. The hub is asked about no other name."""
 
-    def find(system: Any, url: str) -> None:
+    def note(system: Any, url: str) -> None:
         try:
             start = len(system.resolve_path(url).unresolve())
         except (ValueError, NotImplementedError):  # It names no repository.
             raise FileNotFoundError from None
-        found = servers.in_time(partial(system.find, url, detail=True, expand_info=False), _LISTING_SECONDS)
-        address = ""
-        for path, info in found.items():
-            address = address or system.url(path).removesuffix(quote(path[start:]))
-            listing[folder + path[start:]] = Version.of(info, address + quote(path[start:]))
+        ask = partial(system.find if deep else system.ls, url, detail=True, expand_info=False)
+        found, base = servers.in_time(ask, _LISTING_SECONDS), ""
+        for info in found.values() if deep else found:
+            name = info["name"][start:]
+            if info["type"] == "file":
+                base = base or system.url(info["name"]).removesuffix(quote(name))[len(system.endpoint) + 1 :]
+                listing[folder + name] = Version.of(info, base + quote(name))
+            elif name == "/.featcache":  # It shows that the tars are one of our caches.
+                _list_hub(folder + name, deep=True)
 
-    servers.retried(folder, find)
+    servers.retried(folder, note)
 
 
 def _walk(folder: str, parts: list[str]) -> Iterator[str]:
@@ -169,8 +177,13 @@ class _Copy:
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._ranges = [(0, listed.size)] if ranges is None else _joined(ranges, listed.size)
-        each = in_threads if len(self._ranges) > 1 else map  # A signal does not interrupt a thread.
-        list(each(partial(servers.fetch, name, listed, store=self._store), self._ranges))
+        is_stream = ranges is None and name.startswith(HTTP)  # A web server may have no ranges.
+        pieces = self._ranges if is_stream else [piece for each in self._ranges for piece in _pieces(*each)]
+        each = in_threads if len(pieces) > 1 else map  # A signal does not interrupt a thread.
+        if not all(list(each(partial(servers.fetch, name, listed, store=self._store), pieces))):
+            servers.retried(
+                name, lambda system, url: servers.shows(listed, *Version.of(system.info(url))[:2])
+            )
 
     def read(self, start: int, end: int) -> bytes | None:
         """None for bytes that it does not hold."""
@@ -228,6 +241,12 @@ def fetch_ahead(name: str, ranges: Iterable[Range] | None) -> None:
     key = name, None if ranges is None else tuple(sorted(ranges))
     _this_thread.copy = _copies.get(key)  # first, to free the disk
     _this_thread.copy = _copies[key] = _this_thread.copy or _Copy(*key)
+
+
+def _pieces(start: int, end: int) -> list[Range]:
+    """A few connections are faster than one, but many would each be too slow."""
+    step = max(_PIECE_BYTES, -((start - end) // 4))
+    return [(first, min(first + step, end)) for first in range(start, end, step)]
 
 
 def _joined(ranges: tuple[Range, ...], size: int) -> list[Range]:

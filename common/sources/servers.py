@@ -3,16 +3,14 @@
 Outside this module a file has only its *name*: its URL without a password or a query.
 """
 
-import asyncio
 import errno
 import mmap
 import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import cache, partial
-from multiprocessing import TimeoutError as NoAnswer
 from multiprocessing.pool import ThreadPool
 from string import punctuation
 from typing import Any, NamedTuple, TypeVar
@@ -27,35 +25,34 @@ HTTP = ("http:", "https:")
 
 _TRIES, _FIRST_WAIT = 5, 1.0  # The seconds between two tries double, up to eight times these.
 _MOST_SECONDS = 600  # of all tries together, without the waits
-_PAUSES, _MOST_PAUSE_SECONDS = 12, 3600  # for a server that says how long to wait, as at a rate limit
-_SLOW_SECONDS, _LEAST_BYTES = 30, 256 << 10  # An answer that brings less in this time counts as broken.
-_BLOCK_BYTES = 8 << 20  # in one read
+_MOST_LIMITED_SECONDS = 3600  # at a rate limit, without any answer
 _MOST_FAILED = 32  # files in a row; then a process stops asking
-_TOO_SLOW = (TimeoutError, asyncio.TimeoutError, NoAnswer)
+_SLOW_SECONDS, _LEAST_BYTES = 30, 64 << 10  # A stream that brings less in this time counts as broken.
+_BLOCK_BYTES, _BLOCK_SECONDS = 8 << 20, 240  # The hub and buckets are asked for one block at a time.
 _MARKS = ("ETag", "etag", "blob_id", "xet_hash", "Last-Modified", "last_modified", "mtime")  # best first
-_MARK_HEADERS = ("ETag", "Last-Modified", "X-Linked-Etag", "X-Xet-Hash")
 
 _urls: dict[str, str] = {}  # as the user gave them: by name, and one for each host
-_redirects: dict[str, tuple[str, str]] = {}  # the address to which a URL has led, and the file's ETag there
+_addresses: dict[str, str] = {}  # of the hub's files on its CDN, which has no rate limit
 _failed: set[str] = set()  # the files that could not be fetched since a server last answered
+_limited: list[float] = []  # the times at which it has named its rate limit since then
 _quiet_until = memoryview(mmap.mmap(-1, 8)).cast("d")  # A rank and its workers announce a wait only once.
 
 
 class Version(NamedTuple):
     size: int
     mark: str  # a hash or a date; empty if the server gives neither
-    hub_url: str = ""  # A reader asks there, as the hub's library would list the folder again.
+    hub_path: str = ""  # of its HTTP URL. A reader asks there, as the hub's file system would list again.
 
     @classmethod
-    def of(cls, info: dict[str, Any], hub_url: str = "") -> "Version":
+    def of(cls, info: dict[str, Any], hub_path: str = "") -> "Version":
         marks = [getattr(info.get("lfs"), "sha256", ""), *map(info.get, _MARKS)]
-        return cls(info["size"], str(next(filter(None, marks), "")), hub_url)
+        return cls(info["size"], str(next(filter(None, marks), "")), hub_path)
 
 
 def begin(urls: list[str]) -> None:
     """Begin a run over these URLs and globs, and keep their secrets."""
-    _redirects.clear()
-    _failed.clear()
+    for known in (_addresses, _failed, _limited):
+        known.clear()
     _file_system.cache_clear()
     if len(set(names := list(map(name_of, urls)))) < len(set(urls)):
         raise UsageError("Two of the URLs differ only in their query, so their shards would have one name.")
@@ -87,7 +84,7 @@ def _url_of(name: str) -> str:
 
 
 @cache
-def _file_system(protocol: str, _process: int, hub: str | None) -> Any:
+def _file_system(protocol: str, _process: int) -> Any:
     """fsspec's asynchronous file systems do not survive a fork, so each process has its own."""
     import fsspec
 
@@ -97,18 +94,15 @@ def _file_system(protocol: str, _process: int, hub: str | None) -> Any:
         raise UsageError(f"Cannot read {protocol}:// URLs. {error}") from None
     options: dict[str, Any] = {"max_workers": 1} if protocol == "hf" else {"use_listings_cache": False}
     if f"{protocol}:" in HTTP:
-        from urllib.request import getproxies, proxy_bypass
-
         from aiohttp import ClientTimeout
 
         options["encoded"] = True  # a signature holds for one spelling of its URL
-        options["proxy"] = getproxies().get(protocol) if hub and not proxy_bypass(hub) else None
         options["client_kwargs"] = {
             "requote_redirect_url": False,
             "timeout": ClientTimeout(sock_connect=_SLOW_SECONDS, sock_read=_SLOW_SECONDS),
             "headers": {"Accept-Encoding": "identity"},
             "read_bufsize": _BLOCK_BYTES // 2,
-            "trust_env": not hub,  # It reads proxies and .netrc, whose login would clash with the token.
+            "trust_env": True,  # for proxies and .netrc
         }
     return kind(skip_instance_cache=True, **options)
 
@@ -116,115 +110,133 @@ def _file_system(protocol: str, _process: int, hub: str | None) -> Any:
 # Reading a part of a file
 
 
-def fetch(name: str, listed: Version, part: Range, store: Callable[[int, bytes], object]) -> None:
-    """Give each block of this version to `store`, after its offset. A broken answer is resumed."""
-    start, end = part
+def fetch(name: str, listed: Version, part: Range, store: Callable[[int, bytes], object]) -> bool:
+    """Give each block to `store`, after its offset. True if every answer has named the listed version."""
+    (start, end), is_shown = part, True
 
     def receive(system: Any, url: str) -> None:
-        nonlocal start
+        nonlocal start, is_shown
         before = start
         try:
-            for offset, data in _blocks(system, url, listed, start, end):
-                if not part[0] <= offset <= start:
+            for block in (_streamed if url.startswith(HTTP) else _in_blocks)(system, url, listed, start, end):
+                if not part[0] <= block.offset <= start:
                     cause = "the server cannot send parts of a file, as parquet and zips need; download it"
                     raise OSError(errno.ESPIPE, cause)
-                store(offset, data)
-                start = max(start, offset + len(data))
+                store(block.offset, block.data)
+                start, is_shown = max(start, block.offset + len(block.data)), is_shown and block.is_shown
         except Exception:
             if start < before + _LEAST_BYTES:  # An answer that has brought more uses up no try.
                 raise
 
     while start < end:
-        retried(name, receive, listed.hub_url)
+        retried(name, receive)
+    return is_shown
 
 
-def _blocks(system: Any, url: str, listed: Version, start: int, end: int) -> Iterator[tuple[int, bytes]]:
-    if url.startswith(HTTP):
-        part = {"Range": f"bytes={start}-{end - 1}"} if end - start < listed.size else {}
-        file, start = _stream(system, url, listed, part)
-    else:  # s3fs asks for each block on the condition that the file still has the version in `details`.
-        file = system.open(url, cache_type="none")
-        _require(listed, [Version.of(file.details).mark], file.size)
-        file.seek(start)
-    with closing(file):
-        due, goal = 0.0, start
+class _Block(NamedTuple):
+    offset: int
+    data: bytes
+    is_shown: bool  # whether its answer has named the listed version
+
+
+def _streamed(system: Any, url: str, listed: Version, start: int, end: int) -> Iterator[_Block]:
+    """One request, for which a web server needs no ranges if it is for the whole file."""
+    asked = {"Range": f"bytes={start}-{end - 1}"} if end - start < listed.size else {}
+    with system.open(url, size=listed.size, block_size=0, headers=asked) as file:
+        part = re.fullmatch(r"bytes (\d+)-\d+/(?:(\d+)|\*)", file.r.headers.get("Content-Range", ""))
+        start, size = (int(part[1]), part[2]) if part else (0, file.r.content_length)
+        mark = file.r.headers.get("Last-Modified" if listed.mark.endswith("GMT") else "ETag")
+        is_shown, due, goal = shows(listed, size, mark), 0.0, start
         while start < end:
             if start >= goal:
                 due, goal = time.monotonic() + _SLOW_SECONDS, start + _LEAST_BYTES
             elif time.monotonic() > due:
                 raise TimeoutError
-            read = partial(file.read, min(end - start, _BLOCK_BYTES))  # A stream gives what has arrived.
-            if not (data := read() if url.startswith(HTTP) else in_time(read, 4 * _SLOW_SECONDS)):
+            if not (data := file.read(min(end - start, _BLOCK_BYTES))):  # It gives what has arrived.
                 raise ConnectionError("the answer is cut short")
-            yield start, data
+            yield _Block(start, data, is_shown)
             start += len(data)
 
 
-def _stream(system: Any, url: str, listed: Version, headers: dict[str, str]) -> tuple[Any, int]:
-    """An HTTP answer that shows the listed version, and its offset in the file."""
-    with suppress(Exception):  # The hub's CDN needs no quota, but its addresses expire.
-        address, mark = _redirects[url]
-        return _stream(system, address, Version(listed.size, mark), headers)
-    if listed.hub_url:
-        from huggingface_hub.utils import build_hf_headers
-
-        headers = headers | build_hf_headers()
-    file = system.open(url, size=listed.size, block_size=0, headers=headers)
-    answers = [*file.r.history, file.r]
-    part = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", file.r.headers.get("Content-Range", ""))
-    offset, size = map(int, part.groups()) if part else (0, file.r.content_length)
-    _require(listed, [each.headers.get(name, "") for each in answers for name in _MARK_HEADERS], size)
-    if file.r.url.origin() != answers[0].url.origin() and "ETag" in file.r.headers:
-        _redirects[url] = str(file.r.url), file.r.headers["ETag"]
-    return file, offset
+def _in_blocks(system: Any, url: str, listed: Version, start: int, end: int) -> Iterator[_Block]:
+    read = partial(_from_hub, listed) if listed.hub_path else partial(system.cat_file, url)
+    for first in range(start, end, _BLOCK_BYTES):
+        last = min(first + _BLOCK_BYTES, end)
+        if len(data := in_time(partial(read, start=first, end=last), _BLOCK_SECONDS)) != last - first:
+            raise ConnectionError("the answer has the wrong length")
+        yield _Block(first, data, bool(listed.hub_path))
 
 
-def _require(listed: Version, marks: list[str], size: int | None) -> None:
+def _from_hub(listed: Version, start: int, end: int) -> bytes:
+    from huggingface_hub import constants, get_hf_file_metadata, get_session
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+    def get(address: str) -> bytes:
+        is_on_hub = address.startswith(f"{constants.ENDPOINT}/")  # as a small file is, or any on a mirror
+        headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        headers |= build_hf_headers() if is_on_hub else {}
+        hf_raise_for_status(answer := get_session().get(address, headers=headers, timeout=_SLOW_SECONDS))
+        if is_on_hub and not answer.history:  # An address on the CDN is that of one content.
+            shows(listed, listed.size, answer.headers.get("X-Linked-Etag") or answer.headers.get("ETag"))
+        return answer.content
+
+    with suppress(Exception):  # The address may have expired.
+        return get(_addresses[listed.hub_path])
+    # This asks for no range, or the address would be signed for that one alone.
+    found = get_hf_file_metadata(f"{constants.ENDPOINT}/{listed.hub_path}", headers={"Accept": "*/*"})
+    shows(listed, listed.size, found.etag, getattr(getattr(found, "xet_file_data", None), "file_hash", None))
+    _addresses[listed.hub_path] = found.location
+    return get(found.location)
+
+
+def shows(listed: Version, size: int | str | None, *marks: str | None) -> bool:
+    """Whether an answer names the listed version. It raises an error if the answer is of another."""
     wanted, *shown = (mark.removeprefix("W/").strip('"') for mark in (listed.mark, *filter(None, marks)))
     if wanted and shown and wanted not in shown:
-        raise OSError(errno.ESTALE, "The versions differ.")
-    if size != listed.size and (size is not None or wanted not in shown):  # It may be a page with an error.
-        raise ConnectionError("the answer has the wrong length")
+        raise OSError(errno.ESTALE, "it changed on the server during the run; run again")
+    if str(size) != str(listed.size) and (size is not None or wanted not in shown):
+        raise ConnectionError("the answer has the wrong length")  # It may be a page with an error message.
+    return wanted in shown
 
 
 # Trying again
 
 
-def retried(name: str, call: Callable[[Any, str], _Result], hub_url: str = "") -> _Result:
+def retried(name: str, call: Callable[[Any, str], _Result]) -> _Result:
     """Call this with a file system and the URL. It raises a ConnectionError if a later run may succeed."""
-    import tenacity
+    from tenacity import Retrying, retry_if_exception
+
+    failures: list[BaseException] = []  # without those for a rate limit
 
     def may_pass(error: BaseException) -> bool:
         return isinstance(error, Exception) and isinstance(explained(name, error), ConnectionError)
 
     def wait(state: Any) -> float:
-        return max(_FIRST_WAIT * 2 ** min(state.attempt_number - 1, 3), _pause_in(state.outcome.exception()))
+        pause, is_limit = _pause_in(state.outcome.exception())
+        return max(_FIRST_WAIT * 2 ** min(state.attempt_number - 1, 3), pause if is_limit else min(pause, 60))
 
     def stop(state: Any) -> bool:
-        if pause := _pause_in(state.outcome.exception()):
-            return state.attempt_number >= _PAUSES or state.idle_for + pause > _MOST_PAUSE_SECONDS
-        return state.attempt_number >= _TRIES or state.seconds_since_start - state.idle_for > _MOST_SECONDS
+        pause, is_limit = _pause_in(error := state.outcome.exception())
+        if is_limit:
+            _limited.append(now := time.monotonic())
+            return now + pause - min(_limited, default=now) > _MOST_LIMITED_SECONDS
+        failures.append(error)
+        return len(failures) >= _TRIES or state.seconds_since_start - state.idle_for > _MOST_SECONDS
 
     if len(_failed) >= _MOST_FAILED:
         raise OSError(errno.ECONNABORTED, f"it was not tried, as {_MOST_FAILED} files in a row failed", name)
-    url = hub_url or _url_of(name)
-    system = _file_system(url.partition(":")[0], os.getpid(), urlsplit(hub_url).hostname)
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(may_pass),
-        wait=wait,
-        stop=stop,
-        before_sleep=partial(_announce, name),
-        reraise=True,
+    system, retry = _file_system(name.partition(":")[0], os.getpid()), retry_if_exception(may_pass)
+    retrying = Retrying(
+        retry=retry, wait=wait, stop=stop, before_sleep=partial(_announce, name), reraise=True
     )
     try:
-        result = retrying(call, system, url)
-        _failed.clear()
-        return result
+        result = retrying(call, system, _url_of(name))
     except Exception as error:  # each library has errors of its own
-        failure = explained(name, error)
-    if isinstance(failure, ConnectionError):
-        _failed.add(name)
-    raise failure
+        _failed.update([name] * may_pass(error))
+        raise explained(name, error) from None
+    _failed.clear()
+    _limited.clear()
+    return result
 
 
 def in_time(call: Callable[[], _Result], seconds: float) -> _Result:
@@ -235,17 +247,21 @@ def in_time(call: Callable[[], _Result], seconds: float) -> _Result:
 def _announce(name: str, state: Any) -> None:
     """Explain a wait that would look like a hang."""
     error, seconds = state.outcome.exception(), state.next_action.sleep
-    if (_pause_in(error) or isinstance(error, _TOO_SLOW)) and time.monotonic() > _quiet_until[0]:
+    if (_pause_in(error)[0] or _is_slow(error)) and time.monotonic() > _quiet_until[0]:
         _quiet_until[0] = time.monotonic() + seconds
         log.warning(f"{cause_of(explained(name, error))}. Trying again in {duration(seconds)}.")
 
 
-def _pause_in(error: BaseException) -> int:
-    """The seconds for which the server asks to be left alone, or 0. The hub sends no Retry-After."""
+def _is_slow(error: BaseException) -> bool:
+    return "Timeout" in type(error).__name__  # Each library has a class of its own.
+
+
+def _pause_in(error: BaseException) -> tuple[int, bool]:
+    """The seconds that the server asks for, and whether for a rate limit. The hub sends no Retry-After."""
     status, headers = _answer_in(error)
     text = headers.get("Retry-After") or headers.get("RateLimit", "") * (status == 429)
     asked = re.search(r"(?:^|;\s*t=)([1-9]\d*)(?:$|;)", text)
-    return int(asked[1]) + 1 if asked else 0
+    return (int(asked[1]) + 1, status == 429) if asked else (0, False)
 
 
 def _answer_in(error: BaseException) -> tuple[int, Any]:
@@ -268,12 +284,10 @@ def explained(name: str, error: BaseException) -> OSError:
     is_refusal = isinstance(error, PermissionError) or re.search("Credential|Token", type(error).__name__)
     if isinstance(error, FileNotFoundError) or status in (404, 410):
         number, text = errno.ENOENT, "the server does not have it, or does not show it without a login"
-    elif number == errno.ESTALE or status == 412 or type(error).__name__ == "FileExpired":
-        number, text = errno.ESTALE, "it changed on the server during the run; run again"
     elif is_refusal or (400 <= status < 500 and status not in (408, 416, 429)):
         number, text = errno.EACCES, f"access is refused ({text}); your credentials may be wrong or expired"
-    elif number not in (errno.ESPIPE, errno.ENOSPC):  # These two are our own.
+    elif number not in (errno.ESPIPE, errno.ENOSPC, errno.ESTALE):  # These are our own.
         text = "its rate limit is reached" if status == 429 else text
-        text = "the server is silent or very slow" if isinstance(error, _TOO_SLOW) else text
+        text = "the server is silent or very slow" if _is_slow(error) else text
         number, text = errno.ECONNABORTED, f"it cannot be fetched ({text})"
     return OSError(number, without_secrets(text), name)

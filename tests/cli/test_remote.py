@@ -21,6 +21,7 @@ import psutil
 import pytest
 
 from benchmarks._hub import GATED, Quota
+from common import atomic
 from common.messages import without_secrets
 from common.sources import remote, rows, zips
 from common.sources import servers as client
@@ -125,7 +126,8 @@ def first_times(count, fault, name):
     [("http", "tgz"), ("http", "zip"), ("hub", "tar"), ("hub", "parquet"), ("s3", "parquet")],
 )
 def test_both_scripts_make_the_files_of_a_local_copy(shards, serve, monkeypatch, kind, ending):
-    monkeypatch.setattr(client, "_BLOCK_BYTES", 30_000)
+    monkeypatch.setattr(client, "_BLOCK_BYTES", 10_000)
+    monkeypatch.setattr(remote, "_PIECE_BYTES", 30_000)
     monkeypatch.setattr(remote, "_GAP_BYTES", 0)
     for number, name in enumerate(["a/0", "a/my 1", "a/2", "b/0", "a/.hidden"]):
         put_any(shards.folder / f"data/{name}.{ending}", range(5 * number, 5 * number + 5 - number))
@@ -274,7 +276,11 @@ def test_the_parts_of_a_file_need_no_quota_even_if_their_address_expires(shards,
     assert server.quota.asked["resolvers"] >= 3 and contents("first") == contents("second")
 
 
-def test_large_members_wait_on_the_disk(toy, serve):
+def test_large_members_wait_on_the_disk(toy, serve, monkeypatch):
+    left, sweep = [], atomic.sweep
+    monkeypatch.setattr(
+        atomic, "sweep", lambda *given: (left.extend(toy.record.glob("*.tmp")), sweep(*given))
+    )
     large = {f"{n:03d}.bin": np.random.default_rng(n).bytes(4 << 20) for n in range(30)}
     put_tar(toy.data / "0.tar", dict(sorted((members(range(30)) | large | {"007.png": b"no"}).items())))
     server, toy.layout = serve(), "shards"
@@ -286,7 +292,7 @@ def test_large_members_wait_on_the_disk(toy, serve):
     finally:
         tracemalloc.stop()
     stored = {name: data for name, data in tar_members(toy.output / "0.tar").items() if ".bin" in name}
-    assert large.pop("007.bin") and stored == large and not list(toy.output.rglob("*.tmp"))
+    assert large.pop("007.bin") and stored == large and len(left) <= 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -349,8 +355,8 @@ def test_a_fetch_that_fails_once_after_the_versions_have_changed_costs_no_encodi
     flags = {"data_path": f"{server.url}/{{000,003}}.tar"}
     toy.run(**flags)
     toy.fill(6, "shards")
-    server.fault = lambda request: 403 if request.method == "GET" else None
-    toy.run(status=1, **flags)
+    server.fault = lambda request: 403 if request.method == "GET" and not request.range else None
+    assert "0 done, 0 skipped, 2 failed" in toy.run(status=1, **flags)
     server.fault = lambda _: None
     assert "0 encoded, 6 reused" in toy.run(**flags) and not list(toy.output.glob("*.stale"))
 
@@ -524,19 +530,40 @@ def test_a_full_temporary_disk_is_named(toy, serve, monkeypatch, name):
     assert f"fit in {tempfile.gettempdir()}; set TMPDIR" in toy.run(data_path=f"{place}/{name}", status=1)
 
 
-@pytest.mark.parametrize("kind", ["http", "s3"])
-def test_bytes_of_another_version_than_the_listed_one_are_not_stored(toy, serve, kind):
-    server = toy.fill(6, "shards") and serve(kind)
-
-    def other_version(request):
-        if request[:2] == ("GET", "003.tar") and kind == "s3":  # This is after the reader's own HEAD.
-            put_tar(toy.data / "003.tar", dict(reversed(tar_members(toy.data / "003.tar").items())))
-            server.publish()
-        return request[:2] == ("GET", "003.tar") and kind == "http" and "other version"
-
-    server.fault = other_version
+def test_bytes_of_another_version_than_the_listed_one_are_not_stored(toy, serve):
+    server = toy.fill(6, "shards") and serve()
+    server.fault = lambda request: request[:2] == ("GET", "003.tar") and "other version"
     assert "003.tar: it changed on the server" in toy.run(data_path=f"{server.url}/*.tar", status=1)
     assert indexed(toy.output) == ["000.tar"]
+
+
+@pytest.mark.parametrize("kind", ["http", "s3"])
+def test_a_change_between_two_answers_shows_although_they_name_no_version(toy, serve, monkeypatch, kind):
+    monkeypatch.setattr(client, "_BLOCK_BYTES", 6000)
+    server = toy.fill(6, "shards") and serve(kind)
+
+    def replace_midway(request):
+        if request[:2] != ("GET", "003.tar"):
+            return None
+        if request.range and not request.range.startswith("bytes=0-"):
+            put_tar(toy.data / "003.tar", dict(reversed(tar_members(toy.data / "003.tar").items())))
+            server.publish()
+        return kind == "http" and ("no version" if request.range else "cut")
+
+    server.fault = replace_midway
+    assert "003.tar: it changed on the server" in toy.run(data_path=f"{server.url}/*.tar", status=1)
+    assert indexed(toy.output) == ["000.tar"]
+
+
+def test_a_flat_pattern_lists_no_other_folder_of_the_hub_but_finds_a_caches_record(shards, serve):
+    shards.photos(range(4))
+    shards.latents("photos", "data")
+    shutil.copytree("photos", "data/photos")
+    url = f"{serve('hub').url}/*.tar"
+    shards.text(url)
+    assert not any("photos/photos" in name for name in remote.listing)
+    Path("data/index.json").unlink()
+    assert "whose index.json is missing" in shards.text(url, status=2)
 
 
 @pytest.mark.parametrize("has_ranges", [True, False])
@@ -652,7 +679,7 @@ def test_what_counts_as_a_secret(text, shown):
 
 
 @pytest.mark.parametrize("ending", ["tar", "parquet"])
-def test_a_gated_data_set_stops_before_the_model_is_loaded(toy, serve, monkeypatch, ending):
+def test_a_gated_data_set_stops_before_the_model_is_loaded(toy, serve, ending):
     put_any(toy.data / f"0.{ending}", [0])
     server, toy.layout = serve("hub"), "shards"
     server.access, server.token = "gated", "another"
@@ -660,7 +687,6 @@ def test_a_gated_data_set_stops_before_the_model_is_loaded(toy, serve, monkeypat
         printed = toy.run(*mode, data_path=f"{server.url}/*", status=1)
         assert GATED in printed and not toy.traced("load") and not toy.output.exists()
     server.token = servers.TOKEN
-    monkeypatch.setenv("NETRC", str(put(toy.folder / "netrc", "default login me password mine\n")))
     assert "1 done" in toy.run(data_path=f"{server.url}/*") and toy.traced("load")
 
 

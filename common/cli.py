@@ -34,7 +34,14 @@ class Switches:
 
 
 class Command(Switches, TyperCommand):
-    pass
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Braces without quotes give extra arguments, which Typer's error would show with their secrets."""
+        try:
+            return super().parse_args(ctx, list(args))
+        except Exception as error:
+            for word in args if hasattr(error, "message") else ():
+                vars(error)["message"] = vars(error)["message"].replace(word, messages.without_secrets(word))
+            raise
 
 
 def app(main: Callable[..., None], *, aliases: Mapping[str, str] | None = None) -> typer.Typer:

@@ -61,9 +61,9 @@ def printable(*lines: str) -> str:
 
 def without_secrets(text: str) -> str:
     """Take the user, the password and the query out of each URL, and the token out of a header or command."""
-    end = r"\0" if re.match(r"\{?[\w+:]+:/", text) else r"\s"  # If all is a URL, a space ends no secret.
+    end = r"\0" if re.match(r"\s*\{?[\w+:]+:/", text) else r"\s"  # If all is a URL, a space ends no secret.
     login = rf"[^/{end}]*@|[^/{end}:]*:(?!\d+/)[^@{end}]*@"
-    text = re.sub(r"(?s)^(\{?pipe:).*", r"\1...", text)
+    text = re.sub(r"(?s)^(\s*\{?pipe:).*", r"\1...", text)
     text = re.sub(
         rf"((?:abfs|wasb)s?://[\w-]+@)|(?<=\w:/)(/?)(?:{login})", r"\1\2", text
     )  # Azure's container

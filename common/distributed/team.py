@@ -41,12 +41,15 @@ _REPORT_SECONDS = 300
 
 
 class Team:
-    """This rank's connection to the others. `counters` gives its progress, which travels with its notes."""
+    """This rank's connection to the others. `counters` gives its progress, which travels with its notes.
 
-    def __init__(self, ranks: Ranks) -> None:
+    `data` names the input, if the team meets to share its list.
+    """
+
+    def __init__(self, ranks: Ranks, data: str = "") -> None:
         self.ranks = ranks
         self.counters: Callable[[], dict[str, Any]] = dict
-        self._posted: dict[str, Any] = {"process": Process.this()}
+        self._posted: dict[str, Any] = {"process": Process.this(), "data": data}
         self._heard: dict[int, tuple[float, dict[str, Any]]] = {}
         self._started = time.monotonic()
         self._reported = float("-inf")
@@ -80,7 +83,7 @@ class Team:
     def wait_for(self, rank: int, name: str, *, seconds: float = float("inf")) -> Any:
         """Wait for a note as long as its rank lives, or for so many seconds."""
         began = time.monotonic()
-        while name not in self.notes(rank):
+        while not self._has_note(rank, name):
             if signals.seconds_since_signal() > 6 or time.monotonic() > began + seconds:
                 raise RunError(f"Rank {rank} has not finished.")
             if reason := self._why_lost(rank):
@@ -91,6 +94,13 @@ class Team:
                 self._report_wait(name)
             time.sleep(0.02)
         return self.notes(rank)[name]
+
+    def _has_note(self, rank: int, name: str) -> bool:
+        if (notes := self.notes(rank)) and notes.get("data") != self._posted["data"]:
+            raise RunError(
+                f"Ranks {self.ranks.rank} and {rank} differ in their data. Give all the same flags."
+            )
+        return name in notes
 
     def _report_wait(self, name: str) -> None:
         """The leader speaks for the job, and a follower only if it has not found the leader."""
@@ -192,14 +202,14 @@ def _store(ranks: Ranks) -> Any:
 # Work that rank 0 does for all
 
 
-def from_leader(work: Callable[[], _Result], *, alone: bool) -> _Result:
+def from_leader(data: str, work: Callable[[], _Result], *, alone: bool) -> _Result:
     """Every rank gets the result of rank 0. The others exit if that fails, or if it will go on `alone`."""
     ranks = Ranks.from_environment()
     if ranks.leads and (alone or ranks.count == 1):
         return work()
     if alone:
         raise SystemExit(0)
-    with Team(ranks) as team:
+    with Team(ranks, data) as team:
         if not ranks.leads:
             status, result = _receive(team)
             if status:

@@ -11,7 +11,7 @@ from .. import folders
 from ..atomic import is_url
 from ..cache import migrate
 from ..distributed.team import from_leader
-from ..errors import BadItem, RunError, UsageError
+from ..errors import BadItem, UsageError
 from ..folders import choosing, companions, names, splits
 from ..folders.choosing import report_left_out
 from ..folders.labels import Labels
@@ -65,9 +65,9 @@ def shards(
     remote.begin(inputs.without_braces(path))
     if not run:
         return finder.source(path)
-    source, listing = from_leader(lambda: (finder.source(path), remote.listing), alone=run.needs_one_rank)
-    if (source.location, source.split) != (location, finder.choice.name):
-        raise RunError("This rank has another --data-path or --split than rank 0. Give all the same.")
+    source, listing = from_leader(
+        f"{location} {split}", lambda: (finder.source(path), remote.listing), alone=run.needs_one_rank
+    )
     remote.listing.update(listing)
     return source
 

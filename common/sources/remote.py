@@ -52,6 +52,8 @@ def matching(patterns: list[str]) -> list[str]:
     """The names for these URLs and globs. One that cannot be read is kept, unless none can."""
     advice = "Give a file's URL, or a quoted glob or brace pattern such as 's3://bucket/data/*.tar'."
     on_hub = sorted(pattern for pattern in patterns if pattern.startswith("hf:"))
+    if on_hub and re.fullmatch(r"hf://(datasets/)?[^/]+/[^/]+/?", on_hub[0]):
+        raise UsageError(f"{on_hub[0]} is a whole repository. Add a pattern for its files, such as /*.tar.")
     try:
         for _, group in groupby(on_hub, lambda each: _fixed_folder(each).split("/")[:5]):  # by repository
             own = list(group)
@@ -112,13 +114,18 @@ def _expanded(pattern: str) -> list[str]:
         return [name]
     parts = [part if part == "**" else re.sub(r"\*+", "*", part) for part in name[len(folder) :].split("/")]
     is_match = re.compile(re.escape(folder) + r"(?!.*/\.)" + glob_translate("/".join(parts))).match
-    return sorted(filter(is_match, listing if name.startswith("hf:") else _walk(folder, parts[1:])))
+    if not name.startswith("hf:"):
+        return sorted(filter(is_match, _walk(folder, parts[1:])))
+    if not (inside := [each for each in listing if each.startswith(f"{folder}/")]):
+        raise FileNotFoundError(errno.ENOENT, "the server has no file there", folder)
+    return sorted(filter(is_match, inside))
 
 
 def _list_hub(folder: str, *, deep: bool) -> None:
     """It takes a request for each 1,000 files, in any folders. The hub is asked about no other name."""
 
     def note(system: Any, url: str) -> None:
+        system.dircache.clear()  # Before version 1, the library takes the pages of a failed try for all.
         try:
             start = len(system.resolve_path(url).unresolve())
         except (ValueError, NotImplementedError):  # It names no repository.
@@ -153,7 +160,7 @@ def _walk(folder: str, parts: list[str]) -> Iterator[str]:
 
 def _ask(name: str) -> Version | OSError:
     if name.startswith("hf:"):
-        return servers.explained(name, FileNotFoundError())
+        return OSError(errno.ENOENT, "the server does not have it, or it is a folder", name)
     try:
         info = servers.retried(name, lambda system, url: system.info(url))
     except OSError as error:

@@ -209,7 +209,7 @@ def retried(name: str, call: Callable[[Any, str], _Result]) -> _Result:
     failures: list[BaseException] = []  # without those for a rate limit
 
     def may_pass(error: BaseException) -> bool:
-        return isinstance(error, Exception) and isinstance(explained(name, error), ConnectionError)
+        return isinstance(error, Exception) and isinstance(_explained(name, error), ConnectionError)
 
     def wait(state: Any) -> float:
         pause, is_limit = _pause_in(state.outcome.exception())
@@ -233,7 +233,7 @@ def retried(name: str, call: Callable[[Any, str], _Result]) -> _Result:
         result = retrying(call, system, _url_of(name))
     except Exception as error:  # each library has errors of its own
         _failed.update([name] * may_pass(error))
-        raise explained(name, error) from None
+        raise _explained(name, error) from None
     _failed.clear()
     _limited.clear()
     return result
@@ -249,7 +249,7 @@ def _announce(name: str, state: Any) -> None:
     error, seconds = state.outcome.exception(), state.next_action.sleep
     if (_pause_in(error)[0] or _is_slow(error)) and time.monotonic() > _quiet_until[0]:
         _quiet_until[0] = time.monotonic() + seconds
-        log.warning(f"{cause_of(explained(name, error))}. Trying again in {duration(seconds)}.")
+        log.warning(f"{cause_of(_explained(name, error))}. Trying again in {duration(seconds)}.")
 
 
 def _is_slow(error: BaseException) -> bool:
@@ -274,13 +274,14 @@ def _answer_in(error: BaseException) -> tuple[int, Any]:
     return 0, {}
 
 
-def explained(name: str, error: BaseException) -> OSError:
+def _explained(name: str, error: BaseException) -> OSError:
     """A library's error as an OSError that names the file and the cause, and holds no secret."""
     if name.startswith(HTTP) and isinstance(error, FileNotFoundError):
         error = error.__cause__ or error  # fsspec says that a file is not found, whatever went wrong.
     (status, headers), number = _answer_in(error), getattr(error, "errno", None)
     text = f"the server answers {status}" if status else cause_of(error)
-    text += f": {reason}" if (reason := headers.get("X-Error-Message") or headers.get("Code")) else ""
+    reason = headers.get("X-Error-Message") or headers.get("Code", "")
+    text += f": {reason}" if reason not in text else ""
     is_refusal = isinstance(error, PermissionError) or re.search("Credential|Token", type(error).__name__)
     if isinstance(error, FileNotFoundError) or status in (404, 410):
         number, text = errno.ENOENT, "the server does not have it, or does not show it without a login"

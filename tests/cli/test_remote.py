@@ -647,6 +647,8 @@ def test_no_secret_is_kept_or_shown_and_a_new_signature_changes_nothing(toy, ser
     ):
         printed += toy.run(data_path=wrong, status=2)
     printed += toy.run(data_path=f"{host}/000.tar?Signature=SECRET", layout="files", status=2)
+    printed += toy.run(f"{host}/003.tar", data_path=f"{host}/000.tar", status=2)  # as from bare braces
+    printed += toy.run(data_path=f" {host}/000.tar", status=2)
     printed += toy.run(data_path="pipe:cat SECRET", layout="files", status=2)
     assert "SECRET" not in printed
     assert not any(b"SECRET" in path.read_bytes() for path in toy.output.rglob("*") if path.is_file())
@@ -713,11 +715,18 @@ def test_a_url_without_data_is_refused(toy, serve, kind):
         "**.zip": "No file matches",
         "missing.tar": "missing.tar: the server does not have it",
         "missing/*.tar": "such as 's3://bucket/data/*.tar'",
+        "{folder,missing}/*": "such as 's3://bucket/data/*.tar'",
         "folder": "such as 's3://bucket/data/*.tar'",
         "folder/t.csv": "only tars, zips and parquet files are read from a server",
     }.items():
         assert message in toy.run(data_path=f"{url}/{path}", status=2)
+    assert "a pattern" in toy.run(data_path=url, status=2).replace("brace ", "a ")
     assert not toy.output.exists()
+
+
+def test_another_protocol_of_fsspec_is_read_too(toy):
+    toy.fill(6, "shards").run(data_path=f"file://{toy.data}/*.tar")
+    toy.assert_right()
 
 
 def test_a_missing_package_is_named(toy, monkeypatch):

@@ -101,7 +101,7 @@ def member(monkeypatch):
     """Makes Teams that meet in a launcher's store, which outlives them."""
     monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
     store = TCPStore("127.0.0.1", 0, is_master=True, timeout=timedelta(seconds=60), wait_for_workers=False)
-    return lambda rank, count=2: Team(Ranks(rank, count, port=store.port))
+    return lambda rank, count=2, data="": Team(Ranks(rank, count, port=store.port), data)
 
 
 @pytest.mark.parametrize("first", [0, 1])
@@ -130,6 +130,14 @@ def test_a_listing_may_be_larger_than_a_value_of_the_store_and_runs_no_code(memb
         threads.submit(team._send, leader, os.system, 60)
         with pytest.raises(RunError, match="has sent a system"):
             team._receive(follower)
+
+
+@pytest.mark.parametrize("other", ["s3://b/*.tar", ""])
+def test_ranks_with_other_data_do_not_wait_for_each_other(member, other):
+    with member(0, data="s3://a/*.tar") as leader, member(1, data=other) as follower:
+        for one, rank in ((leader, 1), (follower, 0)):
+            with pytest.raises(RunError, match="differ in their data"):
+                one.wait_for(rank, "process")
 
 
 def test_a_ranks_first_notes_have_its_counters(member):

@@ -19,7 +19,7 @@ import safetensors.torch
 import torch
 
 from examples import stand_in_pipelines
-from tests import clips, published_tokens
+from tests import clips, published_tokens, servers
 from tests.released import caches
 from tests.support import ROOT, execute, put, read_maps, run, tar_members, visible_files
 
@@ -254,3 +254,14 @@ print("read", len([read(pathlib.Path(folder)) for folder in sys.argv[1:] for rea
 """
     folders = [caches.unpack(tmp_path) / "caches", sides.new / "caches"]
     assert "read 12" in execute(LOADERS, "-c", program, *folders, cwd=ROOT)
+
+
+def test_the_hub_is_read_whole_although_a_page_of_its_listing_fails_once(toy, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    with servers.hub(toy.fill(18, "shards").data, monkeypatch) as hub:
+        hub.fault = lambda _: 503 * (len(hub.requests) == 3)
+        command = toy.words(data_path=f"{hub.url}/*.tar")
+        execute(
+            SCRIPTS, ROOT / "tests/toy_extractor.py", *command, env=os.environ | {"PYTHONPATH": str(ROOT)}
+        )
+    toy.assert_right()

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import os
+import re
 import shlex
 import sys
 import time
@@ -39,7 +40,7 @@ class Command(Switches, TyperCommand):
         try:
             return super().parse_args(ctx, list(args))
         except Exception as error:
-            for word in args if hasattr(error, "message") else ():
+            for word in (re.sub(r"^--[\w-]+=", "", each) for each in args if hasattr(error, "message")):
                 vars(error)["message"] = vars(error)["message"].replace(word, messages.without_secrets(word))
             raise
 

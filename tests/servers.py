@@ -134,7 +134,9 @@ def s3(folder, monkeypatch):
         name = environment["PATH_INFO"].rpartition("/")[2]
         request = Request(environment["REQUEST_METHOD"], name, environment.get("HTTP_RANGE"))
         server.requests.append(request)
-        if status := server.fault(request):
+        if (status := server.fault(request)) == "other version":  # as from a replica that is behind
+            environment["PATH_INFO"] = environment["RAW_URI"] = environment["REQUEST_URI"] = "/bucket/000.tar"
+        elif status:
             begin(f"{status} Fault", [("Content-Length", "0")])
             return []
         body = b"".join(application(environment, begin))

@@ -9,7 +9,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache, partial
 from multiprocessing.pool import ThreadPool
 from string import punctuation
@@ -30,9 +30,12 @@ _MOST_FAILED = 32  # files in a row; then a process stops asking
 _SLOW_SECONDS, _LEAST_BYTES = 30, 64 << 10  # A stream that brings less in this time counts as broken.
 _BLOCK_BYTES, _BLOCK_SECONDS = 8 << 20, 240  # The hub and buckets are asked for one block at a time.
 _MARKS = ("ETag", "etag", "blob_id", "xet_hash", "Last-Modified", "last_modified", "mtime")  # best first
+_NO_RANGES = "the server cannot send parts of a file; download the data"
+_CHANGED = "it changed on the server during the run; run again"
 
 _urls: dict[str, str] = {}  # as the user gave them: by name, and one for each host
 _addresses: dict[str, str] = {}  # of the hub's files on its CDN, which has no rate limit
+_tags: dict[str, str] = {}  # the first ETag that each of those has given
 _failed: set[str] = set()  # the files that could not be fetched since a server last answered
 _limited: list[float] = []  # the times at which it has named its rate limit since then
 _quiet_until = memoryview(mmap.mmap(-1, 8)).cast("d")  # A rank and its workers announce a wait only once.
@@ -51,7 +54,7 @@ class Version(NamedTuple):
 
 def begin(urls: list[str]) -> None:
     """Begin a run over these URLs and globs, and keep their secrets."""
-    for known in (_addresses, _failed, _limited):
+    for known in (_addresses, _tags, _failed, _limited):
         known.clear()
     _file_system.cache_clear()
     if len(set(names := list(map(name_of, urls)))) < len(set(urls)):
@@ -120,8 +123,7 @@ def fetch(name: str, listed: Version, part: Range, store: Callable[[int, bytes],
         try:
             for block in (_streamed if url.startswith(HTTP) else _in_blocks)(system, url, listed, start, end):
                 if not part[0] <= block.offset <= start:
-                    cause = "the server cannot send parts of a file, as parquet and zips need; download it"
-                    raise OSError(errno.ESPIPE, cause)
+                    raise OSError(errno.ESPIPE, _NO_RANGES)
                 store(block.offset, block.data)
                 start, is_shown = max(start, block.offset + len(block.data)), is_shown and block.is_shown
         except Exception:
@@ -159,12 +161,16 @@ def _streamed(system: Any, url: str, listed: Version, start: int, end: int) -> I
 
 
 def _in_blocks(system: Any, url: str, listed: Version, start: int, end: int) -> Iterator[_Block]:
-    read = partial(_from_hub, listed) if listed.hub_path else partial(system.cat_file, url)
-    for first in range(start, end, _BLOCK_BYTES):
-        last = min(first + _BLOCK_BYTES, end)
-        if len(data := in_time(partial(read, start=first, end=last), _BLOCK_SECONDS)) != last - first:
-            raise ConnectionError("the answer has the wrong length")
-        yield _Block(first, data, bool(listed.hub_path))
+    with nullcontext() if listed.hub_path else system.open(url, cache_type="none") as file:
+        if file:  # s3fs asks for each block on the condition that the file has the version in `details`.
+            shows(listed, listed.size, Version.of(getattr(file, "details", {"size": 0})).mark)
+            file.seek(start)
+        for first in range(start, end, _BLOCK_BYTES):
+            count = min(_BLOCK_BYTES, end - first)
+            read = partial(file.read, count) if file else partial(_from_hub, listed, first, first + count)
+            if len(data := in_time(read, _BLOCK_SECONDS)) != count:
+                raise ConnectionError("the answer has the wrong length")
+            yield _Block(first, data, not file)
 
 
 def _from_hub(listed: Version, start: int, end: int) -> bytes:
@@ -176,8 +182,12 @@ def _from_hub(listed: Version, start: int, end: int) -> bytes:
         headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         headers |= build_hf_headers() if is_on_hub else {}
         hf_raise_for_status(answer := get_session().get(address, headers=headers, timeout=_SLOW_SECONDS))
-        if is_on_hub and not answer.history:  # An address on the CDN is that of one content.
-            shows(listed, listed.size, answer.headers.get("X-Linked-Etag") or answer.headers.get("ETag"))
+        if answer.status_code != 206 and end - start < listed.size == len(answer.content):
+            raise OSError(errno.ESPIPE, _NO_RANGES)
+        tag = answer.headers.get("X-Linked-Etag") or answer.headers.get("ETag", "")
+        is_own_tag = is_on_hub and not answer.history  # The CDN's is another hash, which must stay the same.
+        wanted = listed.mark if is_own_tag else _tags.setdefault(str(answer.url).partition("?")[0], tag)
+        shows(Version(listed.size, wanted), listed.size, tag)
         return answer.content
 
     with suppress(Exception):  # The address may have expired.
@@ -193,7 +203,7 @@ def shows(listed: Version, size: int | str | None, *marks: str | None) -> bool:
     """Whether an answer names the listed version. It raises an error if the answer is of another."""
     wanted, *shown = (mark.removeprefix("W/").strip('"') for mark in (listed.mark, *filter(None, marks)))
     if wanted and shown and wanted not in shown:
-        raise OSError(errno.ESTALE, "it changed on the server during the run; run again")
+        raise OSError(errno.ESTALE, _CHANGED)
     if str(size) != str(listed.size) and (size is not None or wanted not in shown):
         raise ConnectionError("the answer has the wrong length")  # It may be a page with an error message.
     return wanted in shown
@@ -285,6 +295,8 @@ def _explained(name: str, error: BaseException) -> OSError:
     is_refusal = isinstance(error, PermissionError) or re.search("Credential|Token", type(error).__name__)
     if isinstance(error, FileNotFoundError) or status in (404, 410):
         number, text = errno.ENOENT, "the server does not have it, or does not show it without a login"
+    elif status == 412 or type(error).__name__ == "FileExpired":
+        number, text = errno.ESTALE, _CHANGED
     elif is_refusal or (400 <= status < 500 and status not in (408, 416, 429)):
         number, text = errno.EACCES, f"access is refused ({text}); your credentials may be wrong or expired"
     elif number not in (errno.ESPIPE, errno.ENOSPC, errno.ESTALE):  # These are our own.

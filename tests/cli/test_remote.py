@@ -530,15 +530,17 @@ def test_a_full_temporary_disk_is_named(toy, serve, monkeypatch, name):
     assert f"fit in {tempfile.gettempdir()}; set TMPDIR" in toy.run(data_path=f"{place}/{name}", status=1)
 
 
-def test_bytes_of_another_version_than_the_listed_one_are_not_stored(toy, serve):
-    server = toy.fill(6, "shards") and serve()
+@pytest.mark.parametrize("kind", ["http", "s3"])
+def test_bytes_of_another_version_than_the_listed_one_are_not_stored(toy, serve, kind):
+    server = toy.fill(6, "shards") and serve(kind)
     server.fault = lambda request: request[:2] == ("GET", "003.tar") and "other version"
     assert "003.tar: it changed on the server" in toy.run(data_path=f"{server.url}/*.tar", status=1)
     assert indexed(toy.output) == ["000.tar"]
 
 
-@pytest.mark.parametrize("kind", ["http", "s3"])
-def test_a_change_between_two_answers_shows_although_they_name_no_version(toy, serve, monkeypatch, kind):
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_file_that_changes_between_two_answers_fails(toy, serve, monkeypatch, kind):
+    monkeypatch.setattr(remote, "_PIECE_BYTES", 1 << 30)
     monkeypatch.setattr(client, "_BLOCK_BYTES", 6000)
     server = toy.fill(6, "shards") and serve(kind)
 
@@ -553,6 +555,13 @@ def test_a_change_between_two_answers_shows_although_they_name_no_version(toy, s
     server.fault = replace_midway
     assert "003.tar: it changed on the server" in toy.run(data_path=f"{server.url}/*.tar", status=1)
     assert indexed(toy.output) == ["000.tar"]
+
+
+def test_a_mirror_of_the_hub_without_ranges_is_named(toy, serve):
+    server = toy.fill(3, "shards") and serve("hub")
+    server.fault = lambda request: request.name == "000.tar" and "no ranges"
+    assert "cannot send parts of a file" in toy.run(data_path=f"{server.url}/*.tar", status=1)
+    assert len(server.sent) == 1
 
 
 def test_a_flat_pattern_lists_no_other_folder_of_the_hub_but_finds_a_caches_record(shards, serve):

@@ -2,6 +2,7 @@
 
 import errno
 import glob
+import hashlib
 import io
 import os
 import posixpath
@@ -191,6 +192,13 @@ class _Copy:
             servers.retried(
                 name, lambda system, url: servers.shows(listed, *Version.of(system.info(url))[:2])
             )
+        # A mirror may send old bytes under a new hash. A bucket's mark is of the same length, but no SHA-256.
+        if ranges is None and re.match("hf://(?!buckets/)", name) and len(listed.mark) == 64:
+            hasher = hashlib.sha256()
+            while block := self._file.read(1 << 20):
+                hasher.update(block)
+            if hasher.hexdigest() != listed.mark:
+                raise OSError(errno.ESTALE, "its content does not have the SHA-256 that the hub lists", name)
 
     def read(self, start: int, end: int) -> bytes | None:
         """None for bytes that it does not hold."""

@@ -557,6 +557,15 @@ def test_a_file_that_changes_between_two_answers_fails(toy, serve, monkeypatch, 
     assert indexed(toy.output) == ["000.tar"]
 
 
+def test_a_tar_from_the_hub_must_have_its_listed_hash(toy, serve, monkeypatch):
+    server = toy.fill(6, "shards") and serve("hub")
+    monkeypatch.setattr(
+        server.cdn.RequestHandlerClass.func, "translate_path", lambda *_: toy.data / "000.tar"
+    )
+    printed = toy.run(data_path=f"{server.url}/*.tar", status=1)
+    assert "003.tar: its content does not have the SHA-256" in printed and indexed(toy.output) == ["000.tar"]
+
+
 def test_a_mirror_of_the_hub_without_ranges_is_named(toy, serve):
     server = toy.fill(3, "shards") and serve("hub")
     server.fault = lambda request: request.name == "000.tar" and "no ranges"

@@ -239,19 +239,24 @@ def pipeline_shards(
     source: ShardSource, root: Path, pipeline: TextPipeline, null_key: str | None, options: Options
 ) -> Recipe:
     """Tars with <key>.prompt.safetensors added to each sample: what the pipeline itself computes."""
+    if null_key and pipeline.sees == "source":
+        raise common.errors.UsageError(
+            f"{pipeline.name} sees the source image with an empty caption too, so no one file holds its null "
+            "prompt. Leave out --null-prompt."
+        )
     return common.recipe.Recipe(
         source=source,
         prepare=pipeline.prepare,
         require_room=pipeline.require_room,
         load=pipeline.load,
         layout=common.layouts.webdataset.TarShards(
-            root, members=pipeline.members, facts=source.facts, save=pipeline.save
+            root, members=pipeline.members, facts=source.facts | pipeline.facts, save=pipeline.save
         ),
         settings={"layout": "webdataset", **pipeline.settings},
         models=pipeline.models,
         extras=null_prompt_items(null_key),
         gpu_dtype="bf16",
-        batch_values=16384,
+        batch_values=1024 if pipeline.sees else 16384,  # An image costs far more than a caption.
         feature_bytes=pipeline.feature_values * (4 if options.dtype == "fp32" else 2),
         disk_advice="a smaller --max-length",
         preview=pipeline.preview,
@@ -476,6 +481,17 @@ def main(
                 "A pipeline chooses its encoders and padding. Drop --model-name and --padding, or pass "
                 "--no-pipeline."
             )
+        encoders = (
+            common.pipelines.TextPipeline(
+                model_path,
+                revision=options.revision,
+                max_length=max_length,
+                lazy=True,
+                trimmed_padding=not begun or "trimmed_padding" in begun.settings,
+            )
+            if pipeline
+            else None
+        )
         source = common.sources.shards(
             str(data_path),
             image_column=image_column,
@@ -488,17 +504,10 @@ def main(
             videos=True,
             images=not no_images,
             caption=caption,
+            sees=encoders.sees if encoders else "",
             run=options,
         )
-        if pipeline:
-            trimmed = not begun or "trimmed_padding" in begun.settings
-            encoders = common.pipelines.TextPipeline(
-                model_path,
-                revision=options.revision,
-                max_length=max_length,
-                lazy=True,
-                trimmed_padding=trimmed,
-            )
+        if encoders:
             recipe = pipeline_shards(source, root, encoders, null_key, options)
         else:
             recipe = t5_shards(source, root, model_path, model_name, pad, options, made_for)

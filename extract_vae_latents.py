@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from common.layouts import Files
     from common.recipe import Cached, Encode, Recipe
     from common.sources import ShardSource
-    from common.video import ClipReader
+    from common.video import ClipReader, FirstFrames
 
 __all__ = ["app", "main"]  # the rest is the recipe: to read and to copy, not to import
 
@@ -87,16 +87,17 @@ def latents_recipe(
     feature_bytes: int,
     gpu_dtype: Literal["fp16", "fp32"] = "fp16",
     disk_advice: str = "a smaller --image-size",
+    first_frames: FirstFrames | None = None,
 ) -> Recipe:
     """A layout's choices, together with what all layouts have in common."""
     shape = (cropper.clips.frames, *cropper.largest) if cropper.clips else cropper.largest
     return common.recipe.Recipe(
         source=source,
         prepare=partial(cropper.prepare, crop),
-        load=partial(load_encoder, vae, encode),
+        load=partial(load_encoder, vae, encode, first_frames),
         layout=layout,
         settings={**cropper.settings, **vae.settings, **settings},
-        models={"vae": vae.files},
+        models={"vae": vae.files} | (first_frames.models if first_frames else {}),
         gpu_dtype=gpu_dtype if vae.takes_fp16 else "fp32",
         feature_bytes=feature_bytes,
         sample_bytes=3 * math.prod(shape),
@@ -109,14 +110,19 @@ def latents_recipe(
 
 
 def load_encoder(
-    vae: Autoencoder, encode: Callable[[Any, Tensor, Tensor], Tensors], compute: Compute
+    vae: Autoencoder,
+    encode: Callable[[Any, Tensor, Tensor], Tensors],
+    first_frames: FirstFrames | None,
+    compute: Compute,
 ) -> Encode:
     """Load the model. A layout's `encode` gets it, a batch of pixels in [-1, 1], and the same as uint8."""
     model = compute.accelerate_vae(vae.load(compute.device, compute.dtype))
+    conditions = first_frames.load(model, compute) if first_frames else None
 
     def encode_batch(batch: Tensors) -> Tensors:
         crops = batch["pixels"]  # (B, H, W, 3), or (B, T, H, W, 3)
-        return encode(model, compute.pixels(crops), crops)
+        pixels = compute.pixels(crops)
+        return encode(model, pixels, crops) | (conditions(pixels, crops) if conditions else {})
 
     return encode_batch
 
@@ -203,8 +209,10 @@ def pixart(
     )
 
 
-def webdataset(source: ShardSource, output: Path, cropper: Cropper, vae: Autoencoder) -> Recipe:
-    """Tars with <key>.latent.npy added to each sample."""
+def webdataset(
+    source: ShardSource, output: Path, cropper: Cropper, vae: Autoencoder, first_frames: FirstFrames | None
+) -> Recipe:
+    """Tars with <key>.latent.npy added to each sample, and for --image-to-video <key>.condition.npy."""
 
     def crop(image: Image, _item: Item) -> Image:  # With `cropper.reduces`, a large JPEG has already shrunk.
         return common.transforms.adm_crop(image, cropper.size, fast=cropper.fast)
@@ -213,7 +221,7 @@ def webdataset(source: ShardSource, output: Path, cropper: Cropper, vae: Autoenc
         return {"latent": mean_then_std(model, pixels).half()}
 
     def members(feature: Tensors) -> dict[str, bytes]:
-        return {"latent.npy": common.formats.npy(feature["latent"])}
+        return {f"{name}.npy": common.formats.npy(tensor) for name, tensor in feature.items()}
 
     return latents_recipe(
         cropper,
@@ -224,8 +232,9 @@ def webdataset(source: ShardSource, output: Path, cropper: Cropper, vae: Autoenc
         layout=common.layouts.webdataset.TarShards(
             output, members=members, facts=source.facts, scaling=vae.scaling
         ),
-        settings={"layout": "webdataset"},
-        feature_bytes=2 * latent_values(cropper, vae),
+        settings={"layout": "webdataset"} | ({"image_to_video": True} if first_frames else {}),
+        first_frames=first_frames,
+        feature_bytes=(3 if first_frames else 2) * latent_values(cropper, vae),
         disk_advice="a smaller --size, or fewer --frames" if cropper.clips else "a smaller --image-size",
     )
 
@@ -368,9 +377,16 @@ def main(
         str | None, Option(metavar="HxW", help="webdataset: crop to this height and width.")
     ] = None,
     frames: Annotated[
-        int | None, Option(min=1, help="webdataset: read videos too, and encode their first N frames.")
+        int | None, Option(min=1, help="webdataset: read videos too, and encode clips of N frames.")
     ] = None,
     fps: Annotated[float | None, Option(help="Resample videos to this rate. Default: every frame.")] = None,
+    clips: Annotated[
+        str | None,
+        Option(metavar="N|all", help="Take N evenly spaced clips of each video, or all consecutive ones."),
+    ] = None,
+    image_to_video: Annotated[
+        bool, Option("--image-to-video", help="Add the condition that each clip's first frame gives.")
+    ] = False,
     full_jpegs: Annotated[
         bool, Option("--full-jpegs", help="webdataset: decode large JPEGs at full size. Slower.")
     ] = False,
@@ -424,12 +440,12 @@ def main(
     reduces = "reduced_jpegs" in defaults and not (full_jpegs or images.raw_pixels)
     settings = {"image_size": size_name, "flip": flip, "multi_scale": multi_scale, **decoder.settings}
     settings |= {"reduced_jpegs": True} if reduces else {}
-    clips = None
+    reader = None
     if frames:
         is_new = "treated_frames" in defaults or "frames" not in defaults
         model.check_frames(frames, step := model.clip_step if is_new else model.frame_step)
         shape_for = partial(common.transforms.bucket_shape, buckets)
-        clips = common.video.ClipReader(
+        reader = common.video.ClipReader(
             frames,
             step,
             fps,
@@ -438,11 +454,12 @@ def main(
             is_raw=images.raw_pixels,
             converts_colours=is_new and "icc" in settings,
             in_old_cache=not is_new,
+            clips=clips and clips.strip().lower(),
         )
-        settings |= {"frames": frames, "fps": fps} | ({"treated_frames": True} if is_new else {})
+        settings |= reader.settings
     fast = images.resizes_fast(options, by_default=is_shards)
     advice = images.input_advice(options, by_default=is_shards)
-    cropper = Cropper(decoder, side, buckets, flip, fast, reduces, clips, settings, advice)
+    cropper = Cropper(decoder, side, buckets, flip, fast, reduces, reader, settings, advice)
 
     if layout == "ddt":
         recipe = ddt(Path(data_path), split, output, cropper, model)
@@ -460,7 +477,9 @@ def main(
             videos=bool(frames),
             run=replace(options, single_process=bool(stats)),
         )
-        recipe = webdataset(source, output, cropper, model)
+        source = source.in_clips(reader.cut, fps) if reader and clips else source
+        first_frames = common.video.FirstFrames(model, vae, options.revision) if image_to_video else None
+        recipe = webdataset(source, output, cropper, model, first_frames)
     else:
         sigma = layout == "pixart-sigma"
         recipe = pixart(Path(data_path), output, cropper, model, sigma, image_list_json, image_root)
@@ -476,8 +495,13 @@ def check_flags(given: dict[str, Any]) -> None:
     for flag, layouts in ONLY_FOR.items():
         if given[flag.replace("-", "_")] and given["layout"] not in layouts:
             raise common.errors.UsageError(f"--{flag} needs --layout {' or '.join(layouts)}.")
-    if given["fps"] is not None and not given["frames"]:
-        raise common.errors.UsageError("--fps is for videos. Give --frames too.")
+    for flag in ("fps", "clips", "image-to-video"):
+        if (
+            (value := given[flag.replace("-", "_")]) is not None
+            and value is not False
+            and not given["frames"]
+        ):
+            raise common.errors.UsageError(f"--{flag} is for videos. Give --frames too.")
     if given["frames"] and not given["vae"]:
         raise common.errors.UsageError("--frames needs --vae: the autoencoder of your video model.")
     if given["size"] and given["multi_scale"]:

@@ -111,7 +111,7 @@ def clip(index: int, shape: tuple[int, ...]) -> bytes:
     with av.open(buffer, "w", format="mp4") as file:
         stream = file.add_stream("libx264", rate=16, options={"preset": "veryfast"})
         stream.height, stream.width = height, width
-        for image in _pan(random.Random(index), (width, height), frames):
+        for image in pan(random.Random(index), (width, height), frames):
             file.mux(stream.encode(av.VideoFrame.from_image(image)))
         file.mux(stream.encode())
     return buffer.getvalue()
@@ -119,10 +119,10 @@ def clip(index: int, shape: tuple[int, ...]) -> bytes:
 
 def _grainy(draw: random.Random, size: tuple[int, int]) -> Image.Image:
     grain = Image.frombytes("L", size, draw.randbytes(size[0] * size[1])).convert("RGB")
-    return Image.blend(next(_pan(draw, size, 1)), grain, 0.04)
+    return Image.blend(next(pan(draw, size, 1)), grain, 0.04)
 
 
-def _pan(draw: random.Random, size: tuple[int, int], steps: int) -> Iterator[Image.Image]:
+def pan(draw: random.Random, size: tuple[int, int], steps: int) -> Iterator[Image.Image]:
     whole = draw.choice(_photos())
     left, top, right, bottom = (side * draw.uniform(0, 0.2) for side in whole.size * 2)
     for step in range(steps):

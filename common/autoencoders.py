@@ -38,6 +38,10 @@ class Autoencoder:
     _family: _Family = field(repr=False, compare=False)
 
     @property
+    def class_name(self) -> str:
+        return self._config["_class_name"]
+
+    @property
     def takes_fp16(self) -> bool:
         """False if the model's authors allow only bf16 and fp32."""
         return self._family.takes_fp16
@@ -103,7 +107,7 @@ class Autoencoder:
         import diffusers
         import torch
 
-        name, family = self._config["_class_name"], self._family
+        name, family = self.class_name, self._family
         needed = next((new for key, new in family.newer.items() if self._config.get(key)), family.since)
         libraries.require("diffusers", needed, f"{self.files.name} ({name})")
         if dtype == torch.float16 and not family.takes_fp16:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
@@ -17,6 +18,15 @@ if TYPE_CHECKING:
 
 Tensors: TypeAlias = dict[str, "torch.Tensor"]
 """Named tensors: a batch, with items along the first axis, or one item's feature."""
+
+
+class Excerpt(NamedTuple):
+    """The part of a video that a sample shows. A table's row may give its span, and --clips cuts that."""
+
+    start: Fraction | int | None = None  # in seconds, or a frame's number
+    end: Fraction | int | None = None  # It is left out itself.
+    in_frames: bool = False
+    clips: tuple[float, ...] = ()  # when this clip starts, and each later one that the same decode will give
 
 
 class Item(NamedTuple):
@@ -33,6 +43,7 @@ class Item(NamedTuple):
     problem: str = ""  # why that row cannot be used
     subject: str = ""  # what its list calls it, where the key drops part of that; default: `path`
     span: tuple[int, ...] = ()  # for a shard cut from a larger file: its source's note of where it lies
+    excerpt: Excerpt | None = None  # for a sample that is a part of a video
 
     @property
     def files(self) -> list[str]:
@@ -71,6 +82,10 @@ class Sample:
     arrays: dict[str, np.ndarray]  # all that the feature depends on, the model's main input first
     notes: list[str] = field(default_factory=list)  # the summary counts each, and names some items
     metadata: dict[str, Any] = field(default_factory=dict)  # numbers for a trainer, kept in a shard's table
+    frames: tuple[int, int] = (
+        0,
+        0,
+    )  # for the summary: those that it takes of a video, and all that there are
 
 
 _UNREAD, _NO_ROW = Identity(), RowId(0, 0)
@@ -129,6 +144,11 @@ class Task:
     def is_whole_item(self) -> bool:
         """False for a sample of a shard, whose `item` has no key. True for a shard that cannot be read."""
         return bool(self.item.key)
+
+    @property
+    def is_continued(self) -> bool:
+        """Whether its output's next task is a clip of the same decode, and so needs the same worker."""
+        return bool(self.item.excerpt and self.item.excerpt.clips[1:])
 
     @property
     def member_bytes(self) -> int:

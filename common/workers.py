@@ -32,6 +32,8 @@ from .errors import RunError, UsageError
 
 Self = TypeVar("Self", bound="Workers")
 
+_Pipes = SimpleQueue[Connection | None]  # None stands for a thread.
+
 _KEPT_BYTES = 256 << 20  # of freed memory, by a worker
 _ALIGNMENT_ROOM = 1 << 20
 _WORTH_A_SLOT = 4096
@@ -96,7 +98,7 @@ class Workers:
         self._function, self._count, self.role = function, count, role
         self.threads = ThreadPoolExecutor(max(count, 1))  # each waits for one process
         self._processes: list[BaseProcess] = []
-        self._idle: SimpleQueue[Connection] = SimpleQueue()
+        self._idle: _Pipes = SimpleQueue()
 
     def __enter__(self: Self) -> Self:
         # A worker's collection would copy every object of the parent, and could hang in PyAV's garbage.
@@ -113,6 +115,8 @@ class Workers:
             self._processes.append(process)
             self._idle.put(ours)
         gc.unfreeze()
+        for _ in range(0 if self._processes else max(self._count, 1)):
+            self._idle.put(None)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -122,30 +126,42 @@ class Workers:
         for process in self._processes:
             process.join(1)
 
-    def call(self, argument: Any) -> Any:
-        """The function's result, from the next idle worker."""
-        if not self._processes:
-            return self._function(argument)
-        pipe = self._idle.get()
+    def call(self, argument: Any, source: _Pipes | None = None, target: _Pipes | None = None) -> Any:
+        """The function's result, from the next idle worker. The other arguments are for `map`."""
+        pipe = (source or self._idle).get()
+        try:
+            return self._function(argument) if pipe is None else self._ask(pipe, argument)
+        finally:
+            (target or self._idle).put(pipe)
+
+    def _ask(self, pipe: Connection, argument: Any) -> Any:
         try:
             pipe.send(argument)
             result, error = pipe.recv()
         except (EOFError, OSError):
             raise WorkerDied(self, argument) from None
-        finally:
-            self._idle.put(pipe)
         if error:
             raise error
         return result
 
-    def map(self, arguments: Iterable[Any], ahead: int) -> Iterator[tuple[Any, Any]]:
+    def map(
+        self,
+        arguments: Iterable[Any],
+        ahead: int,
+        series_of: Callable[[Any], tuple[int, bool]] = lambda _: (0, False),
+    ) -> Iterator[tuple[Any, Any]]:
         """Each argument with its result, in order.
 
         An argument is taken only once the result of the one `ahead` places before it has been used.
+        `series_of` numbers an argument's series, and says whether its worker must wait for the next of that
+        series. Several series at once need more workers than there are series.
         """
         running: deque[tuple[Any, Future[Any]]] = deque()
+        waiting: dict[int, _Pipes | None] = {}
         for argument in arguments:
-            running.append((argument, self.threads.submit(self.call, argument)))
+            series, is_continued = series_of(argument)
+            source, waiting[series] = waiting.get(series), SimpleQueue() if is_continued else None
+            running.append((argument, self.threads.submit(self.call, argument, source, waiting[series])))
             if len(running) >= ahead:
                 oldest, future = running.popleft()
                 yield oldest, future.result()

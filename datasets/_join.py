@@ -2,12 +2,13 @@
 
 Caches of the same table or tars are paired by row, and others by their files' names. Every sample must be in
 every cache, unless it failed there. A pair must come from the same row and the same photo, but text features
-fit any photo that has their caption.
+fit any photo that has their caption. Each clip of a video is paired with what the others hold of that video.
 """
 
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ from ._shard_cache import ShardCache
 _FOLDER, _SUFFIXED = 1, 2  # the `key_column` in a folder or a zip, and of an image's second row in a table
 # What the tables say about text features and their photo. Unless it is the same, the captions decide.
 _SAME, _UNKNOWN, _OTHER_PHOTO = range(3)
+_CLIP = re.compile(r"@\d+(?=\)?$)")  # in the name of a clip that has failed
 _CAPTIONS_READ = 256  # when the caches are opened. The others are compared when their samples are read.
 
 
@@ -47,7 +49,9 @@ class Join:
                 self.check_captions(
                     self.numbers, index, [cache.key_and_caption(int(each[index]))[1] for cache, each in pairs]
                 )
-        if any(len(cache) > len(self.numbers[0]) for cache in caches):
+        if any(
+            np.bincount(each, minlength=len(cache)).min() == 0 for cache, each in zip(caches, self.numbers)
+        ):
             self._check_lacking(allow_partial)
         for cache in caches:
             cache.ids.clear()
@@ -90,10 +94,17 @@ class Join:
             )
         same_photo, other_photo = agree("glimpse")
         is_comparable = agree("file")[0]
-        if other_photo.any() and not theirs.prefix and (ours.is_text or not ours.prefix):
+        is_edit = "source" in (ours.index.prompts_see, theirs.index.prompts_see)
+        if other_photo.any() and not (theirs.prefix or is_edit) and (ours.is_text or not ours.prefix):
             # The data may have moved between the runs. Then the photo shows up under another name.
             is_comparable |= _find(ours.ids["glimpse"][self.numbers[one]], theirs.ids["glimpse"]) >= 0
         other_photo &= is_comparable
+        if ours.index.prompts_see == "source" and not (ours.prefix or theirs.prefix) and same_photo.all():
+            for source in (cache for cache in self._caches if cache.prefix and "target" not in cache.prefix):
+                raise ValueError(
+                    f"The prompts in {ours.root} have seen the targets in {theirs.root}, and must see the "
+                    f"sources. Give the text script the data that made {source.root}, with --overwrite."
+                )
         if one not in self._doubts:
             refuse(other_photo & (other not in self._doubts), "photos")
         elif other not in self._doubts:
@@ -107,27 +118,41 @@ class Join:
         journals = [journal(cache.root, "webdataset") for cache in caches]
         # A shard that has failed as a whole does not know how many samples it had.
         failed = {name for each in journals for name, (is_done, lost) in each.items() if lost and not is_done}
-        given: list[int] = []
+        least: list[int] = []
+        most: list[int] = []  # A video with a failed clip may or may not have other clips.
         failures: Counter[Any] = Counter()
-        for cache, entries in zip(caches, journals):
-            names = {os.path.relpath(shard.path, cache.root): shard.samples for shard in cache.index.shards}
+        failed_clips = unpaired_clips = 0
+        for cache, entries, numbers in zip(caches, journals, self.numbers):
+            inputs, names = (
+                cache.inputs(),
+                [os.path.relpath(each.path, cache.root) for each in cache.index.shards],
+            )
+            sizes = np.diff(inputs[cache.firsts[:-1]], append=inputs[-1] + 1)
+            held = sum(size for name, size in zip(names, sizes) if name not in failed)
             lost = [
-                (name, sample)
-                for name in (names.keys() & entries.keys()) - failed
-                for sample in entries[name][1]
+                (name, str(each)) for name in (entries.keys() & names) - failed for each in entries[name][1]
             ]
-            given.append(len(lost) + sum(names[name] for name in names.keys() - failed))
+            clips = [pair for pair in lost if cache.index.clips and _CLIP.search(pair[1])]
+            least.append(held + len(lost) - len(clips))
+            most.append(least[-1] + len({(name, _CLIP.sub("", clip)) for name, clip in clips}))
             failures |= Counter(lost)  # A sample that failed in several caches is lacking only once.
-        sizes = " and ".join(f"{cache.root} has {len(cache):,}" for cache in caches)
-        if not allow_partial and (len(set(given)) > 1 or count + sum(failures.values()) < given[0]):
+            failed_clips += len(clips)
+            unpaired_clips = max(unpaired_clips, np.isin(inputs, inputs[numbers]).sum() - count)
+        paired = len(np.unique(inputs[numbers]))
+        is_explained = (
+            max(least) <= min(*most, paired + sum(failures.values())) and unpaired_clips <= failed_clips
+        )
+        sizes_in_words = " and ".join(f"{cache.root} has {len(cache):,}" for cache in caches)
+        if not (allow_partial or is_explained):
             by_age = sorted(caches, key=lambda cache: max(shard.written for shard in cache.index.shards))
             raise ValueError(
-                f"Only {count:,} samples are in every cache, but {sizes}, and no recorded failures explain "
-                "that. If their inputs differ on purpose, as when only one reads videos, "
+                f"Only {count:,} samples are in every cache, but {sizes_in_words}, and no recorded failures "
+                "explain that. If their inputs differ on purpose, as when only one reads videos, "
                 "pass allow_partial=True. " + _run_again(by_age)
             )
         warnings.warn(
-            f"{count:,} samples are in every cache, and the others are left out: {sizes}.", stacklevel=4
+            f"{count:,} samples are in every cache, and the others are left out: {sizes_in_words}.",
+            stacklevel=4,
         )
 
 
@@ -156,6 +181,11 @@ def _common_samples(caches: Sequence[ShardCache]) -> list[np.ndarray]:
                 f"{one.root} and {other.root} both hold {min(shared)}. For pairs, name one of them: "
                 "extra={'source': path}. To train on the samples of both, add two ShardDatasets with +."
             )
+    order = sorted(range(len(caches)), key=lambda place: not caches[place].index.clips)
+    if order != sorted(order):  # Many clips find one video, so their caches go first.
+        by_place = dict(zip(order, _common_samples([caches[place] for place in order])))
+        rising = by_place[0].argsort(kind="stable")
+        return [by_place[place][rising] for place in sorted(order)]
     numbers, has_one_photo = [np.arange(len(caches[0]))], sum(not cache.is_text for cache in caches) == 1
     for place, cache in enumerate(caches[1:], 1):
         partner = next((each for each in range(place) if _share_rows(caches[each], cache)), None)
@@ -219,8 +249,13 @@ def _has_text_for_captions(one: ShardCache, other: ShardCache) -> bool:
 
 def _by(ids_of: Callable[[ShardCache], np.ndarray], one: ShardCache, other: ShardCache) -> np.ndarray:
     ids = {cache: ids_of(cache) for cache in (one, other)}
+    if other.index.clips:
+        if one.index.clips != other.index.clips:
+            raise ValueError(f"The clips in {one.root} and {other.root} differ in --fps. Make both alike.")
+        ids = {cache: own + cache.first_frames() for cache, own in ids.items()}
     for cache, own in ids.items():
-        in_order = np.sort(own)
+        is_by_video = cache.index.clips and not other.index.clips
+        in_order = np.sort(own[np.diff(cache.inputs(), prepend=-1) > 0] if is_by_video else own)
         if len(repeated := in_order[1:][in_order[1:] == in_order[:-1]]):
             key = cache.key_and_caption(int((own == repeated[0]).argmax()))[0]
             advice = (

@@ -64,9 +64,10 @@ def read_null_prompt(path: StrPath, example: Prompt) -> tuple[dict[str, torch.Te
             mask = null.pop("prompt_attention_mask").bool()
             null |= {"t5": null.pop("prompt_embed")[mask], "mask": mask[mask].long()}
             null |= {"pooled": null.pop("pooled_prompt_embed")} if "pooled_prompt_embed" in null else {}
+    of_text = {name: tensor for name, tensor in example.tensors.items() if name != "image_embeds"}
     ours, theirs = (
         {name: tuple(tensor.shape[name in example.padding :]) for name, tensor in tensors.items()}
-        for tensors in (null, example.tensors)
+        for tensors in (null, of_text)
     )
     if ours != theirs:
         raise ValueError(

@@ -7,6 +7,7 @@ import re
 import warnings
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import accumulate, chain, count
 from typing import Any, NamedTuple
@@ -60,7 +61,7 @@ class ShardCache:
                     self.ids[name][part] = columns[name]
         self.shape_names = list(numbers)
         self.features = {suffix for name in numbers for suffix in json.loads(name)}
-        self.is_text = self.features <= set(TEXT_FEATURES)
+        self.is_text = self.features <= set(TEXT_FEATURES) and not self.index.prompts_see
         self.has_tables = all(isinstance(table, Table) for table in self._tables)
         for shapes, number in numbers.items():
             if lacking := self.features.intersection(FEATURES).difference(json.loads(shapes)):
@@ -72,8 +73,24 @@ class ShardCache:
         return self.firsts[-1]
 
     def key_hashes(self, seed: int = 0) -> np.ndarray:
-        keys = (open_table(shard)[1]["key"].tolist() for shard in self.index.shards)
-        return np.fromiter((hasher()(key, seed) for key in chain.from_iterable(keys)), np.uint64, len(self))
+        """All clips of a video have the hash of that video's key."""
+        keys = (key.rpartition(b"@")[0] or key for key in self._keys()) if self.index.clips else self._keys()
+        return np.fromiter((hasher()(key, seed) for key in keys), np.uint64, len(self))
+
+    def first_frames(self) -> np.ndarray:
+        """The number with which each clip's key ends."""
+        return np.fromiter((int(key.rpartition(b"@")[2]) for key in self._keys()), np.uint64, len(self))
+
+    def inputs(self) -> np.ndarray:
+        """A rising number for each sample's image or row. All clips of a video have the same."""
+        if not self.index.clips:
+            return np.arange(len(self))
+        is_new = np.diff(self.key_hashes(), prepend=np.uint64(0)) != 0
+        is_new[self.firsts[:-1]] = True
+        return is_new.cumsum() - 1
+
+    def _keys(self) -> Iterator[bytes]:
+        return chain.from_iterable(open_table(shard)[1]["key"].tolist() for shard in self.index.shards)
 
     def shard_of(self, number: int) -> Shard:
         return self.index.shards[bisect_right(self.firsts, number) - 1]

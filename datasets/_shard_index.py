@@ -61,6 +61,8 @@ class Index(NamedTuple):
     models: dict[str, str]  # their fingerprints, by role
     max_length: int  # of T5's captions
     record: Record
+    clips: dict[str, Any] | None  # the `fps` at which the keys of --clips count frames
+    prompts_see: str  # "frame" or "source", if the text features depend on the image
 
 
 def read_index(root: str, allow_partial: bool) -> Index:
@@ -82,7 +84,15 @@ def read_index(root: str, allow_partial: bool) -> Index:
     models = {role: model["fingerprint"] for role, model in record.get("models", {}).items()}
     max_length = index.get("max_length") or record.get("settings", {}).get("max_length", 300)
     shards = [Shard.at(os.path.join(root, tar), n, digests.get(tar)) for tar, n in listed if n > 0]
-    return Index(shards, scale, index.get("made_from") or models, max_length, record)
+    return Index(
+        shards,
+        scale,
+        index.get("made_from") or models,
+        max_length,
+        record,
+        index.get("clips"),
+        index.get("prompts_see", ""),
+    )
 
 
 def _scale(index: dict[str, Any]) -> LatentScale:

@@ -65,6 +65,7 @@ class ShardDataset(Dataset[Item]):
             ShardCache(os.path.abspath(root), prefix, tuple(members), **options) for prefix, root in named
         ]
         self._sample, self._dropout = sample, caption_dropout
+        _require_seen_images(self.caches)
         self._join = Join(self.caches, allow_partial)
         self._numbers = self._join.numbers
 
@@ -127,6 +128,7 @@ class ShardDataset(Dataset[Item]):
         """A training set, and about this fraction as a validation set, which has neither noise nor dropout.
 
         Only a sample's key and the seed decide. So all ranks agree, and so do all caches of the same photos.
+        All clips of a video fall on one side.
         """
         is_held_out = self.caches[0].key_hashes(seed)[self._numbers[0]] / 2.0**64 < validation
         if is_held_out.all() or not is_held_out.any():
@@ -173,10 +175,14 @@ class ShardDataset(Dataset[Item]):
             else:
                 named = ((cache.prefix + name, value) for name, value in (values | text.tensors).items())
                 item.update([(name, value) for name, value in named if item.get(name) is None])
+            if cache.index.clips and not cache.prefix:
+                item["key"] = values["key"]
             for name, array in arrays.items():
                 others.setdefault(cache.prefix + name, (array, name, cache.root))
         for name, (array, suffix, root) in others.items():
-            if item.setdefault(name, array) is not array:
+            if name == "image_embeds" and suffix == name:  # A clip's own are of its cropped first frame.
+                item[name] = array
+            elif item.setdefault(name, array) is not array:
                 raise ValueError(
                     f"{item['key']}.{suffix}.npy in {root} and another value would both be called {name}. "
                     f'Pass members=["{suffix}.npy"], which gives its bytes under that name.'
@@ -208,6 +214,20 @@ def parts_of(dataset: Any) -> list[ShardDataset]:
     parts = [part for each in dataset.datasets for part in parts_of(each)]
     require_same_models(part.rules.models for part in parts)
     return parts
+
+
+def _require_seen_images(caches: list[ShardCache]) -> None:
+    """Text features that have seen an image fit neither its mirror image, nor a later clip of its video."""
+    has_own = any("image_embeds.npy" in cache.features for cache in caches)
+    for text in (cache for cache in caches if cache.index.prompts_see):
+        is_frame = text.index.prompts_see == "frame"
+        for cache in () if is_frame and has_own else caches:
+            if cache.index.clips or cache.index.record.get("settings", {}).get("flip"):
+                step = "with --image-to-video and the whole pipeline as --vae" if is_frame else "without them"
+                raise ValueError(
+                    f"The features in {text.root} have seen each image or first frame as it is, and "
+                    f"{cache.root} was made with --flip or --clips. Make the latents again, {step}."
+                )
 
 
 def _require_posterior(cache: ShardCache, stored: np.ndarray) -> None:

@@ -10,6 +10,7 @@ import json
 import re
 import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ import transformers
 
 from . import _stand_in_tokenizers, stand_ins
 
-__all__ = ["KINDS", "language_model", "pipeline"]
+__all__ = ["IMAGE_KINDS", "KINDS", "language_model", "pipeline"]
 
 
 class _Kind(NamedTuple):
@@ -29,6 +30,8 @@ class _Kind(NamedTuple):
     config: dict[str, Any]
     text_width: str  # the entry of `config` that follows the encoders' width
     scheduler: str = "FlowMatchEulerDiscreteScheduler"
+    index: Mapping[str, Any] = {}  # more entries of model_index.json
+    vae_config: Mapping[str, Any] = {}
 
 
 def _layers(**more: Any) -> dict[str, Any]:
@@ -174,6 +177,43 @@ KINDS = {
         "context_in_dim",
     ),
 }
+
+
+def _with_image(kind: str, name: str, config: dict[str, Any], **index: Any) -> _Kind:
+    return KINDS[kind]._replace(config=KINDS[kind].config | config, index={"_class_name": name, **index})
+
+
+_WAN, _COG = "WanImageToVideoPipeline", "CogVideoXImageToVideoPipeline"
+_NONE = {"image_encoder": [None, None], "image_processor": [None, None]}
+_PROCESSOR = {"processor": ["transformers", "Qwen2VLProcessor"]}
+IMAGE_KINDS = {  # These take an image too.
+    "Wan2.1-I2V": _with_image(
+        "Wan",
+        _WAN,
+        {"in_channels": 36, "image_dim": 8, "added_kv_proj_dim": 32},
+        image_encoder=["transformers", "CLIPVisionModelWithProjection"],
+        image_processor=["transformers", "CLIPImageProcessor"],
+    ),
+    "Wan2.2-I2V": _with_image("Wan", _WAN, {"in_channels": 36}, **_NONE),
+    "Wan2.2-TI2V": _with_image(
+        "Wan", _WAN, {"in_channels": 48, "out_channels": 48}, expand_timesteps=True, **_NONE
+    )._replace(vae="wan2.2"),
+    "HunyuanVideo15-I2V": _with_image(
+        "HunyuanVideo15",
+        "HunyuanVideo15ImageToVideoPipeline",
+        {"task_type": "i2v"},
+        image_encoder=["transformers", "SiglipVisionModel"],
+        feature_extractor=["transformers", "SiglipImageProcessor"],
+    ),
+    "CogVideoX-I2V": _with_image("CogVideoX", _COG, {"in_channels": 8}),
+    "CogVideoX1.5-I2V": _with_image(
+        "CogVideoX",
+        _COG,
+        {"in_channels": 8, "patch_size_t": 2, "use_rotary_positional_embeddings": True, "sample_width": 8},
+    )._replace(vae_config={"invert_scale_latents": True, "scaling_factor": 0.7}),
+    "QwenImageEdit": _with_image("QwenImage", "QwenImageEditPipeline", {}, **_PROCESSOR),
+    "QwenImageEditPlus": _with_image("QwenImage", "QwenImageEditPlusPipeline", {}, **_PROCESSOR),
+}
 # Their model_index.json names the "Fast" class of each tokenizer but CLIP's and ByT5's.
 _NAME_FAST = (
     "StableDiffusion3",
@@ -197,12 +237,12 @@ _LANGUAGE_SHAPES = {
 def pipeline(
     folder: str | Path, kind: str = "Flux", seed: int = 0, *, size: str = "tiny", device: str = "cpu"
 ) -> Path:
-    """The pipeline of class `kind` + "Pipeline", for a kind in KINDS.
+    """The pipeline of class `kind` + "Pipeline", for a kind in KINDS, or one of IMAGE_KINDS.
 
     `size` is that of the text encoders: tiny, small (512 wide) or real (T5-XXL's or Qwen3-4B's widths).
     """
-    folder, parts = Path(folder), KINDS[kind]
-    index: dict[str, Any] = {"_class_name": f"{kind}Pipeline"}
+    folder, parts = Path(folder), (KINDS | IMAGE_KINDS)[kind]
+    index: dict[str, Any] = {"_class_name": f"{kind}Pipeline", **parts.index}
     widths = {}
     for number, encoder in enumerate(parts.encoders):
         suffix = f"_{number + 1}" if number else ""
@@ -240,10 +280,13 @@ def pipeline(
     _save(network, folder / name)
     schedule = {"clip_sample": False, "steps_offset": 1} if "DDIM" in parts.scheduler else {}
     _save(getattr(diffusers, parts.scheduler)(**schedule), folder / "scheduler")
-    vae = json.loads((stand_ins.vae(folder / "vae", parts.vae, seed) / "config.json").read_text())
+    vae = json.loads(
+        (stand_ins.vae(folder / "vae", parts.vae, seed, **parts.vae_config) / "config.json").read_text()
+    )
     classes = {name: parts.denoiser, "scheduler": parts.scheduler, "vae": vae["_class_name"]}
     index |= {part: ["diffusers", class_name] for part, class_name in classes.items()}
-    if kind == "HunyuanVideo15":
+    _image_side(folder, parts.index, seed)
+    if kind.startswith("HunyuanVideo15"):
         _save(diffusers.ClassifierFreeGuidance(guidance_scale=1.0), folder / "guider")
         index["guider"] = ["diffusers", "ClassifierFreeGuidance"]
     if kind == "StableDiffusion":
@@ -297,6 +340,29 @@ def language_model(
         embeddings = network.get_input_embeddings().weight.data
         embeddings[0] = embeddings[1].flip(0)  # The padding token starts as zeros, and so would its rows.
     _save(network, model, max_shard_size="2GB")
+
+
+def _image_side(folder: Path, index: Mapping[str, Any], seed: int) -> None:
+    """Write the image encoder or the processor that the index names, if it names one."""
+    if encoder := index.get("image_encoder", [None, None])[1]:
+        cls, part = (
+            getattr(transformers, encoder),
+            "image_processor" if "CLIP" in encoder else "feature_extractor",
+        )
+        shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+        with torch.random.fork_rng([]):
+            torch.manual_seed(seed)
+            _save(cls(cls.config_class(image_size=28, patch_size=14, **shape)), folder / "image_encoder")
+        processor = getattr(transformers, index[part][1])
+        _save(processor(size={"height": 28, "width": 28}, do_center_crop=False), folder / part)
+    if "processor" in index:
+        shutil.copytree(folder / "tokenizer", folder / "processor", dirs_exist_ok=True)
+        _save(transformers.Qwen2VLImageProcessor(), folder / "processor")
+        _save(transformers.Qwen2VLVideoProcessor(), folder / "processor")
+        config = transformers.AutoConfig.from_pretrained(folder / "text_encoder")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "tokenizer")
+        config.image_token_id = tokenizer.convert_tokens_to_ids("<|image_pad|>")
+        _save(config, folder / "text_encoder")
 
 
 def _tokenizer(folder: Path, model_type: str) -> int:

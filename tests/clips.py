@@ -26,8 +26,8 @@ def make(path, options="", *, frames=12, size="64x48", rate=10, source=None):
     return path
 
 
-def shown(path, height, width, filters="null"):
+def shown(path, height, width, filters="null", start=None):
     """uint8 (T, H, W, 3): every frame once, turned upright as ffmpeg does unasked."""
     output = ["-vsync", "passthrough", "-an", "-f", "rawvideo", "-pix_fmt", "rgb24", "-"]
-    raw = ffmpeg("-i", path, "-vf", filters, *output)
+    raw = ffmpeg(*(["-ss", start] if start else []), "-i", path, "-vf", filters, *output)
     return np.frombuffer(raw, np.uint8).reshape(-1, height, width, 3)

@@ -26,6 +26,8 @@ class Counters:
     opened: int = 0  # shards whose first sample has been read
     in_opened: int = 0  # the samples that those have in all
     reused: int = 0  # of `samples`: their features came from the shards that they replace
+    frames: int = 0  # of the videos that gave only their first clip
+    frames_used: int = 0
     skipped: int = 0
     skipped_samples: int = 0
     failed: int = 0  # items, or samples of a shard

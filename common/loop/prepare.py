@@ -1,11 +1,13 @@
 """The second stage: decode workers make a sample of each task, in the slot that the task came in."""
 
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
 from ..errors import RunError
 from ..items import Sample, Task
 from ..recipe import Recipe
 from ..workers import Blob, Parcel, Slot, WorkerDied, Workers
+from .read import Chunk
 
 _CHUNK_BYTES = 8 << 20  # of samples in one call to a worker
 _MOST_IMAGES, _MOST_CAPTIONS = 32, 128  # in one call
@@ -39,25 +41,25 @@ class Decoders(Workers):
         most = _MOST_CAPTIONS if self._largest < 1 << 15 else _MOST_IMAGES
         return max(1, min(most, _CHUNK_BYTES // self._largest))
 
-    def samples(self, chunks: Iterable[tuple[int, Parcel]]) -> Iterator[tuple[Task, Sample | str]]:
+    def samples(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Task, Sample | str]]:
         """In order. A sample's arrays are valid until the next is asked for."""
         try:
-            for (slot, _), parcel in self.map(chunks, ahead=len(self._slots)):
-                results = self._slots[slot].unpack(parcel)
+            for chunk, parcel in self.map(chunks, len(self._slots), attrgetter("reader", "is_continued")):
+                results = self._slots[chunk.slot].unpack(parcel)
                 if first := next((sample for _, sample in results if not isinstance(sample, str)), None):
                     self._largest = max(self._largest, sum(array.nbytes for array in first.arrays.values()))
                 yield from results
         except WorkerDied as death:
             if death.workers is not self:
                 raise
-            slot, parcel = death.argument
+            slot, parcel, *_ = death.argument
             names = ", ".join(task.item.name for task in self._slots[slot].unpack(parcel)[:4])
             raise RunError(f"{death} It stopped at or after one of: {names}.") from None
 
-    def _prepare_chunk(self, chunk: tuple[int, Parcel]) -> Parcel:
+    def _prepare_chunk(self, chunk: Chunk) -> Parcel:
         """Runs in a worker."""
-        slot, results = self._slots[chunk[0]], []
-        for task in slot.unpack(chunk[1]):
+        slot, results = self._slots[chunk.slot], []
+        for task in slot.unpack(chunk.parcel):
             sample = task.prepared(self._prepare)
             if not isinstance(sample, str) and (found := self._reusable(task)):
                 task.reused, sample.arrays = {suffix: Blob(data) for suffix, data in found.items()}, {}

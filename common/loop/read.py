@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import ExitStack
 from itertools import chain, cycle
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,15 @@ from ..workers import Blob, Parcel, Slot, Workers
 
 READ_BYTES = 16 << 20  # of input in one chunk
 _SPILLED_BYTES = 4 << 20
+
+
+class Chunk(NamedTuple):
+    """Some tasks, in a shared slot."""
+
+    slot: int
+    parcel: Parcel
+    reader: int
+    is_continued: bool  # as the last task is, by that reader's next chunk
 
 
 class _Reader(Workers):
@@ -30,12 +40,12 @@ class _Reader(Workers):
         self.opened = self.threads.submit(self.call, indices)
         return self
 
-    def read(self, slot: int, count: int) -> tuple[Parcel, bool]:
+    def read(self, slot: int, count: int) -> tuple[Chunk, bool]:
         """Up to `count` tasks, in that slot, and whether more follow."""
         self.opened.result()
         return self.threads.submit(self.call, (slot, count)).result()
 
-    def _serve(self, request: np.ndarray | tuple[int, int]) -> tuple[Parcel, bool] | None:
+    def _serve(self, request: np.ndarray | tuple[int, int]) -> tuple[Chunk, bool] | None:
         """Runs in the process."""
         if isinstance(request, np.ndarray):
             self._tasks = chain.from_iterable(map(self._items.source.tasks, self._items.at(request)))
@@ -51,7 +61,8 @@ class _Reader(Workers):
             size += len(task.data or b"") + task.bytes_in_memory
             chunk.append(task)
             self._next = next(self._tasks, None)
-        return self._slots[slot].pack(chunk), self._next is not None
+        is_continued = any(task.is_continued for task in chunk[-1:])
+        return Chunk(slot, self._slots[slot].pack(chunk), id(self), is_continued), self._next is not None
 
     def _for_writer(self, data: Kept) -> Kept:
         """A large member waits on the disk, or each stage on its way would hold copies of it."""
@@ -81,8 +92,8 @@ class Readers(ExitStack):
         for reader, portion in zip(self._readers, self._portions, strict=False):
             reader.begin(portion)
 
-    def chunks(self, chunk_size: Callable[[], int]) -> Iterator[tuple[int, Parcel]]:
-        """Each chunk of tasks, with the number of its slot. The slots are used in turn."""
+    def chunks(self, chunk_size: Callable[[], int]) -> Iterator[Chunk]:
+        """The slots are used in turn."""
         readers, turn = list(self._readers), 0
         portions, slots = iter(self._portions[len(readers) :]), cycle(range(self._slot_count))
         while readers:
@@ -90,12 +101,11 @@ class Readers(ExitStack):
             opened = wait([reader.opened for reader in readers], return_when=FIRST_COMPLETED).done
             readers = sorted(readers, key=lambda reader: reader.opened not in opened)
             turn %= min(self._at_once, len(opened))
-            slot = next(slots)
-            parcel, more = readers[turn].read(slot, chunk_size())
+            chunk, more = readers[turn].read(next(slots), chunk_size())
             if more:
                 turn += 1
             elif (portion := next(portions, None)) is not None:
                 readers.append(readers.pop(turn).begin(portion))
             else:
                 del readers[turn]
-            yield slot, parcel
+            yield chunk

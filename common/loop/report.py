@@ -127,6 +127,10 @@ def summarise(heading: str, job: Job, counters: Counters, seconds: float) -> Non
         )
     else:
         lines.append(f"The cache is in {place}.")
+    if counters.frames:
+        used = counters.frames_used / counters.frames
+        advice = " --clips all takes every whole clip." * (used <= 0.9)
+        lines.append(f"The clips hold {100 * used:.3g}% of their videos' frames.{advice}")
     for text, (count, names) in counters.notes.items():
         if (
             text not in (NO_CAPTION, NO_LABEL) or count < counters.samples

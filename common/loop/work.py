@@ -92,6 +92,8 @@ def _usable(
             writers.write([(task, sample)])
             continue
         labels.add(task.label)
+        counters.frames_used += sample.frames[0]
+        counters.frames += sample.frames[1]
         for note in (*sample.notes, *task.notes):
             counters.note(note, [task.item.path or task.item.name])
         # A tar is written in order, so features wait in memory. Assume that a quarter of them are buffered.

@@ -14,7 +14,7 @@ from .finding import ModelFiles, locate, locate_file, pipeline_class, pipeline_i
 if TYPE_CHECKING:
     import torch
 
-    from . import checkpoints, finding, llamagen, single_file, tokenizers  # noqa: F401
+    from . import checkpoints, finding, image_encoder, llamagen, single_file, tokenizers  # noqa: F401
 
 __getattr__ = partial(submodule, __name__)
 

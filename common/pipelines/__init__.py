@@ -12,11 +12,13 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import safetensors.torch
 import torch
+from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 
 from .. import libraries
@@ -25,8 +27,10 @@ from ..errors import UsageError, cause_of
 from ..items import Item, Sample, Tensors
 from ..kernels.self_check import InFloat32, SelfCheck, WrongResult, errors
 from ..messages import log
+from ..models import image_encoder
 from ..models.finding import locate, open_folder, pipeline_index
 from ..models.tokenizers import OTHER_TOKENS, UNKNOWN_TOKENS
+from . import seeing
 from .call import LENGTH, Unsupported, read_call
 from .replay import LENGTH_STEP, FastT5Module, Replay
 from .text_side import TextSide
@@ -47,6 +51,7 @@ _TRUNCATED = "Captions truncated"
 #   "left"     they come first, and are equal: the last of them is computed and stored
 # For the last four, the padding is not computed, which saves time.
 _PADDING: dict[str, Literal["zeros", "longest", "list", "left"] | None] = {
+    "CogVideoXImageToVideoPipeline": None,
     "CogVideoXPipeline": None,
     "Flux2KleinPipeline": None,
     "Flux2Pipeline": "left",
@@ -59,16 +64,27 @@ _PADDING: dict[str, Literal["zeros", "longest", "list", "left"] | None] = {
     "PixArtAlphaPipeline": "zeros",
     "PixArtSigmaPipeline": "zeros",
     "QwenImage21Pipeline": "longest",
+    "QwenImageEditPipeline": "longest",
+    "QwenImageEditPlusPipeline": "longest",
     "QwenImagePipeline": "longest",
     "SanaPipeline": "zeros",
     "StableDiffusion3Pipeline": None,
     "StableDiffusionPipeline": None,
     "StableDiffusionXLPipeline": None,
+    "WanImageToVideoPipeline": "zeros",
     "WanPipeline": "zeros",
     "ZImagePipeline": "list",
 }
 # A cache of these holds all its padding rows, unless it has the setting `trimmed_padding`.
-_TRIMMED_BY_SETTING = ("Flux2", "HunyuanImage", "LTX", "PixArtAlpha", "PixArtSigma", "Sana")
+_TRIMMED_BY_SETTING = (
+    "Flux2",
+    "HunyuanImage",
+    "LTX",
+    "PixArtAlpha",
+    "PixArtSigma",
+    "Sana",
+    "WanImageToVideo",
+)
 # Pipelines whose names start so are not supported, though their `__call__` does not show it.
 _REFUSED = {
     "Cosmos": "it cannot be built without its guardrail models",
@@ -87,8 +103,9 @@ _QUOTING_CAPTION = 'A sign that says "open"'  # Newer Hunyuan models give quoted
 class TextPipeline:
     """A recipe's parts for the pipeline in `source`, a folder or hub id. Only its text side is fetched.
 
-    `members` and `save` go in TarShards, and the other methods, `models` and `settings` in the recipe.
+    `members`, `facts` and `save` go in TarShards; the other methods, `models` and `settings` in a recipe.
     With `lazy`, the weights are fetched only if they are used. `trimmed_padding` is the setting of that name.
+    `sees` is for the source. It is "source" for an editing model, "frame" for an image encoder, or "".
     """
 
     def __init__(
@@ -108,13 +125,16 @@ class TextPipeline:
             )
         self._side = TextSide(source, index, revision)
         self.name = self._side.name
+        self._image_encoder = image_encoder.find(source, revision) if self.name.startswith("Wan") else None
+        self.sees = "source" if self.name in seeing.EDITORS else "frame" if self._image_encoder else ""
+        self.facts = {"prompts_see": self.sees} if self.sees else {}
         has_setting = self.name.removesuffix("Pipeline") in _TRIMMED_BY_SETTING
         self._stores_all = has_setting and not trimmed_padding
         padding = _PADDING.get(self.name)
         self._padding = None if self._stores_all and padding == "zeros" else padding  # "left" loses no value
         warnings.filterwarnings("ignore", message="The input .*looks more like")  # for captions that are URLs
         try:
-            self._inspect(max_length)
+            self._inspect(index, max_length)
         except Unsupported as reason:
             is_outdated = self.name in _PADDING and libraries.is_older("diffusers", _TESTED_WITH)
             advice = f" It is tested with diffusers {_TESTED_WITH}: run `pip install -U diffusers`."
@@ -127,15 +147,22 @@ class TextPipeline:
             part: locate(source, [part], revision=revision, lazy=lazy) for part in self._side.configs
         }
         self.models = self._side.tokenizers | self._weights
+        self.models |= self._image_encoder.models if self._image_encoder else {}
 
-    def _inspect(self, max_length: int | None) -> None:
+    def _inspect(self, index: dict[str, Any], max_length: int | None) -> None:
         """Find out how to call the pipeline, and what it returns."""
         if reason := next((why for start, why in _REFUSED.items() if self.name.startswith(start)), None):
             raise Unsupported(reason)
+        if not self.sees and hasattr(self._side.pipeline_class, "encode_prompt"):
+            seeing.refuse_others(self._side.pipeline_class, index)
         self._call = read_call(self._side.pipeline_class, is_tested=self.name in _PADDING)
+        if is_editor := self.sees == "source":
+            blank = seeing.for_editor(Image.new("RGB", (1, 1)), self.name)
+            self._call = replace(self._call, arguments=self._call.arguments | {"image": blank})
         if max_length:
-            if LENGTH not in self._call.arguments:
-                raise UsageError(f"{self.name} has a fixed number of tokens. Leave out --max-length.")
+            if LENGTH not in self._call.arguments or is_editor:
+                why = "truncates nothing" if is_editor else "has a fixed number of tokens"
+                raise UsageError(f"{self.name} {why}. Leave out --max-length.")
             self._call = replace(self._call, arguments=self._call.arguments | {LENGTH: max_length})
         self._side.fetch_all_but_weights()
         try:
@@ -144,9 +171,10 @@ class TextPipeline:
             if self.name not in _PADDING:
                 self._require_round_trip()
             features = [self._stored(trace.results) for trace in traces]
-            self._layers = self._tracer.layers_read(_TEST_CAPTION)
+            # A shortened language model has no vision tower.
+            self._layers = {} if is_editor else self._tracer.layers_read(_TEST_CAPTION)
             # An untested pipeline may do more than pick rows, or give results that depend on the batch.
-            captions = (_TEST_CAPTION, _QUOTING_CAPTION) if self.name in _PADDING else ()
+            captions = (_TEST_CAPTION, _QUOTING_CAPTION) if self.name in _PADDING and not is_editor else ()
             labelled = (self._tracer([caption], Trace(labelled=True)) for caption in captions)
             self._replays = {  # by the number of encoder calls
                 len(each.calls): Replay(each, self._stored(each.results), self._is_trimmed)
@@ -167,6 +195,9 @@ class TextPipeline:
         rows = len(traces[0].results["prompt_embeds"][0]) if self._padding == "zeros" else traces[0].limit
         self.max_length: int = self._call.arguments.get(LENGTH) or rows or MOST_TOKENS
         typical = self.max_length if self._stores_all else min(64, self.max_length)
+        if is_editor:  # Most of its rows are the image's.
+            typical = len(features[0]["prompt_embeds"])
+            self.max_length += typical
         self.feature_values = sum(  # of a typical caption
             tensor[0].numel() * typical if self._is_trimmed(name) else tensor.numel()
             for name, tensor in features[0].items()
@@ -196,24 +227,39 @@ class TextPipeline:
             except Exception as error:
                 raise Unsupported("given its results, its encode_prompt does not give them back") from error
 
-    def prepare(self, item: Item, _data: bytes) -> Sample:
+    def prepare(self, item: Item, data: bytes) -> Sample:
         """Trace a caption. Its sample holds its text, and the tokens and rows that the fast path needs."""
-        trace = self._tracer([item.text], Trace(narrow=True, labelled=True))
+        if not self.sees or item.key:  # The null prompt has no image.
+            return self._traced(item.text)
+        notes: list[str] = []
+        image = seeing.picture(item, data, notes)
+        if self._image_encoder:
+            sample = self._traced(item.text)
+            sample.arrays["first frame"] = self._image_encoder.prepare(np.asarray(image))
+        else:
+            sample = self._traced(item.text, image=(image := seeing.for_editor(image, self.name)))
+            sample.arrays["source"] = np.asarray(image)
+        return replace(sample, notes=sample.notes + notes)
+
+    def _traced(self, caption: str, **seen: Image.Image) -> Sample:
+        trace = self._tracer([caption], Trace(narrow=True, labelled=True), **seen)
         replay = self._replays[len(trace.calls)] if self._replays else None
         mask = trace.calls[0].mask if self._padding == "left" else None
         skipped = 0 if mask is None else max(0, int(mask.argmax()) - 1)
         arrays = replay.arrays(trace, self._stored(trace.results), skipped) if replay else {}
         truncated, width = trace.truncated, max(len(call.ids) for call in trace.calls)
         tokens = min(trace.tokens, trace.limit) - (trace.limit - self.max_length)
-        width = len(arrays["prompt_embeds"]) if self._padding else width
-        if self._padding not in (None, "left"):
+        width = len(arrays["prompt_embeds"]) if self._padding and replay else width
+        if seen:
+            tokens = self._rows(trace.results)
+        elif self._padding not in (None, "left"):
             tokens = int(arrays["prompt_embeds rows"])
             # Qwen-Image truncates after encoding.
             if tokens == self._call.arguments.get(LENGTH) and not truncated:
-                longer = self._tracer([item.text], Trace(narrow=True), **{LENGTH: tokens + 1})
+                longer = self._tracer([caption], Trace(narrow=True), **{LENGTH: tokens + 1})
                 truncated = self._rows(longer.results) > tokens
         width = -(-width // LENGTH_STEP) * LENGTH_STEP
-        text = item.text.encode()
+        text = caption.encode()
         # Nearly all captions of one width get the same size, so they can share a batch.
         text_bytes = max(16 * width, 1 << len(text).bit_length())
         arrays = {
@@ -228,13 +274,26 @@ class TextPipeline:
         self._side.parts_on_host(compute, self._layers if compute.fast else {})
 
     def load(self, compute: Compute) -> Encode:
+        embed = self._image_encoder.load(compute) if self._image_encoder else None
+        encode_text = self._load_text_side(compute)
+
+        def encode(batch: Tensors) -> Tensors:
+            frames = batch.get("first frame")
+            seen = (
+                {"image_embeds": embed(frames).to(compute.run_dtype)} if embed and frames is not None else {}
+            )
+            return encode_text(batch) | seen
+
+        return encode
+
+    def _load_text_side(self, compute: Compute) -> Encode:
         encoders = self._side.load_encoders(self._weights, compute, self._layers if compute.fast else {})
         tokenizers = self._side.load_tokenizers()
         stock = partial(self._one_at_a_time, self._side.build(tokenizers | encoders), compute)
         batches = "trimmed batches" if self._padding else "batches"
         how = batches if compute.fast and self._replays else "one caption at a time"
         log.info(f"{self.name}: its own encode_prompt, on {how}.")
-        if not compute.fast:
+        if not compute.fast or self.sees == "source":
             return stock
         encoders = {
             part: FastT5Module(model) if type(model).__name__.endswith("T5EncoderModel") else model
@@ -293,8 +352,12 @@ class TextPipeline:
 
     def _one_at_a_time(self, pipe: Any, compute: Compute, batch: Tensors) -> Tensors:
         captions = (row.tobytes().rstrip(b"\xff").decode() for row in batch["text"].numpy())
+        seen = [{"image": Image.fromarray(image.numpy())} for image in batch.get("source", ())]
         with attention_for_any_shape():
-            results = (self._call(pipe, [caption], compute.device, compute.dtype) for caption in captions)
+            results = (
+                self._call(pipe, [caption], compute.device, compute.dtype, **image)
+                for caption, image in zip(captions, seen or repeat({}), strict=False)
+            )
             features = list(map(self._stored, results))
         if self._padding == "left":
             for feature, rows in zip(features, batch["prompt_embeds rows"].tolist(), strict=True):
@@ -308,6 +371,7 @@ class TextPipeline:
             tensors = {f"{name}.tail": tensor for name, tensor in tensors.items()}
         rule = self.max_length if self._padding in ("zeros", "left") else self._padding
         padding = {name: rule for name in tensors if self._is_trimmed(name) and not self._stores_all}
+        tensors |= {"image_embeds": feature["image_embeds"]} if self._image_encoder else {}
         # The metadata has only one entry, as the library writes several in no fixed order.
         return {"prompt.safetensors": safetensors.torch.save(tensors, {"padding": json.dumps(padding)})}
 

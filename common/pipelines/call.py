@@ -39,7 +39,7 @@ class PromptCall:
         return {
             name: value
             for name, value in self.arguments.items()
-            if value is not None and name not in _FIXED and not _is_negative(name)
+            if value is not None and name not in (*_FIXED, "image") and not _is_negative(name)
         }
 
     def __call__(
@@ -92,7 +92,7 @@ def read_call(pipeline_class: Any, *, is_tested: bool) -> PromptCall:
             arguments[name] = node.value
         elif source in defaults and source not in changed:
             arguments[name] = defaults[source]
-        elif not (is_tested and name == "image"):  # Without a condition image, `image` is None.
+        elif not (is_tested and name == "image"):  # It is None, unless the caller gives one.
             raise Unsupported(f"its __call__ computes encode_prompt's {name} as it runs")
     arguments |= {name: value for name, value in _FIXED.items() if name in arguments}
     arguments |= {name: None for name in _PER_BATCH if name in arguments}

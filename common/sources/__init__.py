@@ -42,6 +42,7 @@ def shards(
     videos: bool = False,
     images: bool = True,
     caption: str | None = None,
+    sees: str = "",
     run: Options | None = None,
 ) -> ShardSource:
     """A source with one item for each shard.
@@ -49,14 +50,22 @@ def shards(
     `prompts` also accepts captions without images, and `videos` accepts videos as well as images.
     Without `images`, neither is kept. `caption` is for each sample that has none. Class folders give labels
     only if `output` names the cache, since an old cache without labels gets none until --overwrite.
+    With `sees`, as in `TextPipeline`, the model reads each image beside its caption, and none is kept.
     With the options of the `run`, every rank must call this, and only rank 0 lists what is on a server.
     """
     flags = image_column, caption_column, label_column
     image, text, label = ((name or "").strip().lower().lstrip(".") for name in flags)
+    if sees and (images or image == "none"):
+        raise UsageError(
+            "This pipeline sees each sample's image, and its shards keep none. Leave out --images and "
+            "--image-column none, and join the cache with the latents."
+        )
     if image_root:
         folders.require_folder(image_root, "--image-root")
     root = os.path.abspath(image_root) if image_root else ""
-    options = ReadOptions(image, text, label, prompts, videos, images, caption, SAMPLES_PER_SHARD, root)
+    options = ReadOptions(
+        image, text, label, prompts, videos, images or bool(sees), caption, SAMPLES_PER_SHARD, root, sees
+    )
     path = str(data_path)
     location = without_secrets(path) if is_url(path) else os.path.abspath(path)
     finder = _Finder(location, options, splits.Choice(split), output, bool(run and run.overwrite))

@@ -153,8 +153,11 @@ class Table(ABC):
             found = self._called(flag)
         else:
             others = (name for name in self.names if name not in captions and name not in binary)
-            found = list(embedded) or self._called("file_name") or list(filter(self._holds_paths, others))
-        return self._only(found, "image", "" if flag == "none" else flag, required=not self.options.prompts)
+            paths = filter(self._holds_paths, others)
+            found = [*embedded, *paths] if self.options.sees == "source" else []  # The target is no default.
+            found = found or list(embedded) or self._called("file_name") or list(paths)
+        is_needed = bool(self.options.sees) or not self.options.prompts
+        return self._only(found, "image", "" if flag == "none" else flag, required=is_needed)
 
     def _caption_column(self) -> str:
         flag, found = self.options.caption_column, self.options.captions_among(self.names)
@@ -181,6 +184,10 @@ class Table(ABC):
 
     def _only(self, found: list[str], role: str, flag: str, *, required: bool) -> str:
         advice = f"Its columns: {listed(self.names)}. Name one with --{role}-column."
+        if self.options.sees and role == "image":
+            advice += (
+                " This pipeline sees each image. Without images, give its family's pipeline for text alone."
+            )
         if len(found) > 1:
             raise UsageError(f"{self.path} has more than one {role} column ({listed(found)}). {advice}")
         if not found and (flag or required):

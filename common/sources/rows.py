@@ -17,7 +17,7 @@ from ..errors import BadItem
 from ..folders import names
 from ..hashes import combine, hash_text, stamp_file, stamp_member
 from ..items import Item, RowId
-from . import inputs, samples, text_tables
+from . import inputs, samples, spans, text_tables
 from .columns import Columns, Span, Table
 from .samples import RawSample, ReadOptions, SampleFile, ShardSource
 from .zips import Zip, open_zip
@@ -76,6 +76,7 @@ class TableSource(ShardSource):
                 samples.check_names(key)
                 sample = self._image_sample(key, table, row, name)
                 self._put_other_cells(sample, row, table.columns)
+                sample.excerpt = spans.excerpt_of(row) if names.is_video(f"x.{sample.image}") else None
                 cells = [pair for pair in row.items() if not table.embeds or pair[0] != table.columns.image]
                 content = hash_text(json.dumps(cells, default=str))
                 sample.row_id = RowId(combine(table_name, number), content, images, key_column)
@@ -105,17 +106,21 @@ class TableSource(ShardSource):
         else:
             files = [self._file_stamp(table, name) for name in table.image_names(span)]
             content = combine(stamp_member(table.path), *span, *files)
-        return self.options.hashed_with(content, shard.path, table.columns.identity, *self._split())
+        added = [*self._split(), *self._spans(table)]
+        return self.options.hashed_with(content, shard.path, table.columns.identity, *added)
 
     def shard_digest(self, shard: Item) -> int:
         table, span = self._table_and_span(shard)
         files = table.image_names(span) if _reaches_files(table) else []
-        images = [self._content_hash(table, name) for name in files]
+        hashes = {
+            name: self._content_hash(table, name) for name in set(files)
+        }  # Rows may share a long video.
+        images = [hashes[name] for name in files]
         embedded = (cell for cell in map(table.image_cell, table.rows(span)) if isinstance(cell, bytes))
         if files and not any(images) and not any(embedded):
             raise BadItem(f"none of its image files can be read, such as {table.path_of(files[0]):.300}")
         # Each of these changes the samples, but not the rows. Most tables have none of them.
-        extras = [*self._split(), *map(str, table.partition.items())]
+        extras = [*self._split(), *self._spans(table), *map(str, table.partition.items())]
         if table.columns.caption and self.options.caption_number(table.columns.caption):
             extras.append(self.options.caption_column)
         if table.drops_late_labels:
@@ -129,6 +134,10 @@ class TableSource(ShardSource):
 
     def _split(self) -> list[str]:
         return [] if self.taken is None else [f"split {self.split}"]
+
+    def _spans(self, table: Table) -> list[str]:
+        """An older featcache ignored these columns, so its shards of them are out of date."""
+        return spans.span_columns(table.names) if self.options.images and table.holds_videos() else []
 
     def _table_and_span(self, shard: Item) -> tuple[Table, Span]:
         version = inputs.version(shard.files[0])

@@ -6,7 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from ..atomic import is_url
 from ..errors import BadItem, cause_of
 from ..folders.names import IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, VIDEO_EXTENSIONS
 from ..hashes import MAX_INPUT_BYTES, Identity, combine, hash_bytes, hash_text, read_file
-from ..items import FilePart, Item, RowId, Source, Task
+from ..items import Excerpt, FilePart, Item, RowId, Source, Task
 from ..lists.json_rows import encoding_of
 from ..loop.counters import NO_CAPTION, NO_LABEL
 from .inputs import listed, open_file, suffix_of
@@ -45,6 +45,12 @@ class ReadOptions(NamedTuple):
     caption: str | None = None  # for each sample that has none
     shard_size: int = 1000
     image_root: str = ""  # where a table's paths start, if not in its own folder
+    sees: str = ""  # What a prompt's model sees too: a video's first "frame", or the "source" of an edit.
+
+    @property
+    def keeps_images(self) -> bool:
+        """Whether the output holds the images and videos."""
+        return self.prompts and self.images and not self.sees
 
     @property
     def needs_captions(self) -> bool:
@@ -87,6 +93,7 @@ class RawSample:
     )  # by suffix; "txt" is the caption, "cls" the label
     image: str = ""  # the suffix of the image or video, if there is one
     video_path: str = ""  # A video in a file of its own is not among the members, as it is not read whole.
+    excerpt: Excerpt | None = None  # of the video, if its row gives a span
     parts: dict[str, FilePart] = field(default_factory=dict)  # where the large members lie in the input
     row_id: RowId | None = None  # It is None if the key alone identifies the sample, as in a folder.
     file: int = 0  # This and the next are as in a RowId.
@@ -177,6 +184,7 @@ class ShardSource(Source, ABC):
 
     options: ReadOptions
     facts: dict[str, Any] = field(default_factory=dict)  # from the indexes of input shards; see `tars.facts`
+    cut: Callable[[Item, bytes], dict[int, Item]] | None = None  # a video into clips, by their first frames
 
     holds_shards = True
 
@@ -192,7 +200,11 @@ class ShardSource(Source, ABC):
 
     @property
     def choices(self) -> dict[str, Any]:
-        return {"images": self.options.images}
+        return {"images": self.options.images and not self.options.sees}
+
+    def in_clips(self, cut: Callable[[Item, bytes], dict[int, Item]], fps: float | None) -> "ShardSource":
+        """The same source, with a sample for each clip. Its facts tell a loader how the keys count frames."""
+        return replace(self, cut=cut, facts=self.facts | {"clips": {"fps": fps}})
 
     def tasks(self, item: Item) -> Iterator[Task]:
         return self._shard_tasks(item) if item.path else super().tasks(item)
@@ -245,11 +257,16 @@ class ShardSource(Source, ABC):
             # Only the reader has a copy of a remote file. A local file is hashed later, by a writer.
             identity = Identity(stamp=self.stamp(shard), digest=is_url(shard.path) and self.digest(shard))
             for sample in self._captioned(shard):
-                if task:
-                    yield task
-                    position += 1
-                task = self._task(shard, sample)
-                task.position, task.identity, task.in_shard = position, identity, sample.in_shard
+                for clip in (clips := self._clips(self._task(shard, sample))):
+                    if task:
+                        yield task
+                        position += 1
+                    task = clip
+                    task.position, task.identity, task.in_shard = (
+                        position,
+                        identity,
+                        sample.in_shard * len(clips),
+                    )
             if task is None:
                 raise BadItem("it holds no samples")
         except (BadItem, OSError) as error:
@@ -258,16 +275,34 @@ class ShardSource(Source, ABC):
         task.last_of = shard
         yield task
 
+    def _clips(self, task: Task) -> list[Task]:
+        """With --clips, each clip is a sample. Its key is the video's, then @ and its first frame."""
+        if not self.cut or task.item.problem:
+            return [task]
+        try:
+            clips = self.cut(task.item, bytes(task.data or b""))
+        except (BadItem, OSError, ValueError, ArithmeticError) as error:
+            problem = cause_of(error).removeprefix(f"{task.item.path}: ")
+            return [Task(task.item._replace(problem=problem), task.output, name=task.name)]
+        return [
+            replace(
+                task, item=item._replace(origin=f"{item.origin}@{first:05d}"), name=f"{task.name}@{first:05d}"
+            )
+            for first, item in clips.items()
+        ]
+
     def _task(self, shard: Item, sample: RawSample) -> Task:
         """Take out of the sample what the model reads. The output keeps the other members."""
         origin = os.path.join(shard.path, sample.key) if shard.members else f"{shard.path}: {sample.key}"
         try:
             if sample.problem:
                 raise BadItem(sample.problem)
+            item, data = Item("", origin=origin), b""
+            if self.options.sees or not self.options.prompts:
+                item = item._replace(path=sample.video_path, excerpt=sample.excerpt)
+                data = _take_image(sample, self.options)
             if self.options.prompts:
-                item, data = Item("", text=_take_caption(sample, self.options), origin=origin), b""
-            else:
-                item, data = Item("", sample.video_path, origin=origin), _take_image(sample)
+                item = item._replace(text=_take_caption(sample, self.options))
         except (BadItem, OSError) as error:
             return Task(Item("", origin=origin, problem=cause_of(error)), shard.key, name=sample.key)
         if sample.members.get("cls", b"").strip() == b"-1":  # A trainer would take it for the last class.
@@ -283,7 +318,7 @@ class ShardSource(Source, ABC):
         return task
 
 
-def _take_image(sample: RawSample) -> bytes:
+def _take_image(sample: RawSample, options: ReadOptions) -> bytes:
     if not sample.image:
         has_video = any(f".{suffix}".endswith(VIDEO_EXTENSIONS) for suffix in sample.members)
         advice = "a video needs --frames" if has_video else "--image-column names one"
@@ -291,16 +326,24 @@ def _take_image(sample: RawSample) -> bytes:
     sample.caption_text()  # This run does not need the caption, but a trainer must be able to read it.
     sample.parts.pop(sample.image, None)
     image = sample.members.pop(sample.image, b"")
-    if any(map(_is_media, sample.members)):
+    others = [suffix for suffix in sample.members if _is_media(suffix)]
+    if others and options.sees == "source" and not options.image_column:
+        raise BadItem(
+            f"it has several images ({listed([sample.image, *others])}); --image-column names the source"
+        )
+    if others and not options.sees:
         sample.notes += ("Samples with a second image or video, which gets no latent",)
+    for suffix in others if options.sees else ():  # Shards of text hold no images.
+        del sample.members[suffix]
+        sample.parts.pop(suffix, None)
     return image
 
 
 def _take_caption(sample: RawSample, options: ReadOptions) -> str:
-    """The image stays in the sample, so that the latents and text scripts can run in either order."""
+    """With --images, the image stays in the sample, so that the latents script can run on the output."""
     if "txt" not in sample.members:
         sample.put_caption_from_json(options)
-    if sample.video_path:
+    if sample.video_path and options.keeps_images:
         with open_file(sample.video_path) as file:  # An unreadable video then fails only its sample.
             sample.parts[sample.image] = FilePart(sample.video_path, 0, file.seek(0, os.SEEK_END))
         if sample.parts[sample.image].size > MAX_INPUT_BYTES:

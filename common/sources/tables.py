@@ -19,9 +19,8 @@ from . import inputs, rows, samples, trees
 from .columns import Columns, NoSuchColumn, Span, Table
 from .rows import Zipped
 from .samples import ReadOptions
+from .spans import span_columns
 from .zips import open_zip
-
-_TIME_COLUMNS = {"start", "end", "start_time", "end_time", "start_frame", "end_frame"}
 
 
 class Cut(NamedTuple):
@@ -51,7 +50,7 @@ def cuts_of(paths: list[str], options: ReadOptions) -> list[Cut]:
     if not found:
         raise UsageError(f"{paths[0]} has no rows.")
     for columns, path in first_paths.items():
-        keeps_images = options.prompts and options.images and columns.image
+        keeps_images = options.keeps_images and columns.image
         advice = " (--image-column none reads the captions alone)" if keeps_images else ""
         remarks.append(f"Columns of {path}: {columns.identity}{advice}")
     return found
@@ -176,11 +175,10 @@ def _cut(path: str, options: ReadOptions) -> tuple[Table, dict[Span, set[str]]]:
     version = inputs.version(path)
     table = rows.opened(path, options, version)
     has_videos = table.holds_videos()
-    times = [name for name in table.names if name.strip().lower() in _TIME_COLUMNS]
-    if has_videos and times and options.videos and not options.prompts:
+    if has_videos and options.keeps_images and (times := span_columns(table.names)):
         raise UsageError(
-            f'{path} has the column "{times[0]}", but each row would get the first frames of its video. Cut '
-            "the videos into clips. If they are cut already, rename that column."
+            f'{path} has the column "{times[0]}", and a shard that keeps a video would lose its span. '
+            "Pass --no-images, and run the latents script on the table too."
         )
     size = math.ceil(options.shard_size / (samples.VIDEO_WEIGHT if has_videos else 1))
     label, image = table.columns.label, table.columns.image
@@ -208,5 +206,5 @@ def require_images(shards: list[Item], options: ReadOptions) -> None:
     if paths and not any(map(os.path.exists, map(names.as_on_disk, paths))):
         raise UsageError(
             f"{table.path} names images that are not there, such as {paths[-1]:.300}. Give --image-root the "
-            f"folder in which its paths start{', or pass --no-images' * options.prompts}."
+            f"folder in which its paths start{', or pass --no-images' * options.keeps_images}."
         )

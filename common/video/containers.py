@@ -1,20 +1,29 @@
 """Open a video file, choose its stream, and refuse one that is cut short or too large."""
 
+import io
+import math
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from typing import Any, BinaryIO
 
 from ..errors import BadItem, UsageError
+from ..hashes import open_input
+from ..items import Excerpt
 
 try:
     import av
 except ImportError as error:
-    raise UsageError(f"--frames needs PyAV ({error}). Run `pip install av`.") from None
+    raise UsageError(f"Videos need PyAV ({error}). Run `pip install av`.") from None
 if int(av.__version__.split(".")[0]) < 15:
-    raise UsageError(f"--frames needs PyAV 15 or later, not {av.__version__}. Run `pip install -U av`.")
+    raise UsageError(f"Videos need PyAV 15 or later, not {av.__version__}. Run `pip install -U av`.")
 
+EMPTY_SPAN = "its span holds no frame of the video"
+IF_CUT = "If the videos are cut already, rename the table's columns for the start and the end"
+
+_MOST_OVERHANG = 1  # seconds, by which a span may end after its video. Tables round their times.
 _MAX_PIXELS = 8192 * 4352  # in one frame of an input file
 _MAX_HOURS = 4
 _MAX_HEADERS = 100_000  # so that a file with nothing but headers cannot stall a worker
@@ -39,8 +48,13 @@ def as_bad_item() -> Iterator[None]:
             raise BadItem(f"the file is damaged or cut short: {message.strip()}")
 
 
+def open_file(path: str, data: bytes) -> BinaryIO:
+    """A video in a file of its own is not read whole, so it comes without `data`."""
+    return io.BytesIO(data) if data or not path else open_input(path)
+
+
 def open_container(file: BinaryIO) -> Any:
-    if not file.read(1):
+    if not _read_at(file, 0, 1):
         raise BadItem("the file is empty")
     if problem := _missing_end(file):
         raise BadItem(f"the file is cut short: {problem}")
@@ -67,6 +81,30 @@ def video_stream(container: Any) -> Any:
     check_size(stream.codec_context.width, stream.codec_context.height)
     stream.codec_context.thread_count = 1  # Every core has a worker already.
     return stream
+
+
+def zero_of(container: Any) -> Fraction:
+    """The time from which players and `ffmpeg -ss` count."""
+    return Fraction(container.start_time or 0, av.time_base)
+
+
+def bounds(container: Any, stream: Any, excerpt: Excerpt) -> tuple[Any, Any, float]:
+    """Where an excerpt starts and ends in the stream's time, and its length, or 0 if that is not known.
+
+    As in ffmpeg, both times are rounded to the stream's unit. One that is not given is infinite.
+    """
+    unit, zero = stream.time_base, zero_of(container)
+    stated = stream.duration and ((stream.start_time or 0) + stream.duration) * unit - zero
+    length = float(stated or (container.duration or 0) / av.time_base)
+    last = max((excerpt.start or 0) + _MOST_OVERHANG, excerpt.end or 0)
+    if length and last > length + _MOST_OVERHANG:
+        reach = float(excerpt.end or excerpt.start or 0)
+        raise BadItem(f"its span reaches {reach:g} s, and the video is {length:g} s long. {IF_CUT}")
+    start, end = (
+        default if time is None else math.floor((time + zero) / unit + Fraction(1, 2)) * unit
+        for time, default in ((excerpt.start, -math.inf), (excerpt.end, math.inf))
+    )
+    return start, end, length and min(length, float(excerpt.end or length)) - float(excerpt.start or 0)
 
 
 def check_size(width: int, height: int) -> None:

@@ -1,16 +1,18 @@
 """A stream's frames in time: decoded, made progressive and opaque, and resampled to another rate."""
 
+import math
 from collections import deque
 from collections.abc import Generator, Iterator
+from contextlib import ExitStack, suppress
 from fractions import Fraction
-from itertools import chain
-from typing import Any
+from itertools import chain, dropwhile
+from typing import Any, BinaryIO
 
 from PIL import Image
 
 from .. import decoding
 from ..errors import BadItem
-from .containers import av
+from .containers import EMPTY_SPAN, av, open_container, video_stream, zero_of
 
 Timed = tuple[Any, Fraction, Fraction]  # a frame, and the seconds at which it starts and ends
 
@@ -20,23 +22,68 @@ _BT709, _UNTAGGED = 1, 2  # matrices, as H.273 numbers them
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders drop a WebM's alpha.
 
 
-def decoded(container: Any, stream: Any, *, with_alpha: bool) -> Generator[Timed, None, None]:
+def decoded(container: Any, stream: Any, *, with_alpha: bool, after_seek: bool = False) -> Iterator[Timed]:
     """Yield each frame with its start and end. There is at least one."""
     decoder, tags = stream.codec_context, {name.lower(): value for name, value in stream.metadata.items()}
     if with_alpha and tags.get("alpha_mode") == "1" and decoder.name in _ALPHA_DECODERS:
         decoder = av.CodecContext.create(_ALPHA_DECODERS[decoder.name], "r")
         decoder.thread_count = 1
-    number, end = -1, Fraction(0)
-    for number, frame in enumerate(chain.from_iterable(map(decoder.decode, container.demux(stream)))):
-        if frame.is_corrupt:
-            raise BadItem(f"frame {number} is damaged")
+    # A seek may land before a keyframe, and frames that follow one in the file may be shown before it.
+    packets = dropwhile(lambda packet: after_seek and not packet.is_keyframe, container.demux(stream))
+    frames = chain.from_iterable(map(decoder.decode, packets))
+    frame, end = None, Fraction(0)
+    for frame in dropwhile(lambda frame: after_seek and not frame.key_frame, frames):
         # AVI stores no display times, and the ones that FFmpeg makes up for it are out of order.
         stamp = frame.dts if container.format.name == "avi" else frame.pts
         start = end if stamp is None else stamp * stream.time_base
-        end = start + (frame.duration * stream.time_base or 1 / (stream.guessed_rate or Fraction(25)))
+        if frame.is_corrupt:
+            raise BadItem(f"the frame at {float(start - zero_of(container)):.2f} s is damaged")
+        end = start + length_of(frame, stream)
         yield frame, start, end
-    if number < 0:
+    if frame is None:
         raise BadItem("its video stream holds no frame")
+
+
+def length_of(frame_or_packet: Any, stream: Any) -> Fraction:
+    return (frame_or_packet.duration or 0) * stream.time_base or 1 / (stream.guessed_rate or Fraction(25))
+
+
+def can_seek(container: Any) -> bool:
+    return container.format.name != "gif"  # Each of a GIF's frames is drawn over the earlier ones.
+
+
+def within(
+    file: BinaryIO, container: Any, stream: Any, since: Any, start: Any, end: Any, with_alpha: bool
+) -> Generator[Timed, None, None]:
+    """The frames from `start` until `end`. There is at least one. Some before `since` may be skipped."""
+    with ExitStack() as stack:
+        is_far = can_seek(container) and since > (stream.start_time or 0) * stream.time_base
+        if not (timed := is_far and _after_seeking(container, stream, since, with_alpha)):
+            container = stack.enter_context(open_container(file)) if is_far else container
+            timed = decoded(container, video_stream(container) if is_far else stream, with_alpha=with_alpha)
+        is_empty = True
+        for each in dropwhile(lambda each: each[1] < start, timed):
+            if each[1] >= end:
+                break
+            is_empty = False
+            yield each
+        if is_empty:
+            raise BadItem(EMPTY_SPAN)
+
+
+def _after_seeking(container: Any, stream: Any, since: Any, with_alpha: bool) -> Iterator[Timed] | None:
+    """The frames from a keyframe before this time on. Containers may seek roughly, or not at all."""
+    for seconds_earlier in (0, 1, 4, 16):
+        with suppress(av.FFmpegError, BadItem):
+            container.seek(round((since - seconds_earlier) / stream.time_base), stream=stream)
+            frame, start, end = first = next(
+                timed := decoded(container, stream, with_alpha=with_alpha, after_seek=True)
+            )
+            if float(end if frame.interlaced_frame else start) <= float(
+                since
+            ):  # bwdif needs the frame before.
+                return chain([first], timed)
+    return None
 
 
 def deinterlaced(timed: Iterator[Timed], notes: set[str]) -> Iterator[Timed]:
@@ -83,17 +130,25 @@ def over_white(frame: Any, graphs: dict[str, Any], notes: set[str]) -> Any:
     return av.VideoFrame.from_image(decoding.over_white(colours, alpha))
 
 
-def resampled(timed: Iterator[Timed], fps: float) -> Iterator[Any]:
-    """Resample as FFmpeg's fps filter does: each tick gets the last frame whose time rounds to it or less."""
-    rate, tick = Fraction(fps).limit_denominator(1001), 0
-    shown, origin, end = next(timed)
+def shown(timed: Iterator[Timed], fps: float | None, origin: Any) -> Iterator[tuple[Any, float]]:
+    """Each frame of the output, with its time. Without `fps`, those are the stored frames.
+
+    With it, the ticks count from `origin`, or from the first frame if that is infinite. As in FFmpeg's fps
+    filter, each tick gets the last frame whose time rounds to it or less.
+    """
+    if not fps:
+        yield from ((frame, float(start)) for frame, start, _ in timed)
+        return
+    latest, start, end = next(timed)
+    rate, origin = Fraction(fps).limit_denominator(1001), start if math.isinf(origin) else origin
+    tick = first = math.floor((start - origin) * rate + Fraction(1, 2))
     for frame, start, end in timed:  # noqa: B007
         while (start - origin) * rate >= tick + 0.5:
-            yield shown
+            yield latest, float(origin + tick / rate)
             tick += 1
-        shown = frame
-    while not tick or (end - origin) * rate >= tick + 0.5:
-        yield shown
+        latest = frame
+    while tick == first or (end - origin) * rate >= tick + 0.5:
+        yield latest, float(origin + tick / rate)
         tick += 1
 
 

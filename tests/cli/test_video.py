@@ -287,6 +287,8 @@ def test_a_dry_run_counts_the_latents_and_not_the_videos(tmp_path, wan, clip):
         ("wan", {"frames": 5, "vae": None}, "--frames needs --vae"),
         ("wan", {"frames": 5, "layout": "ddt", "size": None}, "--frames needs --layout webdataset"),
         ("wan", {"fps": 16}, "Give --frames too"),
+        ("wan", {"clips": "all"}, "Give --frames too"),
+        ("wan", {"frames": 5, "clips": 0}, "give a number from 1 on, or all"),
         ("wan", {"frames": 5, "fps": 0}, "--fps 0 is not between"),
         ("wan", {"frames": 5, "fps": "nan"}, "--fps nan is not between"),
         ("wan", {"frames": 5, "size": "480p"}, "height x width"),

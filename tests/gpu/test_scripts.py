@@ -105,6 +105,18 @@ def test_every_family_for_clips(tmp_path, models, kind, side, fast):
     assert error(shard_arrays(tmp_path / "gpu"), shard_arrays(tmp_path / "cpu")) < 2e-2
 
 
+@pytest.mark.exhaustive(but=["Wan2.1-I2V"])
+@pytest.mark.parametrize("kind", ["Wan2.1-I2V", "Wan2.2-TI2V", "HunyuanVideo15-I2V", "CogVideoX1.5-I2V"])
+def test_the_conditions_of_several_clips(tmp_path, stand_in, kind):
+    pytest.importorskip("av")
+    put(tmp_path / "clips/0.mp4", _inputs.clip(0, (12, 32, 32)))
+    flags = {"vae": stand_in(kind), "layout": "webdataset", "batch_size": 1, "clips": 2, "image_size": 16}
+    flags |= {"data_path": tmp_path / "clips", "frames": 9 if "Cog" in kind else 5}
+    on_both("extract_vae_latents", tmp_path, "output", "--image-to-video", fast="Cog" not in kind, **flags)
+    for name in ["latent", "condition", *["image_embeds"] * kind.startswith(("Wan2.1", "Hunyuan"))]:
+        assert error(*(shard_arrays(tmp_path / side, f".{name}.npy") for side in ("gpu", "cpu"))) < 2e-2
+
+
 def test_tars_from_a_server(tmp_path, models):
     for number in range(3):
         put_tar(tmp_path / f"data/{number}.tar", {f"{number}.jpg": _inputs.photo(number)})

@@ -1,6 +1,5 @@
 """The package, copy and paste, and the examples."""
 
-import json
 import os
 import re
 import shutil
@@ -14,7 +13,9 @@ import pytest
 import torch
 from PIL import Image
 
+import datasets
 from common.cache.record import VERSION
+from examples.extract_own_latents import Encoder
 from tests import reference
 from tests.support import (
     PHOTO_NAMES,
@@ -25,7 +26,6 @@ from tests.support import (
     put,
     put_lines,
     run,
-    visible_files,
     words,
 )
 
@@ -73,6 +73,10 @@ print(len(DDTLatents("cache")), "latents")
 """
     assert "4 latents" in execute(python, "-c", program, cwd=tmp_path)
     assert "0 faults" in execute(tmp_path / "env/bin/featcache", "info", "cache", "--verify", cwd=tmp_path)
+    if launcher == "python":
+        script = shutil.copy(ROOT / "examples/extract_dinov2_features.py", tmp_path)
+        put(tmp_path / "common/__init__.py", "")  # Another project may have that name.
+        assert "4 samples" in execute(python, script, *words(data_path=PHOTOS, output="dino"), cwd=tmp_path)
 
 
 @pytest.mark.exhaustive
@@ -127,28 +131,64 @@ print(len(data), "read")
     assert "1 read" in execute(sys.executable, "-c", program, cwd=tmp_path / "elsewhere", fresh=False)
 
 
-def test_the_dinov2_example(tmp_path):
+def example(name, status=0, **flags):
+    return execute(
+        sys.executable, "-m", f"examples.{name}", *words(device="cpu", **flags), cwd=ROOT, status=status
+    )
+
+
+def test_the_dinov2_example_joins_with_latents(tmp_path, models):
     from transformers import AutoImageProcessor, AutoModel
 
-    command = [
-        sys.executable,
-        "-m",
-        "examples.extract_dinov2_features",
-        *words(data_path=PHOTOS, output=tmp_path, device="cpu"),
-    ]
-    assert "4 done" in execute(*command, cwd=ROOT)
-    names = [f"{name}.npy" for name in PHOTO_NAMES]
-    assert visible_files(tmp_path) == sorted([*names, "labels.json"])
-    assert json.loads((tmp_path / "labels.json").read_text()) == dict(zip(names, [0, 1, 2, 2], strict=True))
-    crop = reference.adm(Image.open(PHOTOS / PHOTO_NAMES[0]), 224)
+    assert "4 samples" in example("extract_dinov2_features", data_path=PHOTOS, output=tmp_path / "dino")
+    flags = {"layout": "webdataset", "vae": models.vae, "image_size": 32, "device": "cpu", "num_workers": 0}
+    run("extract_vae_latents", data_path=PHOTOS, output=tmp_path / "latents", **flags)
+    data = datasets.ShardDataset([tmp_path / "dino", tmp_path / "latents"])
+    batch = data.collate(list(data))
+    assert batch["latent"].shape == (4, 4, 4, 4) and batch["label"].tolist() == [0, 1, 2, 2]
+    assert batch["crop_top_left"][0].tolist() == [0, 8]  # of the latents, and not at 224 px
+    crop = reference.adm(Image.open(PHOTOS / PHOTO_NAMES[1]), 224)
     processor = AutoImageProcessor.from_pretrained(
         "facebook/dinov2-small", do_resize=False, do_center_crop=False
     )
     with torch.no_grad():
-        expected = AutoModel.from_pretrained("facebook/dinov2-small")(**processor(crop, return_tensors="pt"))[
-            0
-        ][0, 1:]
-    np.testing.assert_allclose(np.load(tmp_path / f"{PHOTO_NAMES[0]}.npy"), expected, atol=1e-3, rtol=1e-3)
+        states = AutoModel.from_pretrained("facebook/dinov2-small")(**processor(crop, return_tensors="pt"))[0]
+    np.testing.assert_allclose(batch["patches"][1], states[0, 1:], atol=0.02, rtol=1e-3)
+
+
+def test_the_example_of_ones_own_model(tmp_path):
+    torch.manual_seed(0)
+    torch.save((model := Encoder()).state_dict(), tmp_path / "own.pt")
+    flags = {
+        "data_path": PHOTOS,
+        "checkpoint": tmp_path / "own.pt",
+        "scale": 2.5,
+        "shift": 0.25,
+        "image_size": 64,
+    }
+
+    def made(name, **more):
+        example("extract_own_latents", output=tmp_path / name, **flags | more)
+        data = datasets.ShardDataset(tmp_path / name, sample=False)
+        return data.collate(list(data))
+
+    batch = made("first")
+    top, left = batch["crop_top_left"][0].tolist()
+    crop = np.array(Image.open(PHOTOS / PHOTO_NAMES[0]).resize((108, 72), Image.Resampling.BILINEAR))
+    pixels = torch.tensor(crop[top : top + 64, left : left + 64]).permute(2, 0, 1)[None] / 127.5 - 1
+    torch.testing.assert_close(
+        batch["latent"][:1], (model(pixels)[0].detach() - 0.25) * 2.5, atol=2e-3, rtol=0
+    )
+    torch.testing.assert_close(batch["colour"][:1], pixels.mean((2, 3)))
+    assert torch.equal(made("again", num_workers=2, batch_size=1)["crop_top_left"], batch["crop_top_left"])
+    assert not torch.equal(made("other", seed=1)["crop_top_left"], batch["crop_top_left"])
+
+    flags["output"] = tmp_path / "first"
+    assert "scaling_factor: 2.5 in the cache, 3.0 now" in example(
+        "extract_own_latents", 2, **flags | {"scale": 3}
+    )
+    torch.save(Encoder().state_dict(), tmp_path / "own.pt")
+    assert re.search(r"vae: .*own.pt \(fingerprint", example("extract_own_latents", 2, **flags))
 
 
 def test_the_training_example_learns_on_two_ranks(tmp_path, models):

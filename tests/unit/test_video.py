@@ -295,9 +295,11 @@ def test_a_frame_past_the_limit_is_refused(plain, monkeypatch):
 
 def test_a_long_file_is_neither_held_nor_decoded_to_its_end(tmp_path, monkeypatch):
     path = clips.make(tmp_path / "long.avi", "-c:v rawvideo -pix_fmt yuv420p", frames=2000)
-    decoded, seen = video.decoded, []
+    decoded, seen = video.frames.decoded, []
     monkeypatch.setattr(
-        video, "decoded", lambda *given, **more: (seen.append(1) or each for each in decoded(*given, **more))
+        video.frames,
+        "decoded",
+        lambda *given, **more: (seen.append(1) or each for each in decoded(*given, **more)),
     )
     tracemalloc.start()
     decode(path, fps=5)

@@ -239,11 +239,6 @@ def pipeline_shards(
     source: ShardSource, root: Path, pipeline: TextPipeline, null_key: str | None, options: Options
 ) -> Recipe:
     """Tars with <key>.prompt.safetensors added to each sample: what the pipeline itself computes."""
-    if null_key and pipeline.sees == "source":
-        raise common.errors.UsageError(
-            f"{pipeline.name} sees the source image with an empty caption too, so no one file holds its null "
-            "prompt. Leave out --null-prompt."
-        )
     return common.recipe.Recipe(
         source=source,
         prepare=pipeline.prepare,
@@ -486,6 +481,7 @@ def main(
                 model_path,
                 revision=options.revision,
                 max_length=max_length,
+                null_prompt=bool(null_prompt),
                 lazy=True,
                 trimmed_padding=not begun or "trimmed_padding" in begun.settings,
             )

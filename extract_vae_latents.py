@@ -444,12 +444,11 @@ def main(
     if frames:
         is_new = "treated_frames" in defaults or "frames" not in defaults
         model.check_frames(frames, step := model.clip_step if is_new else model.frame_step)
-        shape_for = partial(common.transforms.bucket_shape, buckets)
         reader = common.video.ClipReader(
             frames,
             step,
             fps,
-            shape_for,
+            partial(common.transforms.bucket_shape, buckets),
             flip,
             is_raw=images.raw_pixels,
             converts_colours=is_new and "icc" in settings,
@@ -458,8 +457,17 @@ def main(
         )
         settings |= reader.settings
     fast = images.resizes_fast(options, by_default=is_shards)
-    advice = images.input_advice(options, by_default=is_shards)
-    cropper = Cropper(decoder, side, buckets, flip, fast, reduces, reader, settings, advice)
+    cropper = Cropper(
+        decoder,
+        side,
+        buckets,
+        flip,
+        fast,
+        reduces,
+        reader,
+        settings,
+        images.input_advice(options, by_default=is_shards),
+    )
 
     if layout == "ddt":
         recipe = ddt(Path(data_path), split, output, cropper, model)
@@ -475,9 +483,9 @@ def main(
             split=split,
             output=output,
             videos=bool(frames),
+            clips=reader if clips else None,
             run=replace(options, single_process=bool(stats)),
         )
-        source = source.in_clips(reader.cut, fps) if reader and clips else source
         first_frames = common.video.FirstFrames(model, vae, options.revision) if image_to_video else None
         recipe = webdataset(source, output, cropper, model, first_frames)
     else:
@@ -495,13 +503,10 @@ def check_flags(given: dict[str, Any]) -> None:
     for flag, layouts in ONLY_FOR.items():
         if given[flag.replace("-", "_")] and given["layout"] not in layouts:
             raise common.errors.UsageError(f"--{flag} needs --layout {' or '.join(layouts)}.")
-    for flag in ("fps", "clips", "image-to-video"):
-        if (
-            (value := given[flag.replace("-", "_")]) is not None
-            and value is not False
-            and not given["frames"]
-        ):
-            raise common.errors.UsageError(f"--{flag} is for videos. Give --frames too.")
+    if (given["fps"] is not None or given["clips"] or given["image_to_video"]) and not given["frames"]:
+        raise common.errors.UsageError(
+            "--fps, --clips and --image-to-video are for videos. Give --frames too."
+        )
     if given["frames"] and not given["vae"]:
         raise common.errors.UsageError("--frames needs --vae: the autoencoder of your video model.")
     if given["size"] and given["multi_scale"]:

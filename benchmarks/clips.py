@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +15,8 @@ import typer
 
 from common.items import Item
 from common.video import ClipReader
+from common.video.pixels import Converter
+from common.workers import reuse_freed_memory
 
 from . import _inputs
 from ._machine import describe
@@ -30,6 +33,7 @@ def main(rounds: Annotated[int, typer.Option(min=1, help="Take the median of thi
     python -m benchmarks.clips
     """
     print(describe("cpu", Path.cwd()))
+    reuse_freed_memory(256 << 20)  # as a worker does
     table = Table()
     for seconds, height, width, spacing in _CASES:
         with tempfile.NamedTemporaryFile(suffix=".mp4") as file:
@@ -70,16 +74,15 @@ def _seconds(side: Callable[[], None]) -> float:
 
 
 def _plain(path: str, resizes: bool) -> None:
+    """It resizes with our own filters, which are quicker than PyAV's plain way."""
     with av.open(path) as file:
         stream = file.streams.video[0]
         stream.codec_context.thread_count = 1
-        graph = av.filter.Graph()
-        steps = graph.add("scale", f"-2:{_CLIP[1]}:flags=bicubic:threads=1"), graph.add("format", "rgb24")
-        graph.link_nodes(graph.add_buffer(template=stream), *steps, graph.add("buffersink")).configure()
-        for frame in file.decode(stream):
+        first, options = next(frames := file.decode(stream)), {"is_raw": True, "converts_colours": False}
+        convert = Converter(first, stream, (0, 0, 0, 0), lambda _ratio: _CLIP[1:], set(), **options)
+        for frame in chain([first], frames):
             if resizes:
-                graph.push(frame)
-                graph.pull().to_ndarray()
+                convert(frame)
 
 
 def _clips(path: str, count: str, seeks: bool = False) -> None:

@@ -30,7 +30,7 @@ class _Kind(NamedTuple):
     config: dict[str, Any]
     text_width: str  # the entry of `config` that follows the encoders' width
     scheduler: str = "FlowMatchEulerDiscreteScheduler"
-    index: Mapping[str, Any] = {}  # more entries of model_index.json
+    entries: Mapping[str, Any] = {}  # more for model_index.json
     vae_config: Mapping[str, Any] = {}
 
 
@@ -180,7 +180,7 @@ KINDS = {
 
 
 def _with_image(kind: str, name: str, config: dict[str, Any], **index: Any) -> _Kind:
-    return KINDS[kind]._replace(config=KINDS[kind].config | config, index={"_class_name": name, **index})
+    return KINDS[kind]._replace(config=KINDS[kind].config | config, entries={"_class_name": name, **index})
 
 
 _WAN, _COG = "WanImageToVideoPipeline", "CogVideoXImageToVideoPipeline"
@@ -242,7 +242,7 @@ def pipeline(
     `size` is that of the text encoders: tiny, small (512 wide) or real (T5-XXL's or Qwen3-4B's widths).
     """
     folder, parts = Path(folder), (KINDS | IMAGE_KINDS)[kind]
-    index: dict[str, Any] = {"_class_name": f"{kind}Pipeline", **parts.index}
+    index: dict[str, Any] = {"_class_name": f"{kind}Pipeline", **parts.entries}
     widths = {}
     for number, encoder in enumerate(parts.encoders):
         suffix = f"_{number + 1}" if number else ""
@@ -285,7 +285,7 @@ def pipeline(
     )
     classes = {name: parts.denoiser, "scheduler": parts.scheduler, "vae": vae["_class_name"]}
     index |= {part: ["diffusers", class_name] for part, class_name in classes.items()}
-    _image_side(folder, parts.index, seed)
+    _image_side(folder, parts.entries, seed)
     if kind.startswith("HunyuanVideo15"):
         _save(diffusers.ClassifierFreeGuidance(guidance_scale=1.0), folder / "guider")
         index["guider"] = ["diffusers", "ClassifierFreeGuidance"]

@@ -114,6 +114,7 @@ class TextPipeline:
         *,
         revision: str | None = None,
         max_length: int | None = None,
+        null_prompt: bool = False,
         lazy: bool = False,
         trimmed_padding: bool = False,
     ) -> None:
@@ -127,6 +128,11 @@ class TextPipeline:
         self.name = self._side.name
         self._image_encoder = image_encoder.find(source, revision) if self.name.startswith("Wan") else None
         self.sees = "source" if self.name in seeing.EDITORS else "frame" if self._image_encoder else ""
+        if null_prompt and self.sees == "source":
+            raise UsageError(
+                f"{self.name} sees the source image with an empty caption too, so no one file holds its null "
+                "prompt. Leave out --null-prompt."
+            )
         self.facts = {"prompts_see": self.sees} if self.sees else {}
         has_setting = self.name.removesuffix("Pipeline") in _TRIMMED_BY_SETTING
         self._stores_all = has_setting and not trimmed_padding

@@ -5,7 +5,7 @@ import posixpath
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import folders
 from ..atomic import is_url
@@ -26,6 +26,9 @@ from .rows import TableSource, Zipped
 from .samples import ReadOptions, ShardSource
 from .zips import open_zip
 
+if TYPE_CHECKING:
+    from ..video import ClipReader
+
 SAMPLES_PER_SHARD = 1000
 
 
@@ -43,6 +46,7 @@ def shards(
     images: bool = True,
     caption: str | None = None,
     sees: str = "",
+    clips: "ClipReader | None" = None,
     run: Options | None = None,
 ) -> ShardSource:
     """A source with one item for each shard.
@@ -50,6 +54,7 @@ def shards(
     `prompts` also accepts captions without images, and `videos` accepts videos as well as images.
     Without `images`, neither is kept. `caption` is for each sample that has none. Class folders give labels
     only if `output` names the cache, since an old cache without labels gets none until --overwrite.
+    With `clips`, each clip that this reader cuts from a video is a sample.
     With `sees`, as in `TextPipeline`, the model reads each image beside its caption, and none is kept.
     With the options of the `run`, every rank must call this, and only rank 0 lists what is on a server.
     """
@@ -69,16 +74,21 @@ def shards(
     path = str(data_path)
     location = without_secrets(path) if is_url(path) else os.path.abspath(path)
     finder = _Finder(location, options, splits.Choice(split), output, bool(run and run.overwrite))
-    if not is_url(path):
-        return finder.source(path)
-    remote.begin(inputs.without_braces(path))
-    if not run:
-        return finder.source(path)
-    source, listing = from_leader(
-        f"{location} {split}", lambda: (finder.source(path), remote.listing), alone=run.needs_one_rank
+    if is_url(path):
+        remote.begin(inputs.without_braces(path))
+    if is_url(path) and run:
+        source, listing = from_leader(
+            f"{location} {split}", lambda: (finder.source(path), remote.listing), alone=run.needs_one_rank
+        )
+        remote.listing.update(listing)
+    else:
+        source = finder.source(path)
+    # The new fact tells a loader at which rate the keys count frames.
+    return (
+        replace(source, cut=clips.cut, facts=source.facts | {"clips": {"fps": clips.fps}})
+        if clips
+        else source
     )
-    remote.listing.update(listing)
-    return source
 
 
 def _is_of_train(path: str) -> bool:

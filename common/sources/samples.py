@@ -202,10 +202,6 @@ class ShardSource(Source, ABC):
     def choices(self) -> dict[str, Any]:
         return {"images": self.options.images and not self.options.sees}
 
-    def in_clips(self, cut: Callable[[Item, bytes], dict[int, Item]], fps: float | None) -> "ShardSource":
-        """The same source, with a sample for each clip. Its facts tell a loader how the keys count frames."""
-        return replace(self, cut=cut, facts=self.facts | {"clips": {"fps": fps}})
-
     def tasks(self, item: Item) -> Iterator[Task]:
         return self._shard_tasks(item) if item.path else super().tasks(item)
 

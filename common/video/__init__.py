@@ -109,12 +109,11 @@ class ClipReader:
                 frames, pixels = chain([first], frames), np.empty((0, *convert.shape, 3), np.uint8)
                 times: list[float] = []
                 for clip_start in excerpt.clips or [-math.inf]:
-                    earlier, pixels = (
-                        pixels[: len(times)],
-                        np.empty((self.frames, *pixels.shape[1:]), np.uint8),
-                    )
-                    times = [time for time in times if time >= clip_start]
-                    pixels[: len(times)] = earlier[len(earlier) - len(times) :]
+                    earlier, times = len(times), [time for time in times if time >= clip_start]
+                    shared = pixels[earlier - len(times) : earlier].copy()
+                    del pixels  # The next clip then takes its memory.
+                    pixels = np.empty((self.frames, *convert.shape, 3), np.uint8)
+                    pixels[: len(times)] = shared
                     wanted = (each for each in frames if each[1] >= clip_start)
                     for frame, time in islice(wanted, self.frames - len(times)):
                         pixels[len(times)] = convert(frame)

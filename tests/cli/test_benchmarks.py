@@ -12,7 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks import _inputs, _outputs, decoding, memory, rows, speed, unread_layers
+from benchmarks import _inputs, _outputs, clips, decoding, memory, rows, speed, unread_layers
 from benchmarks._clock import Clock
 from benchmarks._costs import costs
 from benchmarks._jobs import JOBS
@@ -55,6 +55,14 @@ def test_speed_runs_both_sides_finds_them_equal_and_cleans_up(tmp_path, capsys, 
     assert float(row["of the model's rate"][:-1]) == pytest.approx(100 * ours / alone, rel=0.02, abs=1)
     assert float(row["difference"]) < 1e-5
     assert not list(tmp_path.iterdir())
+
+
+def test_clips_times_every_side(capsys, monkeypatch):
+    monkeypatch.setattr("benchmarks.clips._CASES", [(1, 48, 64, 10)])
+    monkeypatch.setattr("benchmarks.clips._CLIP", (5, 16, 16))
+    clips.main(rounds=1)
+    [row] = [line[2:-2].split(" | ") for line in capsys.readouterr().out.splitlines() if "48p" in line]
+    assert float(row[-1][:-1]) == pytest.approx(float(row[3]) / float(row[2]), rel=0.03)
 
 
 def test_decoding_times_both_resizes(capsys, monkeypatch):

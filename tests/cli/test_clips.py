@@ -137,7 +137,7 @@ def test_a_damaged_clip_fails_alone(tmp_path, data, wan, models):
     put(data / "c.txt", "a car")
     content = bytearray(path.read_bytes())
     at = [found.start() for found in re.finditer(b"\x89PNG", content)][7]
-    content[at : at + 40] = bytes(40)
+    content[at + 40 : at + 140] = bytes(100)
     put(path, bytes(content))
     flags = {"data_path": data, "output": "latents", "vae": wan, "frames": 5, "clips": "all", "status": 1}
     assert "c@00005" in latents(**flags) and "c@00005" in latents("--check", **flags)

@@ -120,8 +120,7 @@ def load_encoder(
     conditions = first_frames.load(model, compute) if first_frames else None
 
     def encode_batch(batch: Tensors) -> Tensors:
-        crops = batch["pixels"]  # (B, H, W, 3), or (B, T, H, W, 3)
-        pixels = compute.pixels(crops)
+        pixels = compute.pixels(crops := batch["pixels"])  # Crops are (B, H, W, 3), or (B, T, H, W, 3).
         return encode(model, pixels, crops) | (conditions(pixels, crops) if conditions else {})
 
     return encode_batch
@@ -457,17 +456,8 @@ def main(
         )
         settings |= reader.settings
     fast = images.resizes_fast(options, by_default=is_shards)
-    cropper = Cropper(
-        decoder,
-        side,
-        buckets,
-        flip,
-        fast,
-        reduces,
-        reader,
-        settings,
-        images.input_advice(options, by_default=is_shards),
-    )
+    advice = images.input_advice(options, by_default=is_shards)
+    cropper = Cropper(decoder, side, buckets, flip, fast, reduces, reader, settings, advice)
 
     if layout == "ddt":
         recipe = ddt(Path(data_path), split, output, cropper, model)

@@ -43,7 +43,6 @@ def main(rounds: Annotated[int, typer.Option(min=1, help="Take the median of thi
                 "one decode, resized": partial(_plain, file.name, resizes=True),
                 "--clips all": partial(_clips, file.name, "all"),
                 "--clips 8": partial(_clips, file.name, "8"),
-                "all, with a seek for each": partial(_clips, file.name, "all", seeks=True),
             }
             turns = [{name: _seconds(side) for name, side in sides.items()} for _ in range(rounds)]
         times = {name: statistics.median(turn[name] for turn in turns) for name in sides}
@@ -85,13 +84,11 @@ def _plain(path: str, resizes: bool) -> None:
                 convert(frame)
 
 
-def _clips(path: str, count: str, seeks: bool = False) -> None:
+def _clips(path: str, count: str) -> None:
     Path(path).touch()  # Otherwise a later round would not read the packets again.
     reader = ClipReader(_CLIP[0], 4, None, lambda _ratio: _CLIP[1:], clips=count)
     for item in reader.cut(Item("", path), b"").values():
-        assert item.excerpt
-        alone = item._replace(excerpt=item.excerpt._replace(clips=item.excerpt.clips[:1]))
-        reader.sample(alone if seeks else item, b"")
+        reader.sample(item, b"")
 
 
 if __name__ == "__main__":

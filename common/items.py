@@ -82,10 +82,7 @@ class Sample:
     arrays: dict[str, np.ndarray]  # all that the feature depends on, the model's main input first
     notes: list[str] = field(default_factory=list)  # the summary counts each, and names some items
     metadata: dict[str, Any] = field(default_factory=dict)  # numbers for a trainer, kept in a shard's table
-    frames: tuple[int, int] = (
-        0,
-        0,
-    )  # for the summary: those that it takes of a video, and all that there are
+    frames: tuple[int, int] = (0, 0)  # for the summary: how many it takes of a video, and how many there are
 
 
 _UNREAD, _NO_ROW = Identity(), RowId(0, 0)

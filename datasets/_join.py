@@ -18,12 +18,15 @@ from typing import Any
 import numpy as np
 
 from ._record import command_of, journal
+from ._sample_tables import open_table
 from ._shard_cache import ShardCache
+from ._shard_file import Shard
 
 _FOLDER, _SUFFIXED = 1, 2  # the `key_column` in a folder or a zip, and of an image's second row in a table
 # What the tables say about text features and their photo. Unless it is the same, the captions decide.
 _SAME, _UNKNOWN, _OTHER_PHOTO = range(3)
-_CLIP = re.compile(r"@\d+(?=\)?$)")  # in the name of a clip that has failed
+_CLIP = re.compile(r"@\d+\)?$")  # ends the name of a clip that has failed
+_SOURCE = re.compile("source|src|control|cond|input|ref|before|orig")  # in the name of an extra cache
 _CAPTIONS_READ = 256  # when the caches are opened. The others are compared when their samples are read.
 
 
@@ -99,11 +102,13 @@ class Join:
             # The data may have moved between the runs. Then the photo shows up under another name.
             is_comparable |= _find(ours.ids["glimpse"][self.numbers[one]], theirs.ids["glimpse"]) >= 0
         other_photo &= is_comparable
-        if ours.index.prompts_see == "source" and not (ours.prefix or theirs.prefix) and same_photo.all():
-            for source in (cache for cache in self._caches if cache.prefix and "target" not in cache.prefix):
+        if ours.index.prompts_see == "source" and not (ours.prefix or theirs.prefix):
+            columns = {cache.index.record.get("choices", {}).get("image_column") for cache in (ours, theirs)}
+            saw_theirs = same_photo.all() or (is_one_row and len(columns) == 1 and None not in columns)
+            if saw_theirs and (sources := [cache for cache in self._caches if _SOURCE.search(cache.prefix)]):
                 raise ValueError(
-                    f"The prompts in {ours.root} have seen the targets in {theirs.root}, and must see the "
-                    f"sources. Give the text script the data that made {source.root}, with --overwrite."
+                    f"The prompts in {ours.root} have seen the images of {theirs.root}. If the sources are "
+                    f"in {sources[0].root}, as its name in extra= says, make the text from those."
                 )
         if one not in self._doubts:
             refuse(other_photo & (other not in self._doubts), "photos")
@@ -118,42 +123,44 @@ class Join:
         journals = [journal(cache.root, "webdataset") for cache in caches]
         # A shard that has failed as a whole does not know how many samples it had.
         failed = {name for each in journals for name, (is_done, lost) in each.items() if lost and not is_done}
-        least: list[int] = []
-        most: list[int] = []  # A video with a failed clip may or may not have other clips.
+        given: list[int] = []  # It counts a video once, however many clips it has.
         failures: Counter[Any] = Counter()
-        failed_clips = unpaired_clips = 0
-        for cache, entries, numbers in zip(caches, journals, self.numbers):
-            inputs, names = (
-                cache.inputs(),
-                [os.path.relpath(each.path, cache.root) for each in cache.index.shards],
-            )
-            sizes = np.diff(inputs[cache.firsts[:-1]], append=inputs[-1] + 1)
-            held = sum(size for name, size in zip(names, sizes) if name not in failed)
-            lost = [
-                (name, str(each)) for name in (entries.keys() & names) - failed for each in entries[name][1]
-            ]
-            clips = [pair for pair in lost if cache.index.clips and _CLIP.search(pair[1])]
-            least.append(held + len(lost) - len(clips))
-            most.append(least[-1] + len({(name, _CLIP.sub("", clip)) for name, clip in clips}))
-            failures |= Counter(lost)  # A sample that failed in several caches is lacking only once.
-            failed_clips += len(clips)
-            unpaired_clips = max(unpaired_clips, np.isin(inputs, inputs[numbers]).sum() - count)
-        paired = len(np.unique(inputs[numbers]))
-        is_explained = (
-            max(least) <= min(*most, paired + sum(failures.values())) and unpaired_clips <= failed_clips
-        )
-        sizes_in_words = " and ".join(f"{cache.root} has {len(cache):,}" for cache in caches)
-        if not (allow_partial or is_explained):
+        inputs, failed_clips = [cache.inputs() for cache in caches], 0
+        for cache, entries, own in zip(caches, journals, inputs):
+            given.append(0)
+            for shard, held in zip(cache.index.shards, np.diff(own[cache.firsts[:-1]], append=own[-1] + 1)):
+                if (name := os.path.relpath(shard.path, cache.root)) not in failed:
+                    lost = entries.get(name, (True, []))[1]
+                    if lost and cache.index.clips:
+                        failed_clips, lost = failed_clips + len(lost), _lost_videos(shard, lost)
+                    given[-1] += held + len(lost)
+                    # A sample that failed in several caches is lacking only once.
+                    for each, times in Counter(lost).items():
+                        failures[name, each] = max(failures[name, each], times)
+        paired = len(np.unique(inputs[0][self.numbers[0]]))
+        of_paired = max(np.isin(own, own[numbers]).sum() for own, numbers in zip(inputs, self.numbers))
+        is_lacking = paired + sum(failures.values()) < given[0] or count + failed_clips < of_paired
+        sizes = " and ".join(f"{cache.root} has {len(cache):,}" for cache in caches)
+        if not allow_partial and (len(set(given)) > 1 or is_lacking):
             by_age = sorted(caches, key=lambda cache: max(shard.written for shard in cache.index.shards))
             raise ValueError(
-                f"Only {count:,} samples are in every cache, but {sizes_in_words}, and no recorded failures "
+                f"Only {count:,} samples are in every cache, but {sizes}, and no recorded failures "
                 "explain that. If their inputs differ on purpose, as when only one reads videos, "
                 "pass allow_partial=True. " + _run_again(by_age)
             )
         warnings.warn(
-            f"{count:,} samples are in every cache, and the others are left out: {sizes_in_words}.",
+            f"{count:,} samples are in every cache, and the others are left out: {sizes}.",
             stacklevel=4,
         )
+
+
+def _lost_videos(shard: Shard, failures: list[str]) -> list[str]:
+    """The videos of which this shard has no clip. A failure's name ends with its sample's key."""
+    keys = {key.rpartition(b"@")[0].decode(errors="surrogateescape") for key in open_table(shard)[1]["key"]}
+    endings = tuple(before + key for key in keys for before in ("/", ": "))
+    videos = {_CLIP.sub("", name) for name in failures if _CLIP.search(name)}
+    whole = [name for name in failures if not _CLIP.search(name)]
+    return whole + [video for video in videos if not video.endswith(endings)]
 
 
 def _outdated(pair: list[tuple[ShardCache, int]], what: str, advice: str = "") -> ValueError:
@@ -181,6 +188,14 @@ def _common_samples(caches: Sequence[ShardCache]) -> list[np.ndarray]:
                 f"{one.root} and {other.root} both hold {min(shared)}. For pairs, name one of them: "
                 "extra={'source': path}. To train on the samples of both, add two ShardDatasets with +."
             )
+    for one, other in permutations(caches, 2):
+        if one.index.clips and not other.index.clips and "frames" in other.settings:
+            raise ValueError(
+                f"{one.root} has several clips of each video, and {other.root} only the first. Give both the "
+                "same --clips. For one image that all clips share, leave out --frames."
+            )
+        if one.prefix == other.prefix and one.settings.get("flip") and other.settings.get("flip") is False:
+            raise ValueError(f"{one.root} was made with --flip, and {other.root} without. Make both alike.")
     order = sorted(range(len(caches)), key=lambda place: not caches[place].index.clips)
     if order != sorted(order):  # Many clips find one video, so their caches go first.
         by_place = dict(zip(order, _common_samples([caches[place] for place in order])))

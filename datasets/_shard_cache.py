@@ -41,6 +41,7 @@ class ShardCache:
     ) -> None:
         self.root, self.prefix, self._members = root, prefix, members
         self.index = read_index(root, allow_partial)
+        self.settings = self.index.record.get("settings", {})
         self.firsts = [0, *accumulate(shard.samples for shard in self.index.shards)]
         if not len(self):
             raise ValueError(f"{root} has 0 samples")

@@ -222,7 +222,7 @@ def _require_seen_images(caches: list[ShardCache]) -> None:
     for text in (cache for cache in caches if cache.index.prompts_see):
         is_frame = text.index.prompts_see == "frame"
         for cache in () if is_frame and has_own else caches:
-            if cache.index.clips or cache.index.record.get("settings", {}).get("flip"):
+            if cache.index.clips or cache.settings.get("flip"):
                 step = "with --image-to-video and the whole pipeline as --vae" if is_frame else "without them"
                 raise ValueError(
                     f"The features in {text.root} have seen each image or first frame as it is, and "

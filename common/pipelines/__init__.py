@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import io
 import json
+import re
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -76,15 +77,7 @@ _PADDING: dict[str, Literal["zeros", "longest", "list", "left"] | None] = {
     "ZImagePipeline": "list",
 }
 # A cache of these holds all its padding rows, unless it has the setting `trimmed_padding`.
-_TRIMMED_BY_SETTING = (
-    "Flux2",
-    "HunyuanImage",
-    "LTX",
-    "PixArtAlpha",
-    "PixArtSigma",
-    "Sana",
-    "WanImageToVideo",
-)
+_TRIMMED_BY_SETTING = re.compile("(Flux2|HunyuanImage|LTX|PixArt(Alpha|Sigma)|Sana|WanImageToVideo)Pipeline")
 # Pipelines whose names start so are not supported, though their `__call__` does not show it.
 _REFUSED = {
     "Cosmos": "it cannot be built without its guardrail models",
@@ -134,7 +127,7 @@ class TextPipeline:
                 "prompt. Leave out --null-prompt."
             )
         self.facts = {"prompts_see": self.sees} if self.sees else {}
-        has_setting = self.name.removesuffix("Pipeline") in _TRIMMED_BY_SETTING
+        has_setting = bool(_TRIMMED_BY_SETTING.fullmatch(self.name))
         self._stores_all = has_setting and not trimmed_padding
         padding = _PADDING.get(self.name)
         self._padding = None if self._stores_all and padding == "zeros" else padding  # "left" loses no value
@@ -180,7 +173,9 @@ class TextPipeline:
             # A shortened language model has no vision tower.
             self._layers = {} if is_editor else self._tracer.layers_read(_TEST_CAPTION)
             # An untested pipeline may do more than pick rows, or give results that depend on the batch.
-            captions = (_TEST_CAPTION, _QUOTING_CAPTION) if self.name in _PADDING and not is_editor else ()
+            # An editor's image needs the whole model, and Wan's stored padding is no row of its encoder.
+            only_picks_rows = not (is_editor or (self._stores_all and self.name.startswith("Wan")))
+            captions = (_TEST_CAPTION, _QUOTING_CAPTION) if self.name in _PADDING and only_picks_rows else ()
             labelled = (self._tracer([caption], Trace(labelled=True)) for caption in captions)
             self._replays = {  # by the number of encoder calls
                 len(each.calls): Replay(each, self._stored(each.results), self._is_trimmed)

@@ -76,7 +76,8 @@ class TableSource(ShardSource):
                 samples.check_names(key)
                 sample = self._image_sample(key, table, row, name)
                 self._put_other_cells(sample, row, table.columns)
-                sample.excerpt = spans.excerpt_of(row) if names.is_video(f"x.{sample.image}") else None
+                if self.options.videos and names.is_video(f".{sample.image}"):
+                    self._put_span(sample, row, is_repeat=key_column == 2)
                 cells = [pair for pair in row.items() if not table.embeds or pair[0] != table.columns.image]
                 content = hash_text(json.dumps(cells, default=str))
                 sample.row_id = RowId(combine(table_name, number), content, images, key_column)
@@ -112,9 +113,8 @@ class TableSource(ShardSource):
     def shard_digest(self, shard: Item) -> int:
         table, span = self._table_and_span(shard)
         files = table.image_names(span) if _reaches_files(table) else []
-        hashes = {
-            name: self._content_hash(table, name) for name in set(files)
-        }  # Rows may share a long video.
+        # Many rows may name one long video.
+        hashes = {name: self._content_hash(table, name) for name in set(files)}
         images = [hashes[name] for name in files]
         embedded = (cell for cell in map(table.image_cell, table.rows(span)) if isinstance(cell, bytes))
         if files and not any(images) and not any(embedded):
@@ -137,7 +137,21 @@ class TableSource(ShardSource):
 
     def _spans(self, table: Table) -> list[str]:
         """An older featcache ignored these columns, so its shards of them are out of date."""
-        return spans.span_columns(table.names) if self.options.images and table.holds_videos() else []
+        reads_frames = self.options.videos and (self.options.sees or not self.options.prompts)
+        return spans.span_columns(table.names) if reads_frames else []
+
+    def _put_span(self, sample: RawSample, row: dict[str, Any], *, is_repeat: bool) -> None:
+        sample.excerpt = spans.excerpt_of(row)
+        if sample.excerpt and self.options.keeps_images:
+            raise BadItem(
+                "a shard that keeps its video would lose its span; pass --no-images, and join the caches"
+            )
+        if sample.excerpt:
+            sample.notes += (
+                f"Rows with a span of their video, from {inputs.listed(spans.span_columns(row))}",
+            )
+        elif is_repeat and not self.options.prompts:
+            sample.notes += ("Rows that repeat a video and have no start or end, so get the same frames",)
 
     def _table_and_span(self, shard: Item) -> tuple[Table, Span]:
         version = inputs.version(shard.files[0])

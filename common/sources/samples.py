@@ -27,6 +27,7 @@ MAX_CAPTION_BYTES = 1 << 20
 MAX_MEMBERS = 100
 MAX_NAME_BYTES = 2048  # of a sample's key and suffixes together
 
+_OF_EVERY_CLIP = ("txt", "cls", "json", ".npy", ".safetensors", *CAPTION_NAMES)
 _LARGE_BYTES = 16 << 10  # A writer reads a larger member from the input file.
 _CAPTION_TOO_LONG = "its caption is larger than the limit of 1 MiB"
 _SEVERAL_LINES = "Captions of several lines, each taken whole (--caption-column txt.2 takes the second line)"
@@ -200,7 +201,8 @@ class ShardSource(Source, ABC):
 
     @property
     def choices(self) -> dict[str, Any]:
-        return {"images": self.options.images and not self.options.sees}
+        column = {"image_column": self.options.image_column} if self.options.image_column else {}
+        return {"images": self.options.images and not self.options.sees, **column}
 
     def tasks(self, item: Item) -> Iterator[Task]:
         return self._shard_tasks(item) if item.path else super().tasks(item)
@@ -257,12 +259,8 @@ class ShardSource(Source, ABC):
                     if task:
                         yield task
                         position += 1
-                    task = clip
-                    task.position, task.identity, task.in_shard = (
-                        position,
-                        identity,
-                        sample.in_shard * len(clips),
-                    )
+                    task, in_shard = clip, sample.in_shard * len(clips)
+                    task.position, task.identity, task.in_shard = position, identity, in_shard
             if task is None:
                 raise BadItem("it holds no samples")
         except (BadItem, OSError) as error:
@@ -280,6 +278,12 @@ class ShardSource(Source, ABC):
         except (BadItem, OSError, ValueError, ArithmeticError) as error:
             problem = cause_of(error).removeprefix(f"{task.item.path}: ")
             return [Task(task.item._replace(problem=problem), task.output, name=task.name)]
+        kept = {suffix: data for suffix, data in task.kept.items() if suffix.endswith(_OF_EVERY_CLIP)}
+        if len(kept) < len(task.kept):
+            task.kept, task.notes = (
+                kept,
+                (*task.notes, "Clips without their video's other files, such as audio"),
+            )
         return [
             replace(
                 task, item=item._replace(origin=f"{item.origin}@{first:05d}"), name=f"{task.name}@{first:05d}"
@@ -318,6 +322,7 @@ def _take_image(sample: RawSample, options: ReadOptions) -> bytes:
     if not sample.image:
         has_video = any(f".{suffix}".endswith(VIDEO_EXTENSIONS) for suffix in sample.members)
         advice = "a video needs --frames" if has_video else "--image-column names one"
+        advice = "give the original data, and join the caches" if "latent.npy" in sample.members else advice
         raise BadItem(f"the sample lacks an image (its members: {listed(sample.members)}; {advice})")
     sample.caption_text()  # This run does not need the caption, but a trainer must be able to read it.
     sample.parts.pop(sample.image, None)

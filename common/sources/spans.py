@@ -1,7 +1,7 @@
 """The part of its video that a table's row names, by its columns for the start and the end."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -9,21 +9,41 @@ from ..errors import BadItem
 from ..items import Excerpt
 from .samples import whole_number
 
-# Names are matched in lower case, and without their spaces and punctuation.
-_UNITS = "time|timestamp|timecode|ts?|m?s|m?secs?|(?:milli)?seconds?|millis|frames?|idx|index|num(?:ber)?|id"
-_PARTS = "clip|cut|segment|seg|scene|shot|span|video"
-_EDGE = re.compile(rf"(?:{_PARTS}|{_UNITS}){{0,3}}(start|begin|end|stop)(?:at|in|{_UNITS}){{0,3}}")
-_LENGTH = re.compile(rf"(?:clip)?(duration|length|n(?:um)?(?=frames))(?:in|{_UNITS}){{0,3}}")
-_PAIR = re.compile(r"timestamps?|span|segment")  # Each may hold both edges, as ["0:00:01.5", "0:00:04"].
-_TIME = re.compile(
-    r"(?:0 days )?((?:\d{1,6}:){0,2})(\d{1,9}(?:[.,]\d{0,20})?|\.\d{1,20})(e-\d\d)? ?(?:s|secs?)?"
+# A column's name is matched as words in lower case, so that "Start Time (s)" and startTimeS are alike.
+_EDGES = {"start": "start", "begin": "start", "end": "end", "stop": "end", "finish": "end"}
+_FRAMES = {"frame", "frames", "idx", "index"}
+_PER_SECOND = {"us": 10**6} | dict.fromkeys(["ms", "msec", "millis", "milliseconds"], 1000)
+_TIMES = {
+    "time",
+    "timestamp",
+    "timecode",
+    "ts",
+    "t",
+    "s",
+    "sec",
+    "secs",
+    "second",
+    "seconds",
+    "hh",
+    "mm",
+    "ss",
+}
+_FILLERS = {"clip", "cut", "segment", "seg", "scene", "shot", "span", "video", "event", "offset", "at", "in"}
+_LENGTH = re.compile(
+    r"(clip )?(duration|dur|length)( in)?( m?s| secs?| seconds| frames)?|(n|num) ?frames|frame count"
 )
-_PER_SECOND = {"seconds": 1, "milliseconds": 1000}
+_PAIR = re.compile(r"timestamps?|span|segment|(time )?range")  # Each may hold both edges.
+_DOUBTFUL = re.compile(r"from|to|in|out|offset|(first|last) frame")
+_TIME = re.compile(
+    r"(?:0 days )?((?:\d{1,6}:){0,2})(\d{1,12}(?:[.,]\d{0,20})?|\.\d{1,20})(e-\d\d)? ?(?:s|secs?)?"
+)
+_BLANKS = ("", "none", "null", "nan")
+_IF_NO_SPAN = "If that column is no span, rename it"
 
 
 def span_columns(names: Iterable[str]) -> list[str]:
-    """The columns that give a start or an end, or that may give both."""
-    return [name for name in names if _EDGE.fullmatch(_plain(name)) or _PAIR.fullmatch(_plain(name))]
+    """The columns that may give a start, an end or both."""
+    return [name for name in names if _EDGES.keys() & _words(name) or _PAIR.fullmatch(" ".join(_words(name)))]
 
 
 def excerpt_of(row: dict[str, Any]) -> Excerpt | None:
@@ -31,55 +51,73 @@ def excerpt_of(row: dict[str, Any]) -> Excerpt | None:
 
     Where a row has both times and frames, the times decide, as some tools count frames from 1.
     """
-    units: dict[str, dict[str, tuple[str, Any]]] = {unit: {} for unit in (*_PER_SECOND, "frames")}
-    for name, cell in row.items():
-        plain, text = _plain(name), str(cell).strip()
-        if _PAIR.fullmatch(plain) and (pair := re.fullmatch(r"[\[(]([^,]+),([^,]+)[\])]", text)):
-            units["seconds"] |= {"start": (name, pair[1]), "end": (name, pair[2])}
-        elif (match := _EDGE.fullmatch(plain) or _LENGTH.fullmatch(plain)) and text.lower() not in (
-            "",
-            "none",
-            "nan",
-        ):
-            edge = {"start": "start", "begin": "start", "end": "end", "stop": "end"}.get(match[1], "length")
-            units[_unit_of(name)].setdefault(edge, (name, text))
-    edges = {edge for cells in units.values() for edge in cells} - {"length"}
-    if not edges:
+    cells = [cell for cell in _cells(row) if cell[2].lower() not in _BLANKS]
+    edges = {edge for edge, _, _ in cells}
+    if not (edges := edges if edges == {"start", "length"} else edges - {"length"}):
         return None
-    if not (unit := next((unit for unit in units if units[unit].keys() >= edges), "")):
-        raise BadItem("its start and its end are in different units; give both in seconds, or both in frames")
-    cells = {edge: cell for edge, cell in units[unit].items() if edge != "length" or "end" not in edges}
-    values = {edge: _value(*cell, unit) for edge, cell in cells.items()}
+    for in_frames in (False, True):
+        own = [cell for cell in cells if cell[0] in edges and _counts_frames(cell[1]) == in_frames]
+        if {edge for edge, _, _ in own} == edges:
+            break
+    else:
+        raise BadItem(
+            "its start and its end or length are in different units; give both as times, or as frames"
+        )
+    values: dict[str, Fraction | int] = {}
+    for edge, name, text in own:
+        value = _value(name, text)
+        if abs(float(values.setdefault(edge, value) - value)) > 0.002:  # Tables round to milliseconds.
+            raise BadItem(f'its "{name}" gives another {edge} than an earlier column. {_IF_NO_SPAN}')
     start = values.get("start", 0)
     end = start + values["length"] if "length" in values else values.get("end")
     if end is not None and end <= start:
         raise BadItem(f"its span ends at {float(end):g}, which is not after its start at {float(start):g}")
-    return Excerpt(start, end, in_frames=unit == "frames")
+    return Excerpt(start, end, in_frames)
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
+def _cells(row: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    """What each cell of a span gives, with its column and its text. A doubtful number fails the row."""
+    for name, cell in row.items():
+        words, text = _words(name), str(cell).strip()
+        edge, plain = next((_EDGES[word] for word in words if word in _EDGES), ""), " ".join(words)
+        if edge and not set(words).difference(_EDGES, _FRAMES, _PER_SECOND, _TIMES, _FILLERS):
+            yield edge, name, text
+        elif (edge or _DOUBTFUL.fullmatch(plain)) and _TIME.fullmatch(text):
+            raise BadItem(
+                f'its "{name}" may give a span. If so, call the columns start and end. {_IF_NO_SPAN}'
+            )
+        elif _LENGTH.fullmatch(plain):
+            yield "length", name, text
+        elif _PAIR.fullmatch(plain) and isinstance(cell, dict):
+            yield from _cells(cell)
+        elif _PAIR.fullmatch(plain) and re.fullmatch(r"(?s)[\[({].*\w.*|[\d:.,]+ ?-+>? ?[\d:.,]+", text):
+            separator = r"\s*,\s*|\s+" if text[0] in "[({" else r" ?-+>? ?"
+            parts = cell if isinstance(cell, list) else re.split(separator, text.strip("[]() "))
+            if len(parts) != 2 or re.match(r".\s*[\[({]|{", text):
+                raise BadItem(f'its "{name}" is {text[:60]}, and not one start and one end. {_IF_NO_SPAN}')
+            yield from (
+                ("start", name, str(parts[0]).strip("'\"")),
+                ("end", name, str(parts[1]).strip("'\"")),
+            )
 
 
-def _unit_of(name: str) -> str:
-    if re.search("frame|idx|index", _plain(name)):
-        return "frames"
-    return "milliseconds" if re.search(r"(ms|msecs?|millis|milliseconds?)$", _plain(name)) else "seconds"
+def _words(name: str) -> list[str]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return re.findall(r"[a-z]+", re.sub(r"(?=time$|frame$|sec$)", " ", spaced))
 
 
-def _value(name: str, text: str, unit: str) -> Fraction | int:
-    text = text.strip(" '\"")
-    if unit == "frames" and (number := whole_number(text)) is not None and number >= 0:
+def _counts_frames(name: str) -> bool:
+    return bool(_FRAMES.intersection(_words(name))) or name.lower().endswith("frames")
+
+
+def _value(name: str, text: str) -> Fraction | int:
+    if _counts_frames(name):
+        if (number := whole_number(text)) is None or number < 0:
+            raise BadItem(f'its "{name}" is {text[:40]}, and not a frame\'s number from 0 on. {_IF_NO_SPAN}')
         return number
     # 1,250 may be above a thousand or below two. In a time such as 0:01,250, the comma is clear.
-    if unit != "frames" and not re.fullmatch(r"[1-9]\d{0,2},\d{3}", text) and (time := _TIME.fullmatch(text)):
-        minutes = sum(int(part) * 60**power for power, part in enumerate(time[1].split(":")[-2::-1]))
-        return 60 * minutes + Fraction(time[2].replace(",", ".") + (time[3] or "")) / (
-            1 if time[1] else _PER_SECOND[unit]
-        )
-    expected = (
-        "a frame's number, from 0 on"
-        if unit == "frames"
-        else f"{unit} such as 62.5, or a time such as 1:02.5"
-    )
-    raise BadItem(f'its "{name}" is {text[:40]}, and not {expected}. If that column is no span, rename it')
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text) or not (time := _TIME.fullmatch(text)):
+        raise BadItem(f'its "{name}" is {text[:40]}, and not a time such as 62.5 or 1:02.5. {_IF_NO_SPAN}')
+    minutes = sum(int(part) * 60**power for power, part in enumerate(time[1].split(":")[-2::-1]))
+    per_second = 1 if time[1] else max(_PER_SECOND.get(word, 1) for word in _words(name))
+    return 60 * minutes + Fraction(time[2].replace(",", ".") + (time[3] or "")) / per_second

@@ -19,7 +19,6 @@ from . import inputs, rows, samples, trees
 from .columns import Columns, NoSuchColumn, Span, Table
 from .rows import Zipped
 from .samples import ReadOptions
-from .spans import span_columns
 from .zips import open_zip
 
 
@@ -174,13 +173,7 @@ def _cut(path: str, options: ReadOptions) -> tuple[Table, dict[Span, set[str]]]:
     """The table, and each shard's `Item.span` with its splits. That span starts with the file's version."""
     version = inputs.version(path)
     table = rows.opened(path, options, version)
-    has_videos = table.holds_videos()
-    if has_videos and options.keeps_images and (times := span_columns(table.names)):
-        raise UsageError(
-            f'{path} has the column "{times[0]}", and a shard that keeps a video would lose its span. '
-            "Pass --no-images, and run the latents script on the table too."
-        )
-    size = math.ceil(options.shard_size / (samples.VIDEO_WEIGHT if has_videos else 1))
+    size = math.ceil(options.shard_size / (samples.VIDEO_WEIGHT if table.holds_videos() else 1))
     label, image = table.columns.label, table.columns.image
     has_paths = not table.embeds and (not is_url(path) or inputs.in_zip(path))
     has_text_labels = label and any(isinstance(value, str) for value in table.examples(label))

@@ -5,6 +5,7 @@ A condition is (channels, t, h, w), like a latent. It is made of the posterior's
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from ..autoencoders import Autoencoder, posterior
 from ..errors import UsageError
 from ..items import Tensors
-from ..models import image_encoder
+from ..models import finding, image_encoder
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,16 +22,18 @@ if TYPE_CHECKING:
     from ..devices import Compute
 
 _FAMILIES = ("AutoencoderKLWan", "AutoencoderKLHunyuanVideo15", "AutoencoderKLCogVideoX")
+_PIPELINES = re.compile(r"(Wan|HunyuanVideo15|CogVideoX)(ImageToVideo)?Pipeline")  # Others borrow those.
 
 
 class FirstFrames:
     """Computes a clip's `condition`, and its `image_embeds` if the pipeline in `source` has an encoder."""
 
     def __init__(self, vae: Autoencoder, source: str, revision: str | None) -> None:
-        if vae.class_name not in _FAMILIES:
+        pipeline = "" if finding.is_single_file(source) else finding.pipeline_class(source, revision)
+        if vae.class_name not in _FAMILIES or (pipeline and not _PIPELINES.fullmatch(pipeline)):
             raise UsageError(
-                f"--image-to-video knows Wan, HunyuanVideo 1.5 and CogVideoX, and {vae.files.name} is "
-                f"an {vae.class_name}. Leave the flag out, and make the condition in your trainer."
+                f"--image-to-video knows Wan, HunyuanVideo 1.5 and CogVideoX, and {source} is of class "
+                f"{pipeline or vae.class_name}. Leave the flag out, and make the condition in your trainer."
             )
         self._vae, self._image_encoder = vae, image_encoder.find(source, revision)
         self.models = self._image_encoder.models if self._image_encoder else {}

@@ -79,9 +79,8 @@ def _after_seeking(container: Any, stream: Any, since: Any, with_alpha: bool) ->
             frame, start, end = first = next(
                 timed := decoded(container, stream, with_alpha=with_alpha, after_seek=True)
             )
-            if float(end if frame.interlaced_frame else start) <= float(
-                since
-            ):  # bwdif needs the frame before.
+            # bwdif also needs the frame before an interlaced one.
+            if float(end if frame.interlaced_frame else start) <= float(since):
                 return chain([first], timed)
     return None
 

@@ -1,9 +1,10 @@
-"""Where a video's frames lie in time, and so its clips. Its packets tell that, without a decode."""
+"""Where a video's frames lie in time, and so its clips. In most formats, the packets tell that."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from fractions import Fraction
 from functools import lru_cache
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -90,20 +91,24 @@ def _of_file(path: str, _stamp: str) -> _Timeline:
 
 
 def _read(path: str, data: bytes) -> _Timeline:
-    with containers.open_file(path, data) as file:
-        with containers.open_container(file) as container:
-            stream = containers.video_stream(container)
-            first = next(decoded(container, stream, with_alpha=False))[1] / stream.time_base
-        with containers.open_container(file) as container:
-            stream, is_avi = containers.video_stream(container), container.format.name == "avi"
-            unit, zero, seeks = stream.time_base, containers.zero_of(container), can_seek(container)
-            rows, end = [], 0.0
-            for packet in (each for each in container.demux(stream) if each.size):
-                stamp = packet.dts if is_avi else packet.pts
-                start, length = end if stamp is None else stamp, float(length_of(packet, stream) / unit)
-                rows.append((start, length, packet.is_keyframe and seeks, packet.is_discard))
-                end = start + length
-    table = np.array(sorted(rows), np.float64)
-    table[:, 0] += is_avi * (int(first) - table[0, 0])  # An AVI's frames take the times of later packets.
-    keyframes = [float(int(stamp) * unit) for stamp in (table[0, 0], *table[table[:, 2] > 0, 0])]
-    return _Timeline(table[(table[:, 0] >= first) & (table[:, 3] == 0), :2], keyframes, unit, zero)
+    with containers.open_file(path, data) as file, containers.open_container(file) as container:
+        stream = containers.video_stream(container)
+        unit, zero, seeks = stream.time_base, containers.zero_of(container), can_seek(container)
+        frames = decoded(container, stream, with_alpha=False)
+        rows = ((start / unit, (end - start) / unit, frame.key_frame) for frame, start, end in frames)
+        # In an AVI and in VP8, a packet may hold two frames or a hidden one. Only a decode tells.
+        is_unclear = container.format.name == "avi" or stream.codec_context.name == "vp8"
+        table = np.array(sorted(rows if is_unclear else _packets(file, next(rows)[0])), np.float64)
+    keyframes = [float(int(stamp) * unit) for stamp in (table[0, 0], *table[table[:, 2] * seeks > 0, 0])]
+    return _Timeline(table[:, :2], keyframes, unit, zero)
+
+
+def _packets(file: BinaryIO, first: Fraction) -> Iterator[tuple[float, float, bool]]:
+    """The start and the length of each frame from the `first` that is shown, and whether it is a keyframe."""
+    with containers.open_container(file) as container:
+        stream, end = containers.video_stream(container), 0.0
+        for packet in (each for each in container.demux(stream) if each.size):
+            start = end if packet.pts is None else packet.pts
+            end = start + float(length_of(packet, stream) / stream.time_base)
+            if start >= first and not packet.is_discard:
+                yield start, end - start, packet.is_keyframe

@@ -9,7 +9,7 @@ import torch
 import datasets
 from tests import clips
 from tests.cli.test_video import LOSSLESS, assert_encodes, latents, stock, stored
-from tests.support import image_bytes, noise, put, put_tar, run
+from tests.support import image_bytes, noise, put, put_tar, run, tar_members
 
 pytest.importorskip("av")
 from common import video
@@ -74,7 +74,9 @@ def test_each_frame_is_decoded_once_whatever_the_workers(tmp_path, monkeypatch, 
     """Each video has one keyframe, and each clip is a call of its own to a worker."""
     for number in range(3):
         made = clips.make(tmp_path / "a.mp4", f"{clips.H264} -sc_threshold 0", frames=20, rate=10 + number)
-        put_tar(tmp_path / f"in/{number}.tar", {f"{number}.mp4": made.read_bytes()})
+        put_tar(
+            tmp_path / f"in/{number}.tar", {f"{number}.mp4": made.read_bytes(), f"{number}.wav": b"sound"}
+        )
     decoded, log = video.frames.decoded, os.open(tmp_path / "log", os.O_CREAT | os.O_WRONLY | os.O_APPEND)
     monkeypatch.setattr("common.loop.prepare._CHUNK_BYTES", 1)
     monkeypatch.setattr(
@@ -86,6 +88,7 @@ def test_each_frame_is_decoded_once_whatever_the_workers(tmp_path, monkeypatch, 
         data_path=tmp_path / "in", output=tmp_path / "out", vae=wan, frames=5, clips=6, num_workers=workers
     )
     assert len(stored(tmp_path / "out")) == 18 and (tmp_path / "log").stat().st_size == 60
+    assert all(name.endswith(".latent.npy") for name in tar_members(tmp_path / "out/0.tar"))
 
 
 def test_each_row_gets_its_own_span_and_a_bad_span_fails_its_row(tmp_path, data, wan, models):
@@ -101,6 +104,7 @@ def test_each_row_gets_its_own_span_and_a_bad_span_fails_its_row(tmp_path, data,
     output = latents(output="latents", **flags)
     assert re.search(r"a_2.*reaches 12 s, and the video is 2.7 s long", output)
     assert re.search(r'b: its "Start Time" is x', output)
+    assert "Rows with a span of their video, from Start Time, End Time: 2" in output
     found, frames = stored(tmp_path / "latents"), clips.shown(data / "a.mkv", 32, 64)
     assert_encodes(found["a"], stock(wan), frames[5:14])
     assert_encodes(found["a_1"], stock(wan), frames[15:24])
@@ -112,7 +116,7 @@ def test_each_row_gets_its_own_span_and_a_bad_span_fails_its_row(tmp_path, data,
         with pytest.warns(UserWarning, match="left out"):
             captions = [item["txt"] for item in datasets.ShardDataset([cache, "text"])]
         assert tuple(map(captions.count, ["a cat", "a dog", "a sun"])) == counts
-    assert "would lose its span" in text(models, table, "--images", output="kept", status=2)
+    assert "would lose its span" in text(models, table, "--images", output="kept", status=1)
 
 
 def test_clips_of_two_videos_are_paired_by_their_first_frame(tmp_path, data, wan):
@@ -130,17 +134,31 @@ def test_clips_of_two_videos_are_paired_by_their_first_frame(tmp_path, data, wan
     latents(data_path="depth", output="slow", vae=wan, frames=5, clips=3, fps=5)
     with pytest.raises(ValueError, match="differ in --fps"):
         datasets.ShardDataset("data-clips", extra={"source": "slow"})
+    latents(data_path="depth", output="first", vae=wan, frames=5)
+    with pytest.raises(ValueError, match="first only the first"):
+        datasets.ShardDataset("data-clips", extra={"source": "first"})
 
 
 def test_a_damaged_clip_fails_alone(tmp_path, data, wan, models):
-    path = clips.make(data / "c.avi", "-c:v png", frames=15, size="64x32")
+    path = clips.make(data / "c.mov", "-c:v png", frames=15, size="64x32")
     put(data / "c.txt", "a car")
     content = bytearray(path.read_bytes())
     at = [found.start() for found in re.finditer(b"\x89PNG", content)][7]
-    content[at + 40 : at + 140] = bytes(100)
+    content[at : at + 40] = bytes(40)
     put(path, bytes(content))
     flags = {"data_path": data, "output": "latents", "vae": wan, "frames": 5, "clips": "all", "status": 1}
     assert "c@00005" in latents(**flags) and "c@00005" in latents("--check", **flags)
     text(models, data)
     keys = [item["key"] for item in datasets.ShardDataset(["latents", "text"])]
     assert keys[-2:] == ["c@00000", "c@00010"] and len(keys) == 9
+    put(data / "d.mkv", (data / "b.mkv").read_bytes())
+    put(data / "d.txt", "a cup")
+    text(models, data)
+    with pytest.raises(ValueError, match="no recorded failures explain"):
+        datasets.ShardDataset(["latents", "text"])
+    put(
+        path, bytes(content).replace(b"\x89PNG", b"....").replace(b"....", b"\x89PNG", 1)
+    )  # Every clip fails.
+    latents(**flags)
+    with pytest.warns(UserWarning, match="left out"):
+        assert len(datasets.ShardDataset(["latents", "text"])) == 9

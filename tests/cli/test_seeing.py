@@ -13,6 +13,7 @@ import datasets
 from tests import clips
 from tests.cli.test_pipelines import renamed
 from tests.cli.test_video import LOSSLESS, latents
+from tests.shard_runs import picture
 from tests.support import image_bytes, noise, put, put_tar, run
 
 pytest.importorskip("av")
@@ -172,10 +173,17 @@ def test_an_editor_is_not_shown_the_target_by_mistake(shards, stand_in):
     shards.latents(table, "targets")
     shards.latents(table, "sources", image_column="control")
     text(model, table, image_column="file_name")
-    with pytest.raises(ValueError, match="have seen the targets"):
+    with pytest.raises(ValueError, match="have seen the images of .*targets"):
         datasets.ShardDataset(["targets", "text"], extra={"source": "sources"})
     text(model, table, image_column="control")
     assert len(datasets.ShardDataset(["targets", "text"], extra={"source": "sources"})) == 2
+    assert len(datasets.ShardDataset(["sources", "text"], extra={"edited": "targets"})) == 2
+    shards.parquet("edits.parquet", [{"before": picture(1), "after": picture(2), "text": "a cat"}])
+    for column in ("before", "after"):
+        shards.latents("edits.parquet", column, image_column=column)
+    text(model, "edits.parquet", image_column="after", output="leaked")
+    with pytest.raises(ValueError, match="have seen the images of .*after"):
+        datasets.ShardDataset(["after", "leaked"], extra={"source": "before"})
     shards.latents(table, "flipped", "--flip")
     with pytest.raises(ValueError, match="--flip"):
         datasets.ShardDataset(["flipped", "text"])
@@ -197,6 +205,8 @@ def test_a_pipeline_never_gets_half_of_its_conditioning(tmp_path, stand_in, fram
     assert "last frame too" in latents(
         "--image-to-video", data_path="data", vae=both_ends, frames=5, status=2
     )
+    cosmos = renamed(wan, tmp_path / "cosmos", "Cosmos2VideoToWorldPipeline")  # It has Wan's autoencoder.
+    assert "class Cosmos2" in latents("--image-to-video", data_path="data", vae=cosmos, frames=5, status=2)
     assert "pipeline for text alone" in text(wan, put(tmp_path / "prompts.txt", "a cat"), status=2)
     for kind in ("Wan2.2-I2V", "CogVideoX-I2V"):  # Their image goes only through the autoencoder.
         assert "batches" in text(stand_in(kind), output=kind)

@@ -147,6 +147,9 @@ def test_the_dinov2_example_joins_with_latents(tmp_path, models):
     batch = data.collate(list(data))
     assert batch["latent"].shape == (4, 4, 4, 4) and batch["label"].tolist() == [0, 1, 2, 2]
     assert batch["crop_top_left"][0].tolist() == [0, 8]  # of the latents, and not at 224 px
+    run("extract_vae_latents", "--flip", data_path=PHOTOS, output=tmp_path / "flipped", **flags)
+    with pytest.raises(ValueError, match="flipped was made with --flip"):
+        datasets.ShardDataset([tmp_path / "dino", tmp_path / "flipped"])
     crop = reference.adm(Image.open(PHOTOS / PHOTO_NAMES[1]), 224)
     processor = AutoImageProcessor.from_pretrained(
         "facebook/dinov2-small", do_resize=False, do_center_crop=False

@@ -13,6 +13,8 @@ from tests import clips
 from tests.clips import H264
 
 pytest.importorskip("av")
+import av
+
 from common import video
 
 SIZE = (48, 64)
@@ -28,7 +30,8 @@ KINDS = {
     "hevc.mov": "-c:v libx265 -pix_fmt yuv420p -x265-params keyint=12:log-level=none",
     "live.webm": "-c:v libvpx -pix_fmt yuv420p -g 12 -live 1",
     "b-frames.avi": "-c:v mpeg4 -q:v 2 -g 12 -bf 2",
-    "h264.avi": f"{H264} -g 12",
+    "gaps.avi": f"{GAPS} {H264} -g 12",
+    "packed.avi": "-c:v libxvid -q:v 2 -g 12 -bf 2",
     "palette.gif": "-f gif",
 }
 
@@ -111,6 +114,15 @@ def test_a_copy_that_was_cut_between_keyframes_counts_only_its_shown_frames(tmp_
     assert_same(span(tmp_path / "cut.mp4", Excerpt(Fraction("0.2"))), every[2:11])
 
 
+def test_hidden_frames_are_not_counted(tmp_path):
+    options = f"-c:v libvpx -pix_fmt yuv420p -b:v 100k -auto-alt-ref 1 -g 40 -passlogfile {tmp_path}/log"
+    for number in (1, 2):
+        path = clips.make(tmp_path / "a.webm", f"{options} -pass {number}", frames=100)
+    with av.open(path) as container:
+        assert sum(packet.size > 0 for packet in container.demux()) > 100
+    assert_same(np.concatenate(list(cut(path, count="all").values())), clips.shown(path, *SIZE)[:99])
+
+
 def test_an_interlaced_clip_that_starts_at_a_keyframe_has_the_frame_before_it(tmp_path):
     path = clips.make(tmp_path / "a.mkv", f"{H264} -g 9 -sc_threshold 0 -flags +ildct+ilme -top 1", frames=30)
     whole = span(path, None, frames=27)
@@ -166,6 +178,13 @@ def test_a_span_outside_its_video_fails(made, excerpt, cause, count):
         {"clip_start_ms": 62500, "clip_end_ms": "70000", "duration": 600},
         {"timestamp": "['0:01:02.500', '0:01:10.000']"},
         {"segment": [62.5, 70]},
+        {"span": [datetime.timedelta(seconds=62.5), datetime.timedelta(seconds=70)]},
+        {"timestamps": "[62.5 70. ]"},
+        {"time_range": "1:02.5 - 1:10"},
+        {"segment": {"start": 62.5, "end": 70}},
+        {"ms_start": 62500, "duration": 7.5},
+        {"Start (mm:ss)": "01:02.5", "finish": "01:10", "Start Time (seconds)": 62.5},
+        {"starttime": 62.5, "event_end_us": 70_000_000, "start_date": "2024-01-02", "first_frame": "a.png"},
     ],
 )
 def test_the_usual_spellings_of_a_span(row):
@@ -176,14 +195,15 @@ def test_frames_open_edges_and_rows_without_a_span():
     assert excerpt_of({"start_frame": "3", "end_frame": 9.0}) == Excerpt(3, 9, in_frames=True)
     assert excerpt_of({"frame_start": 3, "num_frames": 6, "start": ""}) == Excerpt(3, 9, in_frames=True)
     assert excerpt_of({"start": float("nan"), "end": 2}) == Excerpt(0, 2)
-    assert excerpt_of({"start": 2, "end": None}) == Excerpt(2, None)
+    assert excerpt_of({"start": 2, "end": None}) == excerpt_of({"timestamp": [2, None]}) == Excerpt(2, None)
+    assert excerpt_of({"start": 2, "start_frame": 20, "nframes": 6}) == Excerpt(20, 26, in_frames=True)
     assert not excerpt_of({"start": " ", "duration": 4, "timestamp": "2024-01-02", "legend": 3, "trend": 1})
 
 
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"start": "soon"}, 'its "start" is soon, and not seconds'),
+        ({"start": "soon"}, 'its "start" is soon, and not a time'),
         ({"start": -1}, "is -1"),
         ({"start": "1,250"}, "is 1,250"),
         ({"start": "00:00:01:12"}, "is 00:00:01:12"),
@@ -191,6 +211,12 @@ def test_frames_open_edges_and_rows_without_a_span():
         ({"start_frame": 2.5}, "not a frame's number"),
         ({"start": 4, "end": 4}, "not after its start"),
         ({"start_frame": 4, "end": 9}, "different units"),
+        ({"start": 2, "num_frames": 9}, "different units"),
+        ({"video_start": 100, "clip_start": 2}, '"clip_start" gives another start'),
+        ({"start_min": 1}, '"start_min" may give a span'),
+        ({"from": 2, "to": 4}, '"from" may give a span'),
+        ({"timestamp": "[['0:01', '0:02']]"}, "not one start and one end"),
+        ({"timestamp": [1, 2, 3]}, "not one start and one end"),
     ],
 )
 def test_a_bad_span_names_its_cause(row, cause):

@@ -35,7 +35,7 @@ _LENGTH = re.compile(
 _PAIR = re.compile(r"timestamps?|span|segment|(time )?range")  # Each may hold both edges.
 _DOUBTFUL = re.compile(r"from|to|in|out|offset|(first|last) frame")
 _TIME = re.compile(
-    r"(?:0 days )?((?:\d{1,6}:){0,2})(\d{1,12}(?:[.,]\d{0,20})?|\.\d{1,20})(e-\d\d)? ?(?:s|secs?)?"
+    r"(?:0 days )?((?:\d{1,6}:){0,2})(\d{1,12}(?:[.,]\d{0,20})?|\.\d{1,20})([eE][-+]?\d\d?)? ?(?:s|secs?)?"
 )
 _BLANKS = ("", "none", "null", "nan")
 _IF_NO_SPAN = "If that column is no span, rename it"

@@ -178,6 +178,7 @@ def test_a_span_outside_its_video_fails(made, excerpt, cause, count):
         {"clip_start_ms": 62500, "clip_end_ms": "70000", "duration": 600},
         {"timestamp": "['0:01:02.500', '0:01:10.000']"},
         {"segment": [62.5, 70]},
+        {"start": "6.25E+01", "end": "7e1"},
         {"span": [datetime.timedelta(seconds=62.5), datetime.timedelta(seconds=70)]},
         {"timestamps": "[62.5 70. ]"},
         {"time_range": "1:02.5 - 1:10"},

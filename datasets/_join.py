@@ -25,7 +25,7 @@ from ._shard_file import Shard
 _FOLDER, _SUFFIXED = 1, 2  # the `key_column` in a folder or a zip, and of an image's second row in a table
 # What the tables say about text features and their photo. Unless it is the same, the captions decide.
 _SAME, _UNKNOWN, _OTHER_PHOTO = range(3)
-_CLIP = re.compile(r"@\d+\)?$")  # ends the name of a clip that has failed
+_CLIP = re.compile(r"@\d{5,}\)?$")  # ends the name of a clip that has failed
 _SOURCE = re.compile("source|src|control|cond|input|ref|before|orig")  # in the name of an extra cache
 _CAPTIONS_READ = 256  # when the caches are opened. The others are compared when their samples are read.
 
@@ -192,7 +192,7 @@ def _common_samples(caches: Sequence[ShardCache]) -> list[np.ndarray]:
         if one.index.clips and not other.index.clips and "frames" in other.settings:
             raise ValueError(
                 f"{one.root} has several clips of each video, and {other.root} only the first. Give both the "
-                "same --clips. For one image that all clips share, leave out --frames."
+                "same --clips. For one image that all clips share, cache images without --frames."
             )
         if one.prefix == other.prefix and one.settings.get("flip") and other.settings.get("flip") is False:
             raise ValueError(f"{one.root} was made with --flip, and {other.root} without. Make both alike.")

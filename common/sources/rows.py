@@ -137,8 +137,7 @@ class TableSource(ShardSource):
 
     def _spans(self, table: Table) -> list[str]:
         """An older featcache ignored these columns, so its shards of them are out of date."""
-        reads_frames = self.options.videos and (self.options.sees or not self.options.prompts)
-        return spans.span_columns(table.names) if reads_frames else []
+        return spans.span_columns(table.names) if self.options.reads_frames else []
 
     def _put_span(self, sample: RawSample, row: dict[str, Any], *, is_repeat: bool) -> None:
         sample.excerpt = spans.excerpt_of(row)

@@ -49,6 +49,10 @@ class ReadOptions(NamedTuple):
     sees: str = ""  # What a prompt's model sees too: a video's first "frame", or the "source" of an edit.
 
     @property
+    def reads_frames(self) -> bool:
+        return self.videos and (bool(self.sees) or not self.prompts)
+
+    @property
     def keeps_images(self) -> bool:
         """Whether the output holds the images and videos."""
         return self.prompts and self.images and not self.sees

@@ -5,35 +5,22 @@ from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from typing import Any
 
-from ..errors import BadItem
+from ..errors import BadItem, UsageError
 from ..items import Excerpt
+from .columns import Table
 from .samples import whole_number
 
 # A column's name is matched as words in lower case, so that "Start Time (s)" and startTimeS are alike.
-_EDGES = {"start": "start", "begin": "start", "end": "end", "stop": "end", "finish": "end"}
-_FRAMES = {"frame", "frames", "idx", "index"}
-_PER_SECOND = {"us": 10**6} | dict.fromkeys(["ms", "msec", "millis", "milliseconds"], 1000)
-_TIMES = {
-    "time",
-    "timestamp",
-    "timecode",
-    "ts",
-    "t",
-    "s",
-    "sec",
-    "secs",
-    "second",
-    "seconds",
-    "hh",
-    "mm",
-    "ss",
-}
-_FILLERS = {"clip", "cut", "segment", "seg", "scene", "shot", "span", "video", "event", "offset", "at", "in"}
-_LENGTH = re.compile(
-    r"(clip )?(duration|dur|length)( in)?( m?s| secs?| seconds| frames)?|(n|num) ?frames|frame count"
-)
-_PAIR = re.compile(r"timestamps?|span|segment|(time )?range")  # Each may hold both edges.
-_DOUBTFUL = re.compile(r"from|to|in|out|offset|(first|last) frame")
+_START, _END = "start|begin", "end|stop|finish"
+_FRAMES = "frames?|idx|index"
+_PER_SECOND = {"us": 10**6} | dict.fromkeys(["ms", "msec", "msecs", "millis", "milliseconds"], 1000)
+_UNITS = "|".join([_FRAMES, *_PER_SECOND, "timestamp|timecode|time|stamp|ts?|seconds?|secs?|s|hh|mm|ss|in"])
+_KNOWN = f"{_UNITS}|clip|cut|segment|seg|scene|shot|span|event|offset|at|frame ?(?:num|number|id)"
+_MORE = f"(?:(?:video|{_KNOWN}) ?){{0,4}}"
+_EDGE = re.compile(f"(?!send|attend|intend|stops){_MORE}(?:({_START})|{_END}) ?{_MORE}")
+_LENGTH = re.compile(f"(?!video){_MORE}(?:duration|dur|length) ?{_MORE}|n(?:um)? ?frames|frame ?count")
+_PAIR = re.compile(f"(?:time ?stamps?|span|segment|(?:time|frame) ?range)(?: (?:{_UNITS}))?")  # both edges
+_UNCLEAR = re.compile(f"offset|cut|frame idx|start min(?:utes?)?|(?:from|in|first(?= ))(?: (?:{_UNITS}))?")
 _TIME = re.compile(
     r"(?:0 days )?((?:\d{1,6}:){0,2})(\d{1,12}(?:[.,]\d{0,20})?|\.\d{1,20})([eE][-+]?\d\d?)? ?(?:s|secs?)?"
 )
@@ -43,7 +30,21 @@ _IF_NO_SPAN = "If that column is no span, rename it"
 
 def span_columns(names: Iterable[str]) -> list[str]:
     """The columns that may give a start, an end or both."""
-    return [name for name in names if _EDGES.keys() & _words(name) or _PAIR.fullmatch(" ".join(_words(name)))]
+    return [name for name in names if _EDGE.fullmatch(_words(name)) or _PAIR.fullmatch(_words(name))]
+
+
+def refuse_unclear(table: Table) -> None:
+    """Stop at a column of numbers that may be a start, such as `from`, or `start_x` beside `end_x`."""
+    ends = {re.sub(_END, "start", words) for words in map(_words, table.names) if re.search(_END, words)}
+    for name in set(table.names).difference(span_columns(table.names)):
+        is_unclear = _UNCLEAR.fullmatch(_words(name)) or ("start" in _words(name) and _words(name) in ends)
+        if is_unclear and any(
+            re.fullmatch(r"[\[(]?\d[\d:., ]*[\])]?", str(cell)) for cell in table.examples(name)
+        ):
+            raise UsageError(
+                f'{table.path} has the column "{name}", which may give a span of each video. If so, call the '
+                f"columns start and end, or start_frame and end_frame. {_IF_NO_SPAN}."
+            )
 
 
 def excerpt_of(row: dict[str, Any]) -> Excerpt | None:
@@ -52,6 +53,8 @@ def excerpt_of(row: dict[str, Any]) -> Excerpt | None:
     Where a row has both times and frames, the times decide, as some tools count frames from 1.
     """
     cells = [cell for cell in _cells(row) if cell[2].lower() not in _BLANKS]
+    if not any(edge == "start" for edge, _, _ in cells):  # Alone, this word may well mean something else.
+        cells = [cell for cell in cells if _words(cell[1]) != "finish"]
     edges = {edge for edge, _, _ in cells}
     if not (edges := edges if edges == {"start", "length"} else edges - {"length"}):
         return None
@@ -76,21 +79,18 @@ def excerpt_of(row: dict[str, Any]) -> Excerpt | None:
 
 
 def _cells(row: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
-    """What each cell of a span gives, with its column and its text. A doubtful number fails the row."""
+    """What each cell of a span gives, with its column and its text."""
     for name, cell in row.items():
-        words, text = _words(name), str(cell).strip()
-        edge, plain = next((_EDGES[word] for word in words if word in _EDGES), ""), " ".join(words)
-        if edge and not set(words).difference(_EDGES, _FRAMES, _PER_SECOND, _TIMES, _FILLERS):
-            yield edge, name, text
-        elif (edge or _DOUBTFUL.fullmatch(plain)) and _TIME.fullmatch(text):
-            raise BadItem(
-                f'its "{name}" may give a span. If so, call the columns start and end. {_IF_NO_SPAN}'
-            )
+        plain, text = _words(name), str(cell).strip()
+        if edge := _EDGE.fullmatch(plain):
+            yield "start" if edge[1] else "end", name, text
         elif _LENGTH.fullmatch(plain):
             yield "length", name, text
         elif _PAIR.fullmatch(plain) and isinstance(cell, dict):
             yield from _cells(cell)
-        elif _PAIR.fullmatch(plain) and re.fullmatch(r"(?s)[\[({].*\w.*|[\d:.,]+ ?-+>? ?[\d:.,]+", text):
+        elif _PAIR.fullmatch(plain) and re.fullmatch(
+            r"(?s)[\[({].*\w.*|(?!\d{7})[\d:.,]+ ?-+>? ?[\d:.,]+", text
+        ):
             separator = r"\s*,\s*|\s+" if text[0] in "[({" else r" ?-+>? ?"
             parts = cell if isinstance(cell, list) else re.split(separator, text.strip("[]() "))
             if len(parts) != 2 or re.match(r".\s*[\[({]|{", text):
@@ -101,13 +101,12 @@ def _cells(row: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
             )
 
 
-def _words(name: str) -> list[str]:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    return re.findall(r"[a-z]+", re.sub(r"(?=time$|frame$|sec$)", " ", spaced))
+def _words(name: str) -> str:
+    return " ".join(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
 
 
 def _counts_frames(name: str) -> bool:
-    return bool(_FRAMES.intersection(_words(name))) or name.lower().endswith("frames")
+    return bool(re.search(_FRAMES, _words(name)))
 
 
 def _value(name: str, text: str) -> Fraction | int:
@@ -119,5 +118,6 @@ def _value(name: str, text: str) -> Fraction | int:
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text) or not (time := _TIME.fullmatch(text)):
         raise BadItem(f'its "{name}" is {text[:40]}, and not a time such as 62.5 or 1:02.5. {_IF_NO_SPAN}')
     minutes = sum(int(part) * 60**power for power, part in enumerate(time[1].split(":")[-2::-1]))
-    per_second = 1 if time[1] else max(_PER_SECOND.get(word, 1) for word in _words(name))
+    words = re.sub(f"{_START}|{_END}|duration", " ", _words(name)).split()
+    per_second = 1 if time[1] else max((_PER_SECOND.get(word, 1) for word in words), default=1)
     return 60 * minutes + Fraction(time[2].replace(",", ".") + (time[3] or "")) / per_second

@@ -19,6 +19,7 @@ from . import inputs, rows, samples, trees
 from .columns import Columns, NoSuchColumn, Span, Table
 from .rows import Zipped
 from .samples import ReadOptions
+from .spans import refuse_unclear
 from .zips import open_zip
 
 
@@ -173,7 +174,9 @@ def _cut(path: str, options: ReadOptions) -> tuple[Table, dict[Span, set[str]]]:
     """The table, and each shard's `Item.span` with its splits. That span starts with the file's version."""
     version = inputs.version(path)
     table = rows.opened(path, options, version)
-    size = math.ceil(options.shard_size / (samples.VIDEO_WEIGHT if table.holds_videos() else 1))
+    if (has_videos := table.holds_videos()) and options.reads_frames:
+        refuse_unclear(table)
+    size = math.ceil(options.shard_size / (samples.VIDEO_WEIGHT if has_videos else 1))
     label, image = table.columns.label, table.columns.image
     has_paths = not table.embeds and (not is_url(path) or inputs.in_zip(path))
     has_text_labels = label and any(isinstance(value, str) for value in table.examples(label))

@@ -24,6 +24,7 @@ EMPTY_SPAN = "its span holds no frame of the video"
 IF_CUT = "If the videos are cut already, rename the table's columns for the start and the end"
 
 _MOST_OVERHANG = 1  # seconds, by which a span may end after its video. Tables round their times.
+_ROUNDING = 0.05  # seconds, which is about a frame
 _MAX_PIXELS = 8192 * 4352  # in one frame of an input file
 _MAX_HOURS = 4
 _MAX_HEADERS = 100_000  # so that a file with nothing but headers cannot stall a worker
@@ -96,15 +97,18 @@ def bounds(container: Any, stream: Any, excerpt: Excerpt) -> tuple[Any, Any, flo
     unit, zero = stream.time_base, zero_of(container)
     stated = stream.duration and ((stream.start_time or 0) + stream.duration) * unit - zero
     length = float(stated or (container.duration or 0) / av.time_base)
-    last = max((excerpt.start or 0) + _MOST_OVERHANG, excerpt.end or 0)
-    if length and last > length + _MOST_OVERHANG:
+    first, overhang = float(excerpt.start or 0), float(excerpt.end or 0) - length
+    is_cut = (
+        overhang > _ROUNDING and abs(overhang - first) < 2 * _ROUNDING < first
+    )  # to just this span's length
+    if length and (first > length or overhang > _MOST_OVERHANG or is_cut):
         reach = float(excerpt.end or excerpt.start or 0)
         raise BadItem(f"its span reaches {reach:g} s, and the video is {length:g} s long. {IF_CUT}")
     start, end = (
         default if time is None else math.floor((time + zero) / unit + Fraction(1, 2)) * unit
         for time, default in ((excerpt.start, -math.inf), (excerpt.end, math.inf))
     )
-    return start, end, length and min(length, float(excerpt.end or length)) - float(excerpt.start or 0)
+    return start, end, length and min(length, float(excerpt.end or length)) - first
 
 
 def check_size(width: int, height: int) -> None:

@@ -119,6 +119,19 @@ def test_each_row_gets_its_own_span_and_a_bad_span_fails_its_row(tmp_path, data,
     assert "would lose its span" in text(models, table, "--images", output="kept", status=1)
 
 
+def test_a_column_that_may_be_a_span_stops_the_run(data, wan):
+    flags = {"output": "latents", "vae": wan, "frames": 5}
+    for columns, cells in {"from_sec,to_sec": "1,2", "start_x,end_x": "1,2", "cut": '"[0, 9]"'}.items():
+        table = put(data / "t.csv", f"video,{columns}\na.mkv,{cells}\n")
+        assert f'"{columns.split(",")[0]}", which may give a span' in latents(
+            data_path=table, status=2, **flags
+        )
+    table = put(
+        data / "t.csv", "video,f_stop,start_year,from,timestamp\na.mkv,2.8,2020,web,20240101-120000\n"
+    )
+    assert "span" not in latents(data_path=table, **flags).replace(str(data.parent), "")
+
+
 def test_clips_of_two_videos_are_paired_by_their_first_frame(tmp_path, data, wan):
     for name, frames in [("a", 27), ("b", 11)]:
         clips.make(tmp_path / f"depth/{name}.mkv", f"-vf negate {LOSSLESS}", frames=frames, size="64x32")

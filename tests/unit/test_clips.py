@@ -155,6 +155,7 @@ def test_a_span_is_reached_by_seeking(monkeypatch, made):
     [
         (Excerpt(Fraction(8)), "reaches 8 s, and the video is 7 s long. If the videos are cut already"),
         (Excerpt(Fraction(2), Fraction(9)), "reaches 9 s"),
+        (Excerpt(Fraction("0.8"), Fraction("7.8")), "cut already"),
         (Excerpt(Fraction("2.31"), Fraction("2.39")), "holds no frame"),
         (Excerpt(70, in_frames=True), "reaches frame 70, and the video has 70"),
         (Excerpt(60, 90, in_frames=True), "reaches frame 90"),
@@ -178,6 +179,10 @@ def test_a_span_outside_its_video_fails(made, excerpt, cause, count):
         {"clip_start_ms": 62500, "clip_end_ms": "70000", "duration": 600},
         {"timestamp": "['0:01:02.500', '0:01:10.000']"},
         {"segment": [62.5, 70]},
+        {"starttimestamp": 62.5, "tend": 70},
+        {"STARTMS": 62500, "duration_us": 7_500_000},
+        {"segment_start": 62.5, "segment_duration": 7.5, "video_duration": 600},
+        {"timeStamp_ms": [62500, 70000]},
         {"start": "6.25E+01", "end": "7e1"},
         {"span": [datetime.timedelta(seconds=62.5), datetime.timedelta(seconds=70)]},
         {"timestamps": "[62.5 70. ]"},
@@ -195,6 +200,9 @@ def test_the_usual_spellings_of_a_span(row):
 def test_frames_open_edges_and_rows_without_a_span():
     assert excerpt_of({"start_frame": "3", "end_frame": 9.0}) == Excerpt(3, 9, in_frames=True)
     assert excerpt_of({"frame_start": 3, "num_frames": 6, "start": ""}) == Excerpt(3, 9, in_frames=True)
+    assert excerpt_of({"start_frame_id": 3, "end_frame_number": 9}) == excerpt_of({"frame_range": [3, 9]})
+    assert excerpt_of({"frame_range": [3, 9]}) == Excerpt(3, 9, in_frames=True)
+    assert not excerpt_of({"f_stop": 2, "finish": "matte", "send": 1, "range": [0, 1], "start_year": 2020})
     assert excerpt_of({"start": float("nan"), "end": 2}) == Excerpt(0, 2)
     assert excerpt_of({"start": 2, "end": None}) == excerpt_of({"timestamp": [2, None]}) == Excerpt(2, None)
     assert excerpt_of({"start": 2, "start_frame": 20, "nframes": 6}) == Excerpt(20, 26, in_frames=True)
@@ -214,8 +222,6 @@ def test_frames_open_edges_and_rows_without_a_span():
         ({"start_frame": 4, "end": 9}, "different units"),
         ({"start": 2, "num_frames": 9}, "different units"),
         ({"video_start": 100, "clip_start": 2}, '"clip_start" gives another start'),
-        ({"start_min": 1}, '"start_min" may give a span'),
-        ({"from": 2, "to": 4}, '"from" may give a span'),
         ({"timestamp": "[['0:01', '0:02']]"}, "not one start and one end"),
         ({"timestamp": [1, 2, 3]}, "not one start and one end"),
     ],

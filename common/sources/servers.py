@@ -57,6 +57,7 @@ def begin(urls: list[str]) -> None:
     for known in (_addresses, _tags, _failed, _limited):
         known.clear()
     _file_system.cache_clear()
+    _quiet_until[0] = 0
     if len(set(names := list(map(name_of, urls)))) < len(set(urls)):
         raise UsageError("Two of the URLs differ only in their query, so their shards would have one name.")
     for name, url in zip(names, urls, strict=True):

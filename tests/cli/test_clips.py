@@ -132,6 +132,11 @@ def test_a_column_that_may_be_a_span_stops_the_run(data, wan):
     assert "span" not in latents(data_path=table, **flags).replace(str(data.parent), "")
 
 
+def test_rows_that_repeat_a_video_without_a_span_are_counted(data, wan):
+    table = put(data / "t.csv", "video,text\na.mkv,a cat\na.mkv,a dog\n")
+    assert "so get the same frames: 1" in latents(data_path=table, output="latents", vae=wan, frames=5)
+
+
 def test_clips_of_two_videos_are_paired_by_their_first_frame(tmp_path, data, wan):
     for name, frames in [("a", 27), ("b", 11)]:
         clips.make(tmp_path / f"depth/{name}.mkv", f"-vf negate {LOSSLESS}", frames=frames, size="64x32")

@@ -131,8 +131,6 @@ def test_what_a_video_job_does_not_encode_is_counted(shards, models):
         ("laid over white", "4.mov"),
     ):
         assert re.search(rf"{note}: 1 \(.*/{name}\)", output), note
-    put_lines(data / "parts.jsonl", [{"video": "1.mp4", "text": str(n)} for n in range(3)])
-    assert "so get the same frames: 2" in shards.latents("data/parts.jsonl", "parts", **flags)
 
 
 def test_a_label_column_never_fails_a_row(shards):

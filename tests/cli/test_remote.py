@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import time
 import tracemalloc
 import zipfile
 from collections import Counter
@@ -613,11 +614,24 @@ def test_a_tar_that_drips_is_named_and_holds_up_no_other(toy, serve, monkeypatch
     assert "5 done, 0 skipped, 1 failed" in printed and len(before_its_last_try) == 6
 
 
+class SureQuota(Quota):
+    """Its clock stands still until it has refused a download, so even a slow machine reaches the limit."""
+
+    has_refused = False
+
+    def refusal(self, kind):
+        if kind == "resolvers" and not self.has_refused:
+            self._began = time.monotonic() - 100
+        headers = super().refusal(kind)
+        self.has_refused |= kind == "resolvers" and bool(headers)
+        return headers
+
+
 @pytest.mark.exhaustive(but=["hf"])
 @pytest.mark.parametrize("protocol", ["hf", "http"])
 def test_a_run_waits_for_the_rate_limit_and_says_so(toy, serve, capfd, protocol):
     server = toy.fill(12, "shards") and serve("hub")
-    server.access, server.page, server.quota = "public", 3, Quota(seconds=1, api=2, resolvers=3)
+    server.access, server.page, server.quota = "public", 3, SureQuota(seconds=1, api=2, resolvers=3)
     folder = server.url if protocol == "hf" else f"{server.endpoint}/datasets/lab/photos/resolve/main"
     printed = toy.run(data_path=f"{folder}/{{000..009..3}}.tar", num_workers=2) + capfd.readouterr().err
     assert "its rate limit is reached). Trying again in 2.0 s" in printed and 0 < server.quota.refused < 20

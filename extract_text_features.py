@@ -1,4 +1,4 @@
-"""Text features, in the files of Pyramid Flow or PixArt, or in WebDataset shards for a diffusers pipeline.
+"""Text features, in the files of Pyramid Flow, PixArt or musubi-tuner, or in shards for a diffusers pipeline.
 
 Each layout is one function. `main`, at the end, reads the flags and calls one of them.
 """
@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from typer import Option
 
@@ -258,6 +258,34 @@ def pipeline_shards(
     )
 
 
+def musubi(toml: str, model_path: str, name: str | None, options: Options) -> list[Recipe]:
+    """musubi-tuner's files, from a diffusers pipeline. Each [[datasets]] entry of its TOML is one cache."""
+    layout, revision = common.layouts.musubi, options.revision
+    architecture = layout.architecture_of_text(model_path, name, revision)
+    datasets = layout.Texts.each_of(toml, architecture, common.options.ImageOptions(), options)
+    pipeline = common.pipelines.TextPipeline(
+        model_path, revision=revision, max_length=architecture.tokens, lazy=True,
+        trimmed_padding=True, first_frames=False,
+    )  # fmt: skip
+    return [
+        common.recipe.Recipe(
+            source=data.source,
+            prepare=partial(data.prepare, pipeline),
+            require_room=pipeline.require_room,
+            load=pipeline.load,
+            layout=data.files(pipeline),
+            settings=data.settings | pipeline.settings,
+            models=pipeline.models,
+            gpu_dtype="bf16",
+            batch_values=1024 if pipeline.sees else 16384,
+            feature_bytes=2 * pipeline.feature_values,
+            tolerance=0.08,  # musubi-tuner computes in bf16
+            preview=pipeline.preview,
+        )
+        for data in datasets
+    ]
+
+
 # What the layouts share.
 
 TRUNCATED = "Captions truncated"
@@ -356,14 +384,14 @@ def draw_preview(max_length: int, cached: Iterator[Cached], _compute: Compute) -
 
 # The command line.
 
-LayoutName = Literal["pyramid", "pixart-alpha", "pixart-sigma", "webdataset"]
+LayoutName = Literal["pyramid", "pixart-alpha", "pixart-sigma", "webdataset", "musubi"]
 ModelName = Literal["pyramid_flux", "pyramid_mmdit"]
-DEFAULT_LENGTHS = {"pyramid": 128, "pixart-alpha": 120, "pixart-sigma": 300, "webdataset": 300}
+DEFAULT_LENGTHS = {"pyramid": 128, "pixart-alpha": 120}  # and otherwise 300
 ONLY_FOR = {  # the flags that only some layouts take
     "anno-file": ["pyramid"],
     "caption-column": ["webdataset"],
     "compress": ["pixart-alpha", "pixart-sigma"],
-    "data-path": ["pixart-alpha", "pixart-sigma", "webdataset"],
+    "data-path": ["pixart-alpha", "pixart-sigma", "webdataset", "musubi"],
     "image-column": ["webdataset"],
     "image-root": ["webdataset"],
     "label-column": ["webdataset"],
@@ -373,6 +401,9 @@ ONLY_FOR = {  # the flags that only some layouts take
     "no-images": ["webdataset"],
     "pipeline": ["webdataset"],
     "split": ["webdataset"],
+    "architecture": ["musubi"],
+    # For musubi, the TOML gives the output, and the architecture gives the length.
+    **{flag: get_args(LayoutName)[:-1] for flag in ("output", "max-length", "null-prompt")},
 }
 
 
@@ -383,13 +414,18 @@ def main(
     ],
     anno_file: Annotated[Path | None, Option(help="pyramid: JSON Lines of {text, text_fea}.")] = None,
     data_path: Annotated[
-        str | None, Option(help="PixArt's InternData; or tars, captioned images, a table, prompts or a URL.")
+        str | None,
+        Option(
+            help="PixArt's InternData; musubi's dataset.toml; or tars, captioned images, a table, prompts or "
+            "a URL."
+        ),
     ] = None,
     split: common.options.Split = None,
     output: Annotated[
         Path | None, Option(help="Output folder. For pyramid, relative text_fea paths start here.")
     ] = None,
     layout: Annotated[LayoutName, Option(help="The format to write, named after its trainer.")] = "pyramid",
+    architecture: common.options.Architecture = None,
     pipeline: Annotated[
         bool | None,
         Option(
@@ -447,6 +483,7 @@ def main(
     pixart-*:     one .npz per caption, with caption_feature and attention_mask
     webdataset:   tars with <key>.t5.npy added, which has no padding,
                   or for a pipeline <key>.prompt.safetensors
+    musubi:       its _te.safetensors files, from a diffusers pipeline's encoder
 
     torchrun --nproc-per-node 8 extract_text_features.py \\
         --anno_file video_text.jsonl --model_path rain1011/pyramid-flow-miniflux
@@ -455,10 +492,12 @@ def main(
     root = Path(os.path.abspath(output or (anno_file.parent if anno_file else str(data_path))))
     null_key = key_under(root, null_prompt) if null_prompt else None
     mode = "zero" if layout == "webdataset" else padding  # shards store no padding rows
-    pad = Padding(max_length or DEFAULT_LENGTHS[layout], mode, null_key)
+    pad = Padding(max_length or DEFAULT_LENGTHS.get(layout, 300), mode, null_key)
 
     if anno_file:  # only the pyramid layout takes one
-        recipe = pyramid(anno_file, output, root, model_path, model_name or "pyramid_flux", pad, options)
+        recipes = [pyramid(anno_file, output, root, model_path, model_name or "pyramid_flux", pad, options)]
+    elif layout == "musubi":
+        recipes = musubi(str(data_path), model_path, architecture, options)
     elif layout == "webdataset":
         # Where no flag is given, a begun cache keeps its own choices. Older ones do not say, and hold images.
         begun = common.cache.record.begun(root, "webdataset", options)
@@ -504,9 +543,9 @@ def main(
             run=options,
         )
         if encoders:
-            recipe = pipeline_shards(source, root, encoders, null_key, options)
+            recipes = [pipeline_shards(source, root, encoders, null_key, options)]
         else:
-            recipe = t5_shards(source, root, model_path, model_name, pad, options, made_for)
+            recipes = [t5_shards(source, root, model_path, model_name, pad, options, made_for)]
     else:
         sigma = layout == "pixart-sigma"
         data = common.lists.pixart.InternData(
@@ -516,11 +555,11 @@ def main(
             multi_scale=multi_scale,
             features=root / pixart_folder(sigma),
         )
-        recipe = pixart(data, root, sigma, compress, model_path, pad, options)
+        recipes = [pixart(data, root, sigma, compress, model_path, pad, options)]
 
     if caption and layout != "webdataset":
-        recipe = replace(recipe, source=common.lists.with_caption(recipe.source, caption))
-    common.loop.run(replace(recipe, needs_captions=caption is None), options)
+        recipes = [replace(each, source=common.lists.with_caption(each.source, caption)) for each in recipes]
+    common.loop.run([replace(each, needs_captions=caption is None) for each in recipes], options)
 
 
 def check_flags(given: dict[str, Any]) -> None:

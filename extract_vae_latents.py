@@ -1,4 +1,4 @@
-"""VAE latents of images or videos, in the files of DDT, REPA or PixArt, or in WebDataset shards.
+"""VAE latents of images or videos, in the files of DDT, REPA, PixArt or musubi-tuner, or in shards.
 
 Each layout is one function. `main`, at the end, reads the flags and calls one of them.
 """
@@ -9,9 +9,9 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from typer import Context, Option
 
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from common.devices import Compute
     from common.items import Item, Sample, Source, Tensors
     from common.layouts import Files
+    from common.options import ImageOptions, Options
     from common.recipe import Cached, Encode, Recipe
     from common.sources import ShardSource
     from common.video import ClipReader, FirstFrames
@@ -121,7 +122,10 @@ def load_encoder(
 
     def encode_batch(batch: Tensors) -> Tensors:
         pixels = compute.pixels(crops := batch["pixels"])  # Crops are (B, H, W, 3), or (B, T, H, W, 3).
-        return encode(model, pixels, crops) | (conditions(pixels, crops) if conditions else {})
+        features = encode(model, pixels, crops) | (conditions(pixels, crops) if conditions else {})
+        for name in (name for name in batch if name.startswith("control_")):  # an editing model's sources
+            [features[name]] = encode(model, compute.pixels(batch[name]), batch[name]).values()
+        return features
 
     return encode_batch
 
@@ -238,6 +242,39 @@ def webdataset(
     )
 
 
+def musubi(
+    toml: str, vae: Autoencoder, source: str, name: str | None, image_to_video: bool,
+    images: ImageOptions, options: Options,
+) -> list[Recipe]:  # fmt: skip
+    """musubi-tuner's files, which hold the mean alone. Each [[datasets]] entry of its TOML is one cache."""
+    layout = common.layouts.musubi
+    architecture = layout.architecture_of_vae(vae, source, name, options.revision)
+    first_frames = layout.first_frames(architecture, vae, source, options.revision, asked=image_to_video)
+    scaling = cache(partial(architecture.scaling, vae))
+
+    def encode(model: Any, pixels: Tensor, _crops: Tensor) -> Tensors:
+        return {"mean": common.autoencoders.posterior(model, pixels)[0]}
+
+    return [
+        common.recipe.Recipe(
+            source=data.source,
+            prepare=data.prepare,
+            get_ready=scaling,
+            load=partial(load_encoder, vae, encode, first_frames),
+            layout=data.files(scaling),
+            settings=data.settings | {"image_to_video": bool(first_frames)},
+            models={"vae": vae.files} | (first_frames.models if first_frames else {}),
+            sample_bytes=3 * math.prod(shape := data.largest(vae)),
+            feature_bytes=math.prod(shape) // (1 if len(shape) == 2 else 3),
+            require_room=partial(vae.require_room, shape),
+            order=data.order,
+            tolerance=0.05,  # musubi-tuner computes in bf16
+            preview=partial(data.preview, vae),
+        )
+        for data in layout.Latents.each_of(toml, architecture, images, options)
+    ]
+
+
 # What the layouts share.
 
 
@@ -319,7 +356,7 @@ def draw_preview(cropper: Cropper, vae: Autoencoder, cached: Iterator[Cached], c
 
 # The command line.
 
-LayoutName = Literal["ddt", "repa", "pixart-alpha", "pixart-sigma", "webdataset"]
+LayoutName = Literal["ddt", "repa", "pixart-alpha", "pixart-sigma", "webdataset", "musubi"]
 DEFAULT_VAES = {"repa": "stabilityai/sd-vae-ft-mse", "pixart-sigma": "madebyollin/sdxl-vae-fp16-fix"}
 ONLY_FOR = {  # the flags that only some layouts take
     "multi-scale": ["pixart-sigma", "webdataset"],
@@ -332,14 +369,17 @@ ONLY_FOR = {  # the flags that only some layouts take
     "image-list-json": ["pixart-alpha", "pixart-sigma"],
     "image-root": ["pixart-alpha", "pixart-sigma", "webdataset"],
     "split": ["ddt", "repa", "webdataset"],
+    "architecture": ["musubi"],
+    # For musubi, the TOML gives the size and the output.
+    **{flag: get_args(LayoutName)[:-1] for flag in ("image-size", "output", "flip", "stats")},
 }
 
 
 def default_image_size(context: Context, size: int) -> int:
-    """REPA trains at 256 px."""
+    """REPA trains at 256 px, and musubi-tuner's sizes are in its TOML."""
     source = context.get_parameter_source("image_size")
     is_given = source is not None and source.name == "COMMANDLINE"
-    return 256 if context.params.get("layout") == "repa" and not is_given else size
+    return size if is_given else {"repa": 256, "musubi": 0}.get(context.params.get("layout", ""), size)
 
 
 def main(
@@ -347,7 +387,8 @@ def main(
     data_path: Annotated[
         str,
         Option(
-            help="An image folder, or PixArt's InternData. For webdataset also tars, zips, parquet, a URL."
+            help="An image folder, PixArt's InternData, or musubi's dataset.toml. For webdataset also tars, "
+            "zips, parquet, a URL."
         ),
     ],
     split: common.options.Split = None,
@@ -368,6 +409,7 @@ def main(
         ),
     ] = 512,
     layout: Annotated[LayoutName, Option(help="The format to write, named after its trainer.")] = "ddt",
+    architecture: common.options.Architecture = None,
     flip: Annotated[bool, Option("--flip", help="Encode the mirrored image.")] = False,
     multi_scale: Annotated[
         bool, Option("--multi-scale", help="Aspect buckets (pixart-sigma, webdataset).")
@@ -417,12 +459,17 @@ def main(
     repa:         the same .npy in OUTPUT/vae-sd, and the crop in OUTPUT/images
     webdataset:   tars with <key>.latent.npy added, the same array in float16;
                   with --frames, (2C, t, h, w)
+    musubi:       its .safetensors files, which hold the mean as it scales it
 
     torchrun --nproc-per-node 8 extract_vae_latents.py --data-path imagenet/train
     """
     check_flags(locals())
     vae = vae or DEFAULT_VAES.get(layout, "stabilityai/sd-vae-ft-ema")
     model = common.autoencoders.describe(vae, config=vae_config, revision=options.revision, lazy=True)
+    if layout == "musubi":
+        return common.loop.run(
+            musubi(data_path, model, vae, architecture, image_to_video, images, options), options
+        )
     is_shards = layout == "webdataset"  # they need not match an original script's pixels or buckets
     side, buckets = crop_shapes(model, image_size, size, frames, multi_scale, any_size=is_shards)
     size_name = "{}x{}".format(*common.transforms.parse_size(size)) if size else image_size
@@ -493,15 +540,18 @@ def check_flags(given: dict[str, Any]) -> None:
     for flag, layouts in ONLY_FOR.items():
         if given[flag.replace("-", "_")] and given["layout"] not in layouts:
             raise common.errors.UsageError(f"--{flag} needs --layout {' or '.join(layouts)}.")
-    if (given["fps"] is not None or given["clips"] or given["image_to_video"]) and not given["frames"]:
+    is_musubi = given["layout"] == "musubi"
+    needs_frames = given["fps"] is not None or given["clips"] or (given["image_to_video"] and not is_musubi)
+    if needs_frames and not given["frames"]:
         raise common.errors.UsageError(
             "--fps, --clips and --image-to-video are for videos. Give --frames too."
         )
-    if given["frames"] and not given["vae"]:
-        raise common.errors.UsageError("--frames needs --vae: the autoencoder of your video model.")
+    if (given["frames"] or is_musubi) and not given["vae"]:
+        flag = "--layout musubi" if is_musubi else "--frames"
+        raise common.errors.UsageError(f"{flag} needs --vae: the autoencoder of the model that you train.")
     if given["size"] and given["multi_scale"]:
         raise common.errors.UsageError("--size is one shape. For buckets, give --image-size in its place.")
-    if given["layout"] != "webdataset":
+    if given["layout"] not in ("webdataset", "musubi"):
         common.folders.require_folder(Path(given["data_path"]))
 
 

@@ -93,7 +93,8 @@ class Autoencoder:
 
         Each factor is a number, or a list with an entry for each channel.
         """
-        if not self.files.config and self._family.scaling is _config_factors:
+        is_known = self.files.config or "latents_std" in self._config
+        if not is_known and self._family.scaling is _config_factors:
             raise UsageError(
                 f"{self.files.name} does not say how its latents are scaled. "
                 f"{models.single_file.GIVE_CONFIG} "

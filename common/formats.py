@@ -1,4 +1,4 @@
-"""Convert tensors to the bytes of .pt, .npy, .npz and .png files, and back. Only tensors are unpickled."""
+"""Convert tensors to .pt, .npy, .npz, .png and .safetensors files, and back. Only tensors are unpickled."""
 
 from __future__ import annotations
 
@@ -41,6 +41,18 @@ def png(pixels: torch.Tensor | np.ndarray) -> bytes:
     return _written(partial(Image.fromarray(_plain(pixels)).save, format="PNG", compress_level=0))
 
 
+def safetensors(tensors: Tensors, metadata: Mapping[str, object]) -> bytes:
+    """The library writes metadata in a random order. Here, equal content gives equal bytes."""
+    from safetensors.torch import save
+
+    data = save({name: tensor.contiguous() for name, tensor in tensors.items()})
+    end = 8 + int.from_bytes(data[:8], "little")
+    texts = {name: str(value) for name, value in metadata.items()}
+    header = json.dumps({"__metadata__": texts} | json.loads(data[8:end])).encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header + data[end:]
+
+
 def with_comment(data: bytes, fingerprints: dict[str, str]) -> bytes:
     """Note the models in the comment of a .pt or a .npz, which are zips. Their readers ignore a comment."""
     if zipfile.is_zipfile(buffer := io.BytesIO(data)):
@@ -51,8 +63,8 @@ def with_comment(data: bytes, fingerprints: dict[str, str]) -> bytes:
 
 def load(data: bytes) -> Tensors:
     """Read any of those formats, or safetensors, by its content. A single array gets the name "array"."""
-    import safetensors.torch
     import torch
+    from safetensors.torch import load as load_safetensors
 
     buffer = io.BytesIO(data)
     if data.startswith(np.lib.format.MAGIC_PREFIX):
@@ -61,7 +73,7 @@ def load(data: bytes) -> Tensors:
         Image.open(io.BytesIO(data), formats=["PNG"]).verify()  # Decoding does not verify the checksums.
         return {"array": torch.from_numpy(np.array(Image.open(buffer, formats=["PNG"])))}
     if data[8:10] == b'{"':  # safetensors starts with the length of its JSON header, and then that header.
-        return safetensors.torch.load(data)
+        return load_safetensors(data)
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         is_npz = all(name.endswith(".npy") for name in archive.namelist())
         if not is_npz and (damaged := archive.testzip()):  # torch.load does not verify the checksums.

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 Tensors: TypeAlias = dict[str, "torch.Tensor"]
 """Named tensors: a batch, with items along the first axis, or one item's feature."""
 
+MAX_CLIP_BYTES = 1 << 30  # in all the frames of one sample
+
 
 class Excerpt(NamedTuple):
     """The part of a video that a sample shows. A table's row may give its span, and --clips cuts that."""
@@ -42,7 +44,7 @@ class Item(NamedTuple):
     row: int = -1  # which row of the lists that is
     problem: str = ""  # why that row cannot be used
     subject: str = ""  # what its list calls it, where the key drops part of that; default: `path`
-    span: tuple[int, ...] = ()  # for a shard cut from a larger file: its source's note of where it lies
+    span: tuple[int, ...] = ()  # its source's note, such as where a shard lies in a larger file
     excerpt: Excerpt | None = None  # for a sample that is a part of a video
 
     @property

@@ -20,6 +20,10 @@ Split = Annotated[
         metavar="NAME", help="Where the data has several splits: the one to take, such as train, or all."
     ),
 ]
+Architecture = Annotated[
+    Literal["wan", "qi", "qie", "zi", "f2d", "f2k4b", "f2k9b"] | None,
+    typer.Option(help="musubi: its name for the model. Default: what the model's files show."),
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +117,7 @@ class ImageOptions:
     ] = None
     icc: Annotated[
         Literal["apply", "ignore"] | None,
-        _flag("Images", "Convert colours to sRGB. Default: apply for shards, and otherwise ignore."),
+        _flag("Images", "Convert colours to sRGB. Default: apply for shards and musubi, else ignore."),
     ] = None
     raw_pixels: Annotated[
         bool,

@@ -4,9 +4,11 @@ With `fast`, torch resizes instead of Pillow. It is several times faster, but a 
 A JPEG that was decoded at a reduced scale gets the sizes and the corners that it would get at full size.
 """
 
+import math
 import re
 import warnings
 
+import numpy as np
 from PIL import Image
 
 from . import libraries
@@ -15,6 +17,7 @@ from .errors import BadItem, UsageError
 from .images import CROP, REDUCED, full_size
 
 _LANCZOS_FROM = 2048  # PixArt changes its filter at this size.
+_STRIP_ROWS = 16  # So many rows of the result are computed at once, which keeps them in the CPU's cache.
 
 # PixArt's training buckets, from height / width to (height, width). Those in diffusers are for sampling.
 # PixArt rounds the ratios, and matches against the rounded ones.
@@ -82,6 +85,18 @@ def bucket_crop(
         cover = width, max(height, int(full_height * width / full_width))
     resample = Image.Resampling.LANCZOS if base_size >= _LANCZOS_FROM else Image.Resampling.BICUBIC
     return _centre(_resize(_rgb(image), *cover, resample, fast), width, height)
+
+
+def area_crop(image: Image.Image, bucket: tuple[int, int], *, fast: bool = False) -> Image.Image:
+    """musubi-tuner's crop to a (height, width). It enlarges with Lanczos, and shrinks by averaging areas."""
+    (height, width), image = bucket, _rgb(image)
+    scale = max(width / image.width, height / image.height)
+    across, down = (int(side * scale + 0.5) for side in image.size)
+    if scale >= 1:
+        image = _resize(image, across, down, Image.Resampling.LANCZOS, fast)
+    else:  # OpenCV rounds in another way for exactly half the size.
+        image = image.reduce(2) if image.size == (2 * across, 2 * down) else _averaged(image, across, down)
+    return _crop(image, (across - width) // 2, (down - height) // 2, width, height)
 
 
 def mirror(image: Image.Image) -> Image.Image:
@@ -174,6 +189,30 @@ def _resize(
     )
     rows = pixels[0].permute(1, 2, 0).contiguous()
     return Image.frombytes("RGB", (width, height), rows.numpy(), "raw", "RGBX", rows.stride(0))
+
+
+def _averaged(image: Image.Image, width: int, height: int) -> Image.Image:
+    """Shrink as OpenCV's INTER_AREA does. The float32 sums have its order, so that they round alike."""
+    (columns, across), (rows, down) = _coverage(image.width, width), _coverage(image.height, height)
+    pixels = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint32).reshape(image.height, image.width)
+    result, across = np.empty((height, 4 * width), np.uint8), across.repeat(4, axis=1)
+    for top in range(0, height, _STRIP_ROWS):
+        strip = slice(top, top + _STRIP_ROWS)
+        first, last = rows[0, top], rows[:, strip].max()
+        under = pixels[first : last + 1].take(columns, axis=1).view(np.uint8).astype(np.float32)
+        narrow = np.einsum("rnx,nx->rx", under, across)
+        result[strip] = np.rint(np.einsum("nrx,nr->rx", narrow[rows[:, strip] - first], down[:, strip]))
+    return Image.frombytes("RGB", (width, height), result, "raw", "RGBX")  # type: ignore[arg-type]
+
+
+def _coverage(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
+    """The old pixels under each new one, and their weights. Both are (the most under one, `new`)."""
+    step = 1 / (new / old)
+    starts = np.arange(new) * step
+    cells = starts.astype(int) + np.arange(math.ceil(step) + 1)[:, None]
+    covered = np.minimum(np.minimum(starts + step, old), cells + 1) - np.maximum(starts, cells)
+    weights = (covered * (covered > 1e-3) / np.minimum(step, old - starts)).astype(np.float32)
+    return np.minimum(cells, old - 1)[weights.any(1)], weights[weights.any(1)]
 
 
 def _torch_has(resample: Image.Resampling, image: Image.Image) -> bool:

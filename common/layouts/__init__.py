@@ -13,7 +13,7 @@ from ..hashes import combine, hash_bytes, output_stamp
 from ..items import Item, Task, Tensors
 
 if TYPE_CHECKING:
-    from . import hdf5, repa, webdataset  # noqa: F401
+    from . import hdf5, musubi, repa, webdataset  # noqa: F401
 
 __getattr__ = partial(submodule, __name__)
 

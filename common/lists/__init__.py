@@ -20,7 +20,7 @@ from ..messages import counted, remarks
 from . import json_rows
 
 if TYPE_CHECKING:
-    from . import coco, pixart  # noqa: F401
+    from . import coco, musubi, pixart  # noqa: F401
 
 __getattr__ = partial(submodule, __name__)
 

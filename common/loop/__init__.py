@@ -25,7 +25,7 @@ from ..distributed.team import LATE_RANK_SECONDS, Team
 from ..errors import RunError, UsageError, WrongOutputs, cause_of
 from ..hashes import script_hash
 from ..items import Item, Tensors
-from ..messages import log, remarks
+from ..messages import log, remarks, say
 from ..options import Options
 from ..recipe import Recipe
 from .counters import Counters
@@ -42,9 +42,10 @@ _ADVICE = {
 }
 
 
-def run(recipe: Recipe, options: Options) -> None:
+def run(recipe: Recipe | list[Recipe], options: Options) -> None:
     """Make the recipe's cache, or inspect it. Raises SystemExit if the exit status is not 0.
 
+    Several recipes give a cache each, one after the other. They must have the same `models` and `load`.
     The file that calls this is the script whose edits the cache notices.
     """
     ranks, script = Ranks.from_environment(), script_hash(sys._getframe(1).f_code.co_filename)
@@ -52,29 +53,39 @@ def run(recipe: Recipe, options: Options) -> None:
         if not ranks.leads:
             return
         ranks = Ranks()
-    if options.reads_only:
-        from . import check
-
-        job = Job(recipe, options, ranks, script)
-        if options.preview:
-            status = check.preview(job, options.preview)
-        else:
-            status = check.check(job) if options.check else check.dry_run(job)
-    else:
+    recipes = (recipe if isinstance(recipe, list) else [recipe])[: 1 if options.preview else None]
+    for_the_end, job, faulty = list(remarks), None, []
+    for each in recipes:
+        remarks[:] = for_the_end if each is recipes[-1] else []
         with Team(ranks) as team:
-            job = Job(recipe, options, ranks, script)
-            team.counters = job.counters.snapshot
-            try:
-                with job.cache.claim:
-                    status = (_lead if ranks.leads else _follow)(job, team)
-            except OSError as error:
-                advice = _ADVICE.get(error.errno or 0)
-                what = (
-                    f"Cannot write {cause_of(error)}. {advice}" if advice else f"{cause_of(error)}. Fix that"
-                )
-                raise RunError(f"{what}, then run again: finished items are kept.") from None
-    if status:
-        raise SystemExit(status)
+            job = Job(each, options, ranks, script, job)
+            status = _inspect(job) if options.reads_only else _make(job, team)
+        if status > 1:
+            raise SystemExit(status)
+        faulty += [str(job.layout.root)] * status
+    if faulty and len(recipes) > 1 and ranks.leads:
+        say(f"{len(faulty)} of the {len(recipes)} caches lack something. See above for: {', '.join(faulty)}")
+    if faulty:
+        raise SystemExit(1)
+
+
+def _inspect(job: Job) -> int:
+    from . import check
+
+    if job.options.preview:
+        return check.preview(job, job.options.preview)
+    return check.check(job) if job.options.check else check.dry_run(job)
+
+
+def _make(job: Job, team: Team) -> int:
+    team.counters = job.counters.snapshot
+    try:
+        with job.cache.claim:
+            return (_lead if job.ranks.leads else _follow)(job, team)
+    except OSError as error:
+        advice = _ADVICE.get(error.errno or 0)
+        what = f"Cannot write {cause_of(error)}. {advice}" if advice else f"{cause_of(error)}. Fix that"
+        raise RunError(f"{what}, then run again: finished items are kept.") from None
 
 
 def stored(recipe: Recipe, options: Options) -> Iterator[tuple[Item, Tensors]]:

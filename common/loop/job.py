@@ -26,6 +26,7 @@ from ..recipe import Recipe
 from .counters import Counters, Failures
 
 if TYPE_CHECKING:
+    from .encode import Encoder
     from .model import Model
 
 MOST_FETCHED = 8  # inputs from a server that a rank's workers hold at once, on the temporary disk
@@ -33,9 +34,11 @@ _LOOKED_AT = 16  # of the other jobs' items, by a job of an array
 
 
 class Job:
-    """`script` is the hash of the running script."""
+    """`script` is the hash of the running script. An `earlier` job of the same command lends its models."""
 
-    def __init__(self, recipe: Recipe, options: Options, ranks: Ranks, script: str) -> None:
+    def __init__(
+        self, recipe: Recipe, options: Options, ranks: Ranks, script: str, earlier: Job | None = None
+    ) -> None:
         if options.clean_list and not recipe.source.copy_without:
             raise UsageError("--clean-list needs a list as input, not a folder or tars.")
         self.recipe, self.options, self.ranks, self.script = recipe, options, ranks, script
@@ -55,17 +58,18 @@ class Job:
             min(ranks.cores * ranks.local_count, 32) if options.num_workers is None else options.num_workers
         )
         self.audit_workers = min(cores, MOST_FETCHED) if self.items.is_remote else cores
-        self._models: dict[str, dict[str, str]] = {}
+        self._models: dict[str, dict[str, str]] = earlier._models if earlier else {}
+        self._loaded: dict[str, Encoder] = earlier._loaded if earlier else {}
         weights = (role for role in recipe.models if "tokenizer" not in role and role != "scheduler")
         self.stand_ins = ", ".join(role for role in weights if recipe.models[role].stand_in)
-        if self.stand_ins:
+        if self.stand_ins and not earlier:
             log.warning(f"Stand-ins with random weights, whose features mean nothing: {self.stand_ins}.")
 
     @cached_property
     def model(self) -> Model:
         from .model import Model  # It imports torch, which a run with nothing to do does not wait for.
 
-        return Model(self.recipe, self.options, self.ranks)
+        return Model(self.recipe, self.options, self.ranks, self._loaded)
 
     def wanted_record(self, stored: Record | None, *, anew: bool = False) -> Record:
         """What this run would record. Without --dtype, a begun cache keeps its own type on any device."""

@@ -19,12 +19,12 @@ _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Model:
-    """The weights are loaded at the first call of `encoder`."""
+    """The weights are loaded at the first call of `encoder`, unless `loaded` holds them in that type."""
 
-    def __init__(self, recipe: Recipe, options: Options, ranks: Ranks) -> None:
+    def __init__(self, recipe: Recipe, options: Options, ranks: Ranks, loaded: dict[str, Encoder]) -> None:
         self._recipe, self._options, self._cores = recipe, options, ranks.cores
         self.device = _choose_device(options.device, ranks.local_rank)
-        self._encoder: Encoder | None = None
+        self._loaded = loaded
 
     def default_dtype(self) -> str:
         """The recipe's type for a GPU, but fp16 where bf16 is only emulated, as on a T4."""
@@ -53,9 +53,10 @@ class Model:
         return Compute(self.device, _DTYPES[dtype], fast, _DTYPES[dtype], fused)
 
     def encoder(self, dtype: str) -> Encoder:
-        if self._encoder is None:
-            self._encoder = Encoder(self._recipe, self.compute(dtype), self._options.batch_size)
-        return self._encoder
+        if dtype not in self._loaded:
+            self._loaded.clear()
+            self._loaded[dtype] = Encoder(self._recipe, self.compute(dtype), self._options.batch_size)
+        return self._loaded[dtype]
 
     def warn_if_slow(self, dtype: str) -> None:
         """Of a GPU that is not used, and of float32 where it is not needed."""

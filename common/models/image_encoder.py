@@ -61,6 +61,18 @@ class ImageEncoder:
 
         return self._processor(images=Image.fromarray(frame), return_tensors="pt")["pixel_values"][0].numpy()
 
+    def prepare_as_wan(self, frame: np.ndarray) -> np.ndarray:
+        """The same as in Wan's own code, which stretches the frame to a square without antialiasing."""
+        import torch
+
+        side, processor = self.models["image_encoder"].config["image_size"], self._processor
+        pixels = torch.from_numpy(frame).permute(2, 0, 1)[None] / 255
+        square = torch.nn.functional.interpolate(pixels, (side, side), mode="bicubic")[0]
+        mean, std = (
+            torch.tensor(each)[:, None, None] for each in (processor.image_mean, processor.image_std)
+        )
+        return ((square - mean) / std).numpy()
+
     def load(self, compute: Compute) -> Callable[[Tensor], Tensor]:
         """From a batch of those inputs, on the host, to their `image_embeds`."""
         model = load(self._class, self.models["image_encoder"], compute.device, compute.dtype)

@@ -31,6 +31,15 @@ _KL_NAMES = [
     (r"\.(q)uery\.|\.(k)ey\.|\.(v)alue\.", r".to_\1\2\3."),
     (r"\.proj_attn\.", ".to_out.0."),
 ]
+# Wan 2.1 and Qwen-Image share this architecture and these statistics, which their files do not hold.
+_WAN = {
+    "_class_name": "AutoencoderKLWan", "z_dim": 16, "dim_mult": [1, 2, 4, 4],
+    "temperal_downsample": [False, True, True],
+    "latents_mean": [-0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508,
+                     0.4134, -0.0715, 0.5517, -0.3632, -0.1922, -0.9497, 0.2503, -0.2921],
+    "latents_std": [2.8184, 1.4541, 2.3275, 2.6558, 1.2196, 1.7708, 2.6052, 2.0743,
+                    3.2687, 2.1526, 2.8652, 1.5579, 1.6382, 1.1253, 2.8251, 1.916],
+}  # fmt: skip
 GIVE_CONFIG = "Give --vae-config: the model's diffusers config.json, or its folder or hub id."
 
 
@@ -60,6 +69,8 @@ def architecture(files: ModelFiles) -> dict[str, Any]:
     tensors = _with_kl_names(_read_autoencoder(files))
     inferred = _config_from_shapes({name: tensor.shape for name, tensor in tensors.items()})
     if len(files.files) == 1:
+        if wan := _wan_config(tensors):
+            return wan
         if inferred is None or any(width % _NORM_GROUPS for width in inferred["block_out_channels"]):
             raise UsageError(f"The shapes in {files.name} do not tell its architecture. {GIVE_CONFIG}")
         return inferred
@@ -146,6 +157,16 @@ def _config_from_shapes(shapes: dict[str, torch.Size]) -> dict[str, Any] | None:
         }
     except (KeyError, IndexError):
         return None
+
+
+def _wan_config(tensors: dict[str, torch.Tensor]) -> dict[str, Any] | None:
+    """The config of Wan 2.1's or Qwen-Image's autoencoder, under its makers' names or those of diffusers."""
+    first = tensors.get("encoder.conv1.weight", tensors.get("encoder.conv_in.weight"))
+    last = tensors.get("conv1.weight", tensors.get("quant_conv.weight"))
+    if first is None or last is None or first.shape[1:] != (3, 3, 3, 3) or last.shape[:2] != (32, 32):
+        return None
+    layers = _count(tensors, r"encoder\.down(?:samples|_blocks)\.(\d+)\..*gamma")  # those with a norm
+    return _WAN | {"base_dim": len(first), "num_res_blocks": layers // 4} if layers else None
 
 
 def _count(names: Iterable[str], pattern: str) -> int:

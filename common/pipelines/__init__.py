@@ -99,6 +99,7 @@ class TextPipeline:
     `members`, `facts` and `save` go in TarShards; the other methods, `models` and `settings` in a recipe.
     With `lazy`, the weights are fetched only if they are used. `trimmed_padding` is the setting of that name.
     `sees` is for the source. It is "source" for an editing model, "frame" for an image encoder, or "".
+    Without `first_frames`, an image encoder is left out.
     """
 
     def __init__(
@@ -110,6 +111,7 @@ class TextPipeline:
         null_prompt: bool = False,
         lazy: bool = False,
         trimmed_padding: bool = False,
+        first_frames: bool = True,
     ) -> None:
         index = pipeline_index(source, revision)
         if "_class_name" not in index:
@@ -119,7 +121,8 @@ class TextPipeline:
             )
         self._side = TextSide(source, index, revision)
         self.name = self._side.name
-        self._image_encoder = image_encoder.find(source, revision) if self.name.startswith("Wan") else None
+        wants_frames = first_frames and self.name.startswith("Wan")
+        self._image_encoder = image_encoder.find(source, revision) if wants_frames else None
         self.sees = "source" if self.name in seeing.EDITORS else "frame" if self._image_encoder else ""
         if null_prompt and self.sees == "source":
             raise UsageError(
@@ -152,7 +155,8 @@ class TextPipeline:
         """Find out how to call the pipeline, and what it returns."""
         if reason := next((why for start, why in _REFUSED.items() if self.name.startswith(start)), None):
             raise Unsupported(reason)
-        if not self.sees and hasattr(self._side.pipeline_class, "encode_prompt"):
+        is_known = self.sees or self.name == "WanImageToVideoPipeline"
+        if not is_known and hasattr(self._side.pipeline_class, "encode_prompt"):
             seeing.refuse_others(self._side.pipeline_class, index)
         self._call = read_call(self._side.pipeline_class, is_tested=self.name in _PADDING)
         if is_editor := self.sees == "source":
@@ -238,11 +242,17 @@ class TextPipeline:
             sample = self._traced(item.text)
             sample.arrays["first frame"] = self._image_encoder.prepare(np.asarray(image))
         else:
-            sample = self._traced(item.text, image=(image := seeing.for_editor(image, self.name)))
-            sample.arrays["source"] = np.asarray(image)
+            sample = self.prepare_seeing(item.text, [seeing.for_editor(image, self.name)])
         return replace(sample, notes=sample.notes + notes)
 
-    def _traced(self, caption: str, **seen: Image.Image) -> Sample:
+    def prepare_seeing(self, caption: str, sources: list[Image.Image]) -> Sample:
+        """The same for a caption and its source images, which are already resized. Only an editor has any."""
+        sources = sources[: None if self.name.endswith("PlusPipeline") else 1]
+        sample = self._traced(caption, **({"image": sources} if sources else {}))
+        sample.arrays |= {f"source {number}": np.asarray(image) for number, image in enumerate(sources)}
+        return sample
+
+    def _traced(self, caption: str, **seen: list[Image.Image]) -> Sample:
         trace = self._tracer([caption], Trace(narrow=True, labelled=True), **seen)
         replay = self._replays[len(trace.calls)] if self._replays else None
         mask = trace.calls[0].mask if self._padding == "left" else None
@@ -353,7 +363,8 @@ class TextPipeline:
 
     def _one_at_a_time(self, pipe: Any, compute: Compute, batch: Tensors) -> Tensors:
         captions = (row.tobytes().rstrip(b"\xff").decode() for row in batch["text"].numpy())
-        seen = [{"image": Image.fromarray(image.numpy())} for image in batch.get("source", ())]
+        sources = zip(*(batch[name].numpy() for name in batch if name.startswith("source ")), strict=True)
+        seen = [{"image": list(map(Image.fromarray, images))} for images in sources]
         with attention_for_any_shape():
             results = (
                 self._call(pipe, [caption], compute.device, compute.dtype, **image)
@@ -375,6 +386,10 @@ class TextPipeline:
         tensors |= {"image_embeds": feature["image_embeds"]} if self._image_encoder else {}
         # The metadata has only one entry, as the library writes several in no fixed order.
         return {"prompt.safetensors": safetensors.torch.save(tensors, {"padding": json.dumps(padding)})}
+
+    def embeds(self, feature: Tensors, *, padded: bool) -> torch.Tensor:
+        """A feature's `prompt_embeds`, with or without the rows of its padding."""
+        return (self._at_full_length if padded else self._unpadded)(feature)["prompt_embeds"]
 
     def save(self, _item: Item, feature: Tensors) -> bytes:
         """Make a file for `pipe(**torch.load(file))`, which holds a batch of one."""

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -14,19 +14,26 @@ from ..cache.migrate import NOW_TREATED
 from ..errors import BadItem, UsageError
 from ..folders.names import STILL
 from ..hashes import hash_bytes
-from ..items import Excerpt, Item, Sample
+from ..items import MAX_CLIP_BYTES, Excerpt, Item, Sample
 from . import containers, timeline
 from .conditions import FirstFrames  # noqa: F401
 from .frames import DEINTERLACED, OVER_WHITE, deinterlaced, shown, within
-from .pixels import Converter
+from .pixels import Converter, Crop
 
-_MAX_CLIP_BYTES = 1 << 30  # in all the frames of one sample
 _SHORTER = "Shorter than --frames, so cut to the largest count that the autoencoder takes"
 
 
 def is_still(data: bytes) -> bool:
     """Whether these are an image's bytes. A GIF counts as a video."""
     return bool(STILL.match(data))
+
+
+def measure(path: str, *, is_raw: bool) -> tuple[int, int, int]:
+    """A video's number of frames, and the height and the width that a player shows."""
+    reader = ClipReader(1, 1, None, None, is_raw=is_raw, converts_colours=False)
+    _, height, width, _ = reader.sample(Item("", path), b"").arrays["pixels"].shape
+    with containers.as_bad_item():
+        return timeline.frame_count(Item("", path)), height, width
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,8 @@ class ClipReader:
     converts_colours: bool = True
     in_old_cache: bool = False  # Its clips are raw, so one that would now be treated fails.
     clips: str | None = None
+    crop: Crop | None = None  # resizes and crops each whole frame, in place of FFmpeg
+    keeps: Container[int] | None = None  # the only frames to take, counted from the excerpt's first
     _paused: dict[object, Iterator[Sample]] = field(default_factory=dict)  # by the clip that each gives next
 
     def __post_init__(self) -> None:
@@ -54,10 +63,10 @@ class ClipReader:
         if self.clips not in (None, "all") and not (self.clips.isdecimal() and int(self.clips)):
             raise UsageError(f"--clips {self.clips}: give a number from 1 on, or all.")
         height, width = self.shape_for(1) if self.shape_for else (0, 0)
-        if self.frames * height * width * 3 > _MAX_CLIP_BYTES:
+        if self.frames * height * width * 3 > MAX_CLIP_BYTES:
             raise UsageError(
                 f"{self.frames:,} frames of {height}×{width} are more than the limit of "
-                f"{_MAX_CLIP_BYTES >> 30} GiB of pixels a clip. Give fewer --frames, or a smaller size."
+                f"{MAX_CLIP_BYTES >> 30} GiB of pixels a clip. Give fewer --frames, or a smaller size."
             )
 
     @property
@@ -102,9 +111,16 @@ class ClipReader:
             since = excerpt.clips[0] if excerpt.clips else start
             with closing(within(file, container, stream, since, start, end, not self.is_raw)) as stored:
                 frames = shown(stored if self.is_raw else deinterlaced(stored, notes), self.fps, start)
+                frames = (each for n, each in enumerate(frames) if self.keeps is None or n in self.keeps)
                 options = {"is_raw": self.is_raw, "converts_colours": self.converts_colours}
                 convert = Converter(
-                    (first := next(frames))[0], stream, hidden, self.shape_for, notes, **options
+                    (first := next(frames))[0],
+                    stream,
+                    hidden,
+                    self.shape_for,
+                    notes,
+                    crop=self.crop,
+                    **options,
                 )
                 frames, pixels = chain([first], frames), np.empty((0, *convert.shape, 3), np.uint8)
                 times: list[float] = []

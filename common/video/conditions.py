@@ -26,16 +26,19 @@ _PIPELINES = re.compile(r"(Wan|HunyuanVideo15|CogVideoX)(ImageToVideo)?Pipeline"
 
 
 class FirstFrames:
-    """Computes a clip's `condition`, and its `image_embeds` if the pipeline in `source` has an encoder."""
+    """Computes a clip's `condition`, and its `image_embeds` if the pipeline in `source` has an encoder.
 
-    def __init__(self, vae: Autoencoder, source: str, revision: str | None) -> None:
+    With `as_wan`, that encoder gets its frame as from Wan's own code, and not as from diffusers.
+    """
+
+    def __init__(self, vae: Autoencoder, source: str, revision: str | None, *, as_wan: bool = False) -> None:
         pipeline = "" if finding.is_single_file(source) else finding.pipeline_class(source, revision)
         if vae.class_name not in _FAMILIES or (pipeline and not _PIPELINES.fullmatch(pipeline)):
             raise UsageError(
                 f"--image-to-video knows Wan, HunyuanVideo 1.5 and CogVideoX, and {source} is of class "
                 f"{pipeline or vae.class_name}. Leave the flag out, and make the condition in your trainer."
             )
-        self._vae, self._image_encoder = vae, image_encoder.find(source, revision)
+        self._vae, self._image_encoder, self._as_wan = vae, image_encoder.find(source, revision), as_wan
         self.models = self._image_encoder.models if self._image_encoder else {}
 
     def load(self, model: Any, compute: Compute) -> Callable[[Tensor, Tensor], Tensors]:
@@ -52,7 +55,8 @@ class FirstFrames:
         def encode(pixels: Tensor, crops: Tensor) -> Tensors:
             features = {"condition": self._condition(model, pixels, shift, scale).half()}
             if encoder and embed:
-                inputs = torch.from_numpy(np.stack([encoder.prepare(frame) for frame in crops[:, 0].numpy()]))
+                prepare = encoder.prepare_as_wan if self._as_wan else encoder.prepare
+                inputs = torch.from_numpy(np.stack([prepare(frame) for frame in crops[:, 0].numpy()]))
                 features["image_embeds"] = embed(inputs.pin_memory() if pixels.is_cuda else inputs).half()
             return features
 

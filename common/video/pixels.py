@@ -7,11 +7,14 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from ..errors import BadItem
 from ..images import colours
 from .containers import check_size
 from .frames import description, guess_matrix, linked, over_white
+
+Crop = Callable[[Image.Image, tuple[int, int]], Image.Image]  # to a (height, width)
 
 
 class Converter:
@@ -27,6 +30,7 @@ class Converter:
         *,
         is_raw: bool,
         converts_colours: bool,
+        crop: Crop | None = None,
     ) -> None:
         self._view = view = _View(hidden, stream.sample_aspect_ratio or 1, _rotation_filters(first))
         self.shape = shape_for(float(view.ratio(first))) if shape_for else view.shown_shape(first)
@@ -35,7 +39,7 @@ class Converter:
         self.is_wide = colours.needs_conversion(*self._space)
         self._notes, self._is_raw, self._converts = notes, is_raw, converts_colours
         self._to_rgba: dict[str, Any] = {}
-        self._form, self._previous = "", None
+        self._form, self._previous, self._crop = "", None, crop
 
     def __call__(self, stored: Any) -> np.ndarray:
         if stored is self._previous:
@@ -46,12 +50,14 @@ class Converter:
         self._previous, narrows = stored, self._converts and self.is_wide
         if self._form != (form := description(frame)):  # A screen recording can change it.
             pixel_format = "rgb48le" if narrows else "rgb24"
-            self._form, self._graph = form, self._view.filter_graph(frame, *self.shape, pixel_format)
+            height, width = self._view.shown_shape(frame) if self._crop else self.shape
+            self._form, self._graph = form, self._view.filter_graph(frame, height, width, pixel_format)
         self._graph.push(frame)
         rgb = self._graph.pull().to_ndarray()
         if narrows:
             self._notes.add("HDR or wide colours converted to BT.709, with highlights clipped")
-        return colours.converted(rgb, *self._space, colours.BT709) if narrows else rgb
+            rgb = colours.converted(rgb, *self._space, colours.BT709)
+        return np.asarray(self._crop(Image.fromarray(rgb), self.shape)) if self._crop else rgb
 
 
 @dataclass(frozen=True)

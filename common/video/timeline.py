@@ -34,6 +34,10 @@ def in_seconds(item: Item, data: bytes) -> Excerpt:
     return _in_seconds(excerpt, _timeline(item, data)) if excerpt.in_frames else excerpt
 
 
+def frame_count(item: Item) -> int:
+    return len(_timeline(item, b"").stamps)
+
+
 def clips(item: Item, data: bytes, length: int, fps: float | None, count: int | None) -> dict[int, Excerpt]:
     """`count` evenly spaced clips, or else all whole consecutive ones, by the number of their first frame."""
     timeline, excerpt = _timeline(item, data), item.excerpt or Excerpt(0, in_frames=True)

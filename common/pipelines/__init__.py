@@ -145,6 +145,7 @@ class TextPipeline:
                 f"{reason}.{advice if is_outdated else ''}"
             ) from reason
         self.settings |= {"trimmed_padding": True} if has_setting and trimmed_padding else {}
+        self.settings |= {"image_positions": "grid"} if self.sees == "source" else {}
         self._weights = {
             part: locate(source, [part], revision=revision, lazy=lazy) for part in self._side.configs
         }
@@ -299,6 +300,8 @@ class TextPipeline:
 
     def _load_text_side(self, compute: Compute) -> Encode:
         encoders = self._side.load_encoders(self._weights, compute, self._layers if compute.fast else {})
+        if self.sees == "source":
+            seeing.place_images_on_a_grid(encoders["text_encoder"])
         tokenizers = self._side.load_tokenizers()
         stock = partial(self._one_at_a_time, self._side.build(tokenizers | encoders), compute)
         batches = "trimmed batches" if self._padding else "batches"

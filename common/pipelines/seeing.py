@@ -53,3 +53,17 @@ def for_editor(image: Image.Image, name: str) -> Image.Image:
     ratio = image.width / image.height
     width = (EDITORS[name] * ratio) ** 0.5
     return image.resize((round(width / 32) * 32, round(width / ratio / 32) * 32), Image.Resampling.LANCZOS)
+
+
+def place_images_on_a_grid(encoder: Any) -> None:
+    """Tell Qwen2.5-VL which tokens are an image's. diffusers does not (huggingface/diffusers#14194).
+
+    transformers 5 then numbers them as it does words, and the model was not trained with such positions.
+    """
+
+    def mark_image_tokens(_model: Any, arguments: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        is_image = named["input_ids"] == encoder.config.image_token_id
+        return arguments, {"mm_token_type_ids": is_image.int()} | named
+
+    if "mm_token_type_ids" in inspect.signature(encoder.forward).parameters:
+        encoder.register_forward_pre_hook(mark_image_tokens, with_kwargs=True)

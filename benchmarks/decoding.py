@@ -1,4 +1,4 @@
-"""The time that a photo costs a decode worker, with Pillow's resize, with torch's, and at a reduced scale."""
+"""The time that a photo costs a decode worker, with each way to resize it."""
 
 import multiprocessing
 import statistics
@@ -30,6 +30,7 @@ _CROPS: dict[str, Callable[..., Image.Image]] = {
     "bucket": lambda image, size, fast: transforms.bucket_crop(
         image, _SHAPES["bucket"](size), size, fast=fast
     ),
+    "area": lambda image, size, fast: transforms.area_crop(image, _SHAPES["bucket"](size), fast=fast),
 }
 
 
@@ -43,7 +44,7 @@ def main(rounds: Annotated[int, typer.Option(min=1, help="Take the median of thi
     table = Table()
     for (width, height), size in _CASES:
         data = _inputs.camera_photo((width, height))
-        for crop in _CROPS:
+        for crop in _SHAPES:
             exact, fast, reduced = ((data, crop, size, way) for way in ("exact", "fast", "reduced"))
             fork = multiprocessing.get_context("fork")
             with Workers(_prepare, 1) as ours, ProcessPoolExecutor(1, fork) as plain:
@@ -66,7 +67,31 @@ def main(rounds: Annotated[int, typer.Option(min=1, help="Take the median of thi
                     "reduced, dB": f"{10 * np.log10(255**2 / np.mean(reduced_gaps**2.0)):.0f}",
                 }
             )
+    print()
+    _compare_area_crop(rounds)
     print("\nTimes are milliseconds of CPU time.")
+
+
+def _compare_area_crop(rounds: int) -> None:
+    """musubi-tuner's crop beside our bucket crop, in one worker. The last photo is enlarged."""
+    table = Table()
+    for (width, height), size in [*_CASES, (_CASES[0][0], _CASES[-1][1])]:
+        data = _inputs.camera_photo((width, height))
+        with Workers(_prepare, 1) as ours:
+            turns = [
+                [ours.call((data, crop, size, "exact"))[0] for crop in ("bucket", "area")]
+                for _ in range(rounds)
+            ]
+        bucket, area = map(statistics.median, zip(*turns, strict=True))
+        table.add(
+            {
+                "JPEG": f"{width} × {height}",
+                "size": str(size),
+                "bucket crop": figure(bucket),
+                "musubi-tuner's crop": figure(area),
+                "its share": f"{area / bucket:.2f}×",
+            }
+        )
 
 
 def _prepare(job: tuple[bytes, str, int, str]) -> tuple[float, np.ndarray]:

@@ -56,6 +56,9 @@ def main() -> None:
     )
     video += f" --vae {wan} --frames 9 --size 96x128"
     run(video)
+    entry = f'image_directory = "{photos}/things"\ncache_directory = "{OUTPUT}/musubi"\nresolution = 128'
+    (OUTPUT / "dataset.toml").write_text(f'[[datasets]]\n{entry}\ncaption_extension = ".txt"\n')
+    run(f"extract_vae_latents --layout musubi --data-path {OUTPUT}/dataset.toml --vae {wan}")
 
     draw_batches(intern, annotations)
     text = f"extract_text_features --layout pixart-sigma --data-path {intern} --model-path {t5}"

@@ -17,6 +17,7 @@ import pytest
 
 import datasets
 from benchmarks import _inputs
+from tests.musubi_runs import write_toml
 from tests.support import ROOT, execute, free_port, image_bytes, noise, put, put_lines, put_tar, run
 
 # A command that starts like this is not run. It installs, needs a cluster, or is a test or a benchmark.
@@ -94,6 +95,7 @@ def write_data():
         put_tar(Path(f"cc12m/{number:05d}.tar"), {name: image, f"{number}.txt": b"a cat"})
     put(Path("clips/0.mp4"), _inputs.clip(0, (17, 32, 48)))
     put(Path("clips/0.txt"), "a cat")
+    write_toml({"image_directory": "photos"}, {"video_directory": "clips", "target_frames": [5]})
     put_lines(Path("video_text.jsonl"), [{"text": "a cat", "text_fea": f"{name}.pt"} for name in names])
     images = [{"id": number, "file_name": name} for number, name in enumerate(names)]
     put(Path("instances_train2017.json"), json.dumps({"images": images, "annotations": []}))

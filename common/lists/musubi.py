@@ -210,16 +210,18 @@ def datasets(path: str) -> list[Dataset]:
         data = read_file(path)
         parse = json.loads if path.lower().endswith(".json") else tomllib.loads
         config = parse(data.decode(json_rows.encoding_of(data[:4])))
-        general, entries = (
-            dict(config.pop("general", {})),
-            [dict(each) for each in config.pop("datasets", ())],
-        )
-    except (OSError, BadItem, ValueError, TypeError, AttributeError, RecursionError) as error:
+    except (OSError, BadItem, ValueError, RecursionError) as error:
         cause = cause_of(error).removeprefix(f"{path}: ")
         raise UsageError(f"Cannot read {path} as musubi-tuner's dataset.toml: {cause}.") from None
-    if config or not entries:
-        problem = f"has {next(iter(config))} outside [general] and" if config else "has no"
-        raise UsageError(f"{path} {problem} [[datasets]]. Give musubi-tuner's dataset.toml.")
+    general, entries = (
+        (config.pop("general", {}), config.pop("datasets", ())) if type(config) is dict else ({}, ())
+    )
+    if not (entries and type(entries) is list and all(type(each) is dict for each in (general, *entries))):
+        raise UsageError(f"{path} has no [[datasets]], in double brackets. Give musubi-tuner's dataset.toml.")
+    if config:
+        raise UsageError(
+            f"{path} has {next(iter(config))} outside [general] and [[datasets]]. Move it there."
+        )
     found: dict[str, Dataset] = {}
     for number, entry in enumerate(entries, 1):
         dataset = _dataset(f"{path}, data set {number}", general | entry)

@@ -69,8 +69,10 @@ def test_decoding_times_both_resizes(capsys, monkeypatch):
     monkeypatch.setattr(decoding, "_CASES", [((200, 150), 64)])
     decoding.main(rounds=1)
     table = [line[2:-2].split(" | ") for line in capsys.readouterr().out.splitlines() if "200 × 150" in line]
-    assert [row[1] for row in table] == ["square, 64", "bucket, 64"]
-    for _, _, plain, _, _, fast, ratio, *_ in table:
+    assert [row[1] for row in table] == ["square, 64", "bucket, 64", "64", "64"]
+    for _, _, bucket, area, share in table[2:]:
+        assert float(share[:-1]) == pytest.approx(float(area) / float(bucket), rel=0.03)
+    for _, _, plain, _, _, fast, ratio, *_ in table[:2]:
         assert float(ratio[:-1]) == pytest.approx(float(plain) / float(fast), rel=0.03)
 
 

@@ -128,6 +128,23 @@ def test_text_that_has_seen_another_video_does_not_join(tmp_path, stand_in, fram
     )
 
 
+def pass_token_types(pipe):
+    """Give the text encoder all that its processor makes. diffusers drops the tokens' types."""
+    made, process = {}, type(pipe.processor).__call__
+
+    class Processor(type(pipe.processor)):
+        def __call__(self, **inputs):
+            result = process(self, **inputs)
+            made["mm_token_type_ids"] = result["mm_token_type_ids"]
+            return result
+
+    pipe.processor.__class__ = Processor
+    pipe.text_encoder.register_forward_pre_hook(
+        lambda _, given, named: (given, named | made), with_kwargs=True
+    )
+    return pipe
+
+
 @pytest.mark.exhaustive(but=["QwenImageEditPlus"])
 @pytest.mark.parametrize("kind", ["QwenImageEdit", "QwenImageEditPlus"])
 def test_an_editors_prompt_has_seen_its_source(tmp_path, monkeypatch, stand_in, kind):
@@ -147,7 +164,7 @@ def test_an_editors_prompt_has_seen_its_source(tmp_path, monkeypatch, stand_in, 
     )
     assert "--image-column names the source" in text(stand_in(kind), "in", status=1)
     text(stand_in(kind), "in", image_column="source", num_workers=1)
-    pipe = diffusers.DiffusionPipeline.from_pretrained(stand_in(kind))
+    pipe = pass_token_types(diffusers.DiffusionPipeline.from_pretrained(stand_in(kind)))
     pipe._encode_vae_image = lambda image, generator: torch.zeros(1, 16, 1, 2, 2)  # It is slow at 1024 px.
     found = []
     for source, batch in zip(sources, datasets.ShardReader("text", 1, shuffle=False), strict=True):

@@ -20,6 +20,7 @@ import torch
 
 from examples import stand_in_pipelines
 from tests import clips, published_tokens, servers
+from tests.musubi_runs import photo, write_toml
 from tests.released import caches
 from tests.support import ROOT, execute, put, read_maps, run, tar_members, visible_files
 
@@ -42,6 +43,7 @@ JOBS = {name: command for name, (_, command) in caches.JOBS.items()} | {
     " --frames 9 --size 32x64 --output caches/video",
     "pipeline": "extract_text_features --layout webdataset --data-path data/tars --model-path extra/flux"
     " --pipeline --output caches/pipeline",
+    "musubi": "extract_vae_latents --layout musubi --data-path extra/dataset.toml --vae extra/flux/vae",
 }
 REFUSALS = {
     f"{_IMAGES} --vae extra/flux2 --output refused/flux2": "needs diffusers 0.36 or later, and this is 0.31",
@@ -76,6 +78,9 @@ def write_extra_inputs(folder, models):
     clips.make(folder / "extra/clips/a.mkv", "-c:v ffv1 -pix_fmt bgr0", frames=9, size="64x32")
     shutil.copytree(models.make("vae", "cogvideox", "cogvideox"), folder / "extra/cogvideox")
     stand_in_pipelines.pipeline(folder / "extra/flux", "Flux")
+    photo(folder / "extra/captioned/a.png", size=(100, 70))
+    dataset = {"image_directory": "extra/captioned", "cache_directory": "caches/musubi"}
+    write_toml(dataset, path=folder / "extra/dataset.toml")
     shutil.copytree(folder / "models/flux", folder / "extra/new-clip")
     for model in ("models/sd", "models/flux", "extra/flux"):
         name_as_published(folder / model / "text_encoder/model.safetensors")

@@ -213,6 +213,8 @@ class _Functions(TorchFunctionMode):
             return _whole_on_host(func, args, kwargs)
         if name == "linear" and isinstance(args[0], OnGpu) and not kwargs and _is_plain_inference(args):
             return _linear_on_host(*args)
+        if name == "tensor" and isinstance(args[0], list):  # CUDA fetches each number too.
+            args = ([each.item() if isinstance(each, OnGpu) else each for each in args[0]], *args[1:])
         if name == "pin_memory":
             return driver.pin(args[0].clone())
         if kwargs.get("pin_memory"):

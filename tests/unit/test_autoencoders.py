@@ -396,6 +396,11 @@ def test_qwen_image_in_comfyui_names(tmp_path):
     ]
     save_file(renamed(reference.state_dict(), rules), tmp_path / "qwen.safetensors")
     assert_same_weights(load(tmp_path / "qwen.safetensors"), reference)
+    (tmp_path / "config.json").unlink()  # Its shapes are enough.
+    torch.testing.assert_close(load(tmp_path / "qwen.safetensors").state_dict(), reference.state_dict())
+    scaling = autoencoders.describe(tmp_path / "qwen.safetensors").scaling()
+    assert scaling["shift_factor"] == reference.config.latents_mean
+    assert scaling["scaling_factor"] == [1 / std for std in reference.config.latents_std]
 
 
 def test_dc_ae_in_its_makers_names(tmp_path):

@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 import common
 import datasets
 from common.cache.journal import Journal
+from tests.musubi_runs import write_toml
 from tests.support import image_bytes, noise, put, put_lines, put_tar, tar_members, words
 
 JUNK = -1  # in place of a picture's seed
@@ -46,6 +47,8 @@ class World:
         for name, (seed, caption) in sorted(self.photos.items()):
             files[f"images/{name}.png"] = b"junk" if seed == JUNK else image_bytes(noise(seed, 16, 16))
             files[f"images/{name}.txt"] = caption.encode()
+            for ending in (".png", ".txt") if self.layout is Musubi else ():  # It reads no subfolders.
+                files[f"flat/{name.replace('/', '_')}{ending}"] = files[f"images/{name}{ending}"]
         for kind in self.classes:
             (self.data / "images" / kind).mkdir(parents=True, exist_ok=True)
             if members := {
@@ -132,7 +135,13 @@ class World:
             return shapes(digits, batch)
 
         models = {"weights": common.models.ModelFiles(weights.name, weights, (weights,))}
-        return lambda recipe, options: run(replace(recipe, load=lambda _: encode, models=models), options)
+
+        def cheap(recipe):
+            if isinstance(recipe, list):
+                return list(map(cheap, recipe))
+            return replace(recipe, load=lambda _: encode, models=models)
+
+        return lambda recipe, options: run(cheap(recipe), options)
 
 
 def posterior(digits, batch):
@@ -262,6 +271,20 @@ class Pyramid(Sigma):
         return [(item["text"], numbers(item["prompt_embed"])) for item in loader]
 
 
+class Musubi:
+    def commands(world, cache):
+        dataset = {"image_directory": str(world.data / "flat"), "cache_directory": str(cache)}
+        toml = write_toml(dataset, path=world.folder / f"{cache.name}.toml")
+        flags = {"layout": "musubi", "data_path": toml, "vae": world.models.make("vae", "flux", "flux")}
+        return [("extract_vae_latents", lambda digits, _: {"mean": digits.view(-1, 1, 1, 2)}, flags)]
+
+    def ours(world, cache):
+        return []  # Only its own trainer reads it.
+
+    def listed(cache):
+        return contents(cache, "*_zi.safetensors")
+
+
 class FolderShards:
     def commands(world, cache):
         return [latents(world, cache, "webdataset")]
@@ -290,5 +313,5 @@ class RemoteTars(FolderShards):
 
 LAYOUTS = {
     layout.__name__: layout
-    for layout in (Ddt, Repa, Codes, Attention, Sigma, Pyramid, FolderShards, TarShards, RemoteTars)
+    for layout in (Ddt, Repa, Codes, Attention, Sigma, Pyramid, Musubi, FolderShards, TarShards, RemoteTars)
 }

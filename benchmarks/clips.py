@@ -77,8 +77,10 @@ def _plain(path: str, resizes: bool) -> None:
     with av.open(path) as file:
         stream = file.streams.video[0]
         stream.codec_context.thread_count = 1
-        first, options = next(frames := file.decode(stream)), {"is_raw": True, "converts_colours": False}
-        convert = Converter(first, stream, (0, 0, 0, 0), lambda _ratio: _CLIP[1:], set(), **options)
+        first = next(frames := file.decode(stream))
+        convert = Converter(
+            first, stream, (0, 0, 0, 0), lambda _ratio: _CLIP[1:], set(), is_raw=True, converts_colours=False
+        )
         for frame in chain([first], frames):
             if resizes:
                 convert(frame)

@@ -37,7 +37,7 @@ SUBSTITUTES = {
     r"hf://datasets/[\w-]+/[\w-]+": "downloaded",
     r"\{00000\.\.\d+\}": "{00000..00001}",
     r"--image-size \d+|(?<=extract_vae_latents\.py) (?=.*--multi-scale)": " --image-size 256 ",
-    r"(extract_(vae_latents|vq_codes)\.py)(?!.*-size)": r"\1 --image-size 32",
+    r"(extract_(vae_latents|vq_codes)\.py)(?!.*(-size|musubi))": r"\1 --image-size 32",
     r"(extract_sd_attention\.py)": r"\1 --image-size 64",
     r"--frames \d+": "--frames 5",
     r"--size \d+x\d+": "--size 16x32",

@@ -246,6 +246,8 @@ def _dataset(name: str, entry: dict[str, Any]) -> Dataset:
             )
         if not rule[2](value):
             raise UsageError(f"{name}: {given} must be {rule[1]}, not {value!r:.60}.")
+        if isinstance(value, str) and not value.isascii() and sys.getfilesystemencoding() != "utf-8":
+            raise UsageError(f"{name}: this locale cannot name {given} {value!a}. Set PYTHONUTF8=1.")
         if key.endswith("resolution"):
             value = tuple(value) if isinstance(value, list) else (value, value)
         values[key] = value

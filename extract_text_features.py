@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
@@ -402,8 +402,6 @@ ONLY_FOR = {  # the flags that only some layouts take
     "pipeline": ["webdataset"],
     "split": ["webdataset"],
     "architecture": ["musubi"],
-    # For musubi, the TOML gives the output, and the architecture gives the length.
-    **{flag: get_args(LayoutName)[:-1] for flag in ("output", "max-length", "null-prompt")},
 }
 
 
@@ -574,6 +572,8 @@ def check_flags(given: dict[str, Any]) -> None:
             )
     if missing := [f"--{flag}" for flag in needed if not given[flag.replace("-", "_")]]:
         raise common.errors.UsageError(f"--layout {layout} needs {' and '.join(missing)}.")
+    if layout == "musubi":
+        common.layouts.musubi.refuse_flags(given, "output", "max_length", "null_prompt")
     if layout.startswith("pixart"):
         common.folders.refuse_url(given["data_path"])
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Context, Option
 
@@ -122,10 +122,7 @@ def load_encoder(
 
     def encode_batch(batch: Tensors) -> Tensors:
         pixels = compute.pixels(crops := batch["pixels"])  # Crops are (B, H, W, 3), or (B, T, H, W, 3).
-        features = encode(model, pixels, crops) | (conditions(pixels, crops) if conditions else {})
-        for name in (name for name in batch if name.startswith("control_")):  # an editing model's sources
-            [features[name]] = encode(model, compute.pixels(batch[name]), batch[name]).values()
-        return features
+        return encode(model, pixels, crops) | (conditions(pixels, crops) if conditions else {})
 
     return encode_batch
 
@@ -260,7 +257,7 @@ def musubi(
             source=data.source,
             prepare=data.prepare,
             get_ready=scaling,
-            load=partial(load_encoder, vae, encode, first_frames),
+            load=lambda compute: layout.with_controls(load_encoder(vae, encode, first_frames, compute)),
             layout=data.files(scaling),
             settings=data.settings | {"image_to_video": bool(first_frames)},
             models={"vae": vae.files} | (first_frames.models if first_frames else {}),
@@ -370,16 +367,14 @@ ONLY_FOR = {  # the flags that only some layouts take
     "image-root": ["pixart-alpha", "pixart-sigma", "webdataset"],
     "split": ["ddt", "repa", "webdataset"],
     "architecture": ["musubi"],
-    # For musubi, the TOML gives the size and the output.
-    **{flag: get_args(LayoutName)[:-1] for flag in ("image-size", "output", "flip", "stats")},
 }
 
 
-def default_image_size(context: Context, size: int) -> int:
+def default_image_size(context: Context, size: int) -> int | None:
     """REPA trains at 256 px, and musubi-tuner's sizes are in its TOML."""
     source = context.get_parameter_source("image_size")
     is_given = source is not None and source.name == "COMMANDLINE"
-    return size if is_given else {"repa": 256, "musubi": 0}.get(context.params.get("layout", ""), size)
+    return size if is_given else {"repa": 256, "musubi": None}.get(context.params.get("layout", ""), size)
 
 
 def main(
@@ -540,7 +535,8 @@ def check_flags(given: dict[str, Any]) -> None:
     for flag, layouts in ONLY_FOR.items():
         if given[flag.replace("-", "_")] and given["layout"] not in layouts:
             raise common.errors.UsageError(f"--{flag} needs --layout {' or '.join(layouts)}.")
-    is_musubi = given["layout"] == "musubi"
+    if is_musubi := given["layout"] == "musubi":
+        common.layouts.musubi.refuse_flags(given, "image_size", "output", "flip", "stats")
     needs_frames = given["fps"] is not None or given["clips"] or (given["image_to_video"] and not is_musubi)
     if needs_frames and not given["frames"]:
         raise common.errors.UsageError(

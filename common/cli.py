@@ -85,7 +85,7 @@ def _command_line(script: str, flags: list[inspect.Parameter], values: Mapping[s
     """The command that makes this cache, without secrets and without the flags that only say how to run."""
     words, how_to_run = [script], {field.name for field in fields(Options)} - {"dtype", "revision"}
     for flag in flags:
-        if flag.name in how_to_run or (value := values[flag.name]) == flag.default:
+        if flag.name in how_to_run or (value := values[flag.name]) in (flag.default, None):
             continue
         if isinstance(
             value, bool

@@ -215,6 +215,7 @@ class Source:
     has_stamps: bool = True  # False if a change may leave a stamp as it was, so that only digests tell
 
     holds_shards: ClassVar[bool] = False
+    renames: ClassVar[bool] = False  # whether an edit may give an input's outputs other names
 
     @property
     def choices(self) -> dict[str, Any]:

@@ -120,16 +120,24 @@ def refuse_harm(plan: Plan, layout: Files, journal: Journal) -> None:
     is_cancelled = np.isin(hashes, entries.key_hashes) & ~entries.are_finished(hashes)
     is_own = is_cancelled | (entries.column("source", hashes) == np.uint64(plan.items.source_id))
     if foreign := [key for key, own in zip(plan.strays, is_own, strict=True) if not own]:
+        pattern = ", such as '{first,second}/*.tar'" if plan.items.source.holds_shards else ""
         raise UsageError(
             f"{layout.root} holds {counted(len(foreign), 'output')} that this data path neither lists nor "
-            f"made: {some(foreign[:NAMES_SHOWN], len(foreign))}. Give one --data-path that covers all, "
-            f"such as '{{first,second}}/*.tar', or use another output folder. Otherwise {way_out}"
+            f"made: {some(foreign[:NAMES_SHOWN], len(foreign))}. Give one --data-path that covers all"
+            f"{pattern}, or use another output folder. Otherwise {way_out}"
         )
-    lost, total = (int(entries.column("samples", keys).sum()) for keys in (hashes, entries.key_hashes))
+    gone = plan.strays
+    if gone and plan.items.source.renames:  # An output whose input is still listed is only replaced.
+        listed = {item.input_name for item in plan.items}
+        input_of = {entry.key: entry.input for entry in journal}
+        gone = [key for key in gone if input_of[key] not in listed]
+    lost, total = (
+        int(entries.column("samples", keys).sum()) for keys in (hash_keys(gone), entries.key_hashes)
+    )
     if lost > _MOST_STRAYS * total:
         raise UsageError(
             f"{lost:,} of the {total:,} samples in {layout.root} are no longer in the data set: "
-            f"{some(plan.strays[:NAMES_SHOWN], len(plan.strays))}. If their inputs are only out of reach, "
+            f"{some(gone[:NAMES_SHOWN], len(gone))}. If their inputs are only out of reach, "
             f"bring them back. Otherwise {way_out}"
         )
 

@@ -72,6 +72,10 @@ class Ranks:
         """How many of the node's cores are this rank's."""
         return max(1, _usable_cores() // self.local_count)
 
+    def workers_for_leader(self, given: int | None) -> int:
+        """For work that the other ranks wait for, rank 0 uses their cores too. `given` is --num-workers."""
+        return min(self.cores * self.local_count, 32) if given is None else given
+
 
 def _from_mpirun() -> Ranks | None:
     env = os.environ

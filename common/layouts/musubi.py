@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from itertools import accumulate, chain, islice, repeat, takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -25,7 +26,7 @@ from ..distributed.team import from_leader
 from ..errors import BadItem, UsageError, cause_of
 from ..hashes import Identity, combine, hash_file, read_file, stamp_file
 from ..images import Decoder
-from ..items import MAX_CLIP_BYTES, Excerpt, Item, Sample, Source, Task, Tensors
+from ..items import MAX_CLIP_BYTES, Item, Sample, Source, Task, Tensors
 from ..lists.musubi import Dataset, Media, datasets, stem
 from ..messages import NAMES_SHOWN, log, remarks, some
 from ..options import ImageOptions, Options
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
     from ..autoencoders import Autoencoder
     from ..devices import Compute
     from ..pipelines import TextPipeline
-    from ..recipe import Cached
+    from ..recipe import Cached, Encode
     from ..video import FirstFrames
 
 Size = tuple[int, int]  # width and height, in musubi-tuner's order
@@ -152,6 +153,15 @@ def first_frames(
     return FirstFrames(vae, source, revision, as_wan=True)
 
 
+def refuse_flags(given: dict[str, Any], *names: str) -> None:
+    """`given` holds a script's arguments, and `names` those that this layout does not take."""
+    if name := next((name for name in names if given[name]), ""):
+        raise UsageError(
+            f"--layout musubi takes no --{name.replace('_', '-')}. The TOML and the model decide what is "
+            "stored, and where."
+        )
+
+
 # Buckets and clip windows
 
 
@@ -233,11 +243,22 @@ def _nearest(sizes: Sequence[Size], size: Size) -> Size:
 # The caches
 
 
+class _Span(NamedTuple):
+    """The numbers in a latent's file name."""
+
+    width: int
+    height: int
+    start: int = 0
+    frames: int = 0  # of a clip; 0 for an image
+
+
 class _Source(Source):
     """An item may have control images, and many may be clips of one video. So `prepare` reads the files.
 
-    An item's `span` is the width and the height in its file's name, and then a clip's window.
+    An item's `span` holds the numbers of a `_Span`.
     """
+
+    renames = True
 
     def tasks(self, item: Item) -> Iterator[Task]:
         identity = Identity()
@@ -249,14 +270,15 @@ class _Source(Source):
         yield Task(item, item.key, last_of=item, data=b"", identity=identity)
 
     def stamp(self, item: Item) -> int:
-        return combine(item.text, item.problem, item.span, *map(stamp_file, self._files(item)))
+        return combine(item.text, item.problem, item.span, *map(stamp_file, _inputs(item)))
 
     def digest(self, item: Item) -> int:
-        hashes = (_hash_of(path, stamp_file(path)) for path in self._files(item))
+        hashes = (_hash_of(path, stamp_file(path)) for path in _inputs(item))
         return combine(item.text, item.problem, item.span, *hashes)
 
-    def _files(self, item: Item) -> list[str]:
-        return [path for path in (item.path, *item.members) if path]
+
+def _inputs(item: Item) -> list[str]:
+    return [path for path in (item.path, *item.members) if path]
 
 
 @lru_cache(maxsize=64)
@@ -274,62 +296,82 @@ class _Part:
     fast: bool = False
     items: Sequence[Item] = ()
 
+    kind: ClassVar[str]  # ends the record's name
+
     @classmethod
     def each_of(
         cls, config: str, architecture: Architecture, images: ImageOptions, options: Options
     ) -> list[Any]:
         """One for each [[datasets]] entry. Rank 0 lists them all, as names hold sizes and frame numbers."""
         decoder, fast = Decoder(images, default_icc="apply"), images.resizes_fast(options)
+        if (
+            architecture.name == "qie"
+            and decoder.settings != replace(decoder, options=ImageOptions()).settings
+        ):
+            raise UsageError(
+                "Qwen-Image-Edit's text encoder must see the same control images, and its script has no "
+                "flags for them. Leave out --raw-pixels, --exif and --icc."
+            )
         parts = [cls(dataset, architecture, decoder, fast) for dataset in datasets(config)]
-        ranks = Ranks.from_environment()
-        cores = (
-            min(ranks.cores * ranks.local_count, 32) if options.num_workers is None else options.num_workers
-        )
+        cores = Ranks.from_environment().workers_for_leader(options.num_workers)
         listed = from_leader(
             repr(parts), lambda: [part._list(cores) for part in parts], alone=options.needs_one_rank
         )
-        return [replace(part, items=items) for part, items in zip(parts, listed, strict=True)]
+        if not any(listed):
+            raise UsageError(f"Every video of {config} is too short for its target_frames.")
+        return [replace(part, items=items) for part, items in zip(parts, listed, strict=True) if items]
 
     @property
     def source(self) -> Source:
         return _Source(self.items, location=self.dataset.location)
 
     def _list(self, cores: int) -> list[Item]:
-        dataset, name, media = self.dataset, self.architecture.name, self.dataset.media()
-        has_controls = dataset.control_directory or any(each.controls for each in media)
+        dataset, media = self.dataset, self.dataset.media()
+        self._require_support(has_controls=any(each.controls for each in media))
+        size = 1 if dataset.has_videos else 32
+        chunks = (media[start : start + size] for start in range(0, len(media), size))
+        workers = min(cores, len(media) // size)
+        with Workers(lambda chunk: list(map(self._checked, chunk)), workers, "worker that lists") as pool:
+            listed = list(chain.from_iterable(each for _, each in pool.map(chunks, ahead=4 * cores + 1)))
+        self._report(media, listed)
+        items = list(chain(*listed))
+        if items and all(item.problem for item in items):
+            raise UsageError(
+                f"{dataset.name} has no usable input. The first: {items[0].name}: {items[0].problem}."
+            )
+        if not items and self._outputs(Path(dataset.cache)):
+            raise UsageError(
+                f"{dataset.name}: every video is too short for its target_frames, but the trainer would read "
+                f"the earlier clips in {dataset.cache}. Fix or remove that entry."
+            )
+        return items
+
+    def _require_support(self, *, has_controls: bool) -> None:
+        dataset, name = self.dataset, self.architecture.name
         key = "control_directory" if dataset.folder else "control_path"
         if dataset.has_videos and name != "wan":
             raise UsageError(f"{dataset.name} lists videos, and the architecture {name} is for images.")
-        if has_controls and not self.architecture.takes_controls:
+        if (has_controls or dataset.control_directory) and not self.architecture.takes_controls:
             raise UsageError(
                 f"{dataset.name}: featcache does not support {key} for the architecture {name}, but only for "
                 "Qwen-Image-Edit (qie) and FLUX.2. Remove it, or use musubi-tuner's own scripts."
             )
-        if name == "qie" and not has_controls:
+        if name == "qie" and not (has_controls or dataset.control_directory):
             raise UsageError(f"{dataset.name} has no {key}, which Qwen-Image-Edit needs here.")
-        chunks = (media[start : start + 16] for start in range(0, len(media), 16))
-        workers = min(cores, len(media) // 32)
-        with Workers(lambda chunk: list(map(self._checked, chunk)), workers, "worker that lists") as pool:
-            listed = list(chain.from_iterable(each for _, each in pool.map(chunks, ahead=4 * cores + 1)))
-        self._report(media, listed)
-        if all(item.problem for item in chain(*listed)):
-            first = next(chain(*listed), None)
-            why = f"The first: {first.name}: {first.problem}" if first else "Every video is too short"
-            raise UsageError(f"{dataset.name} gives nothing to cache. {why}.")
-        return list(chain(*listed))
 
     def _checked(self, media: Media) -> list[Item]:
-        """A file whose name cannot be worked out gets no key, and so any earlier output is a stray."""
+        """An input that fails gets the names of its earlier outputs. They stay if it is only out of reach."""
         try:
             if media.problem:
                 raise BadItem(media.problem)
             if self.architecture.name == "qie" and not media.controls:
                 raise BadItem("it has no control_path, which Qwen-Image-Edit needs here")
-            origin = media.origin or (media.path if media.controls else "")
-            return [item._replace(origin=item.origin or origin) for item in self._items_of(media)]
+            return self._items_of(media)
         except (BadItem, OSError) as error:
             cause = cause_of(error).removeprefix(f"{media.path}: ")
-            return [Item("", media.path, origin=media.origin, problem=cause)]
+            path = getattr(error, "filename", None) or media.path  # It may be the caption's.
+            failed = Item("", path, origin=media.origin, problem=cause, subject=media.path)
+            return [failed._replace(key=key) for key in self._outputs_by_stem[stem(media.path)]] or [failed]
 
     def _items_of(self, media: Media) -> list[Item]:
         raise NotImplementedError
@@ -337,20 +379,38 @@ class _Part:
     def _report(self, media: list[Media], listed: list[list[Item]]) -> None:
         """Add to the summary what the listing has left out."""
 
-    def _files(self, kind: str, ending: str, save: Callable[[Item, Tensors], bytes]) -> Files:
-        def listing(root: Path) -> Iterator[str]:
-            names = os.listdir(root) if root.is_dir() else ()
-            return (name for name in names if name.endswith(ending) and name[0] != ".")
+    @property
+    def _ending(self) -> str:
+        return f"_{self.architecture.name}{'_te' if self.kind == 'text' else ''}.safetensors"
 
-        name = f"musubi-{self.architecture.name}-{kind}"
-        return Files(self.dataset.cache, name, save, listing=listing, shares_root=True)
+    def _outputs(self, root: Path) -> list[str]:
+        """The files that the trainer would find."""
+        names = os.listdir(root) if root.is_dir() else ()
+        return sorted(name for name in names if name.endswith(self._ending) and name[0] != ".")
+
+    @cached_property
+    def _outputs_by_stem(self) -> dict[str, list[str]]:
+        found, window = defaultdict(list), r"_\d+-\d+" if self.dataset.has_videos else ""
+        numbers = "" if self.kind == "text" else rf"{window}_\d+x\d+$"
+        for name in self._outputs(Path(self.dataset.cache)):
+            found[re.sub(numbers, "", name.removesuffix(self._ending))].append(name)
+        return found
+
+    def _layout(self, save: Callable[[Item, Tensors], bytes]) -> Files:
+        name = f"musubi-{self.architecture.name}-{self.kind}"
+        return Files(self.dataset.cache, name, save, listing=self._outputs, shares_root=True)
 
     @property
     def _pixel_settings(self) -> dict[str, Any]:
         """The keys that change the values under one file name. The others only decide which files exist."""
-        keys = ["source_fps"] if self.dataset.has_videos else ["enable_bucket", "bucket_no_upscale"]
-        keys += ["control_resolution", "no_resize_control"] * self.architecture.takes_controls
-        return {key: getattr(self.dataset, key) for key in ["resolution", *keys]} | self.decoder.settings
+        dataset, keys = self.dataset, ["resolution"]
+        if dataset.has_videos:
+            keys += ["source_fps"]
+        else:
+            keys += ["enable_bucket", "bucket_no_upscale"] if dataset.enable_bucket else ["enable_bucket"]
+        if self.architecture.takes_controls:
+            keys += ["control_resolution", "no_resize_control"]
+        return {key: getattr(dataset, key) for key in keys} | self.decoder.settings
 
     def _cropped(self, path: str, size_for: Callable[[Size], Size]) -> Sample:
         def crop(image: Image.Image) -> Image.Image:
@@ -360,7 +420,7 @@ class _Part:
 
     def _controls(self, item: Item) -> Iterator[Sample]:
         for path in item.members:
-            target = bucket(self.dataset, (item.span[0], item.span[1]))
+            target = bucket(self.dataset, _Span(*item.span)[:2])
             try:
                 yield self._cropped(path, partial(control_bucket, self.dataset, target=target))
             except BadItem as error:
@@ -370,29 +430,32 @@ class _Part:
 class Latents(_Part):
     """A data set's latents. A sample has the arrays "pixels", and "control_0" and so on."""
 
+    kind = "latents"
+
     @property
     def settings(self) -> dict[str, Any]:
         return {"layout": "musubi", "architecture": self.architecture.name, **self._pixel_settings}
 
     def shape(self, item: Item) -> tuple[int, ...]:
         """([frames,] height, width) of the item's pixels. For Wan, an image is a clip of one frame."""
-        if not item.span:
+        if item.problem:
             return ()
-        width, height, *window = item.span
-        width, height = (width, height) if window else bucket(self.dataset, (width, height))
-        return (window[1] if window else 1, height, width)[self.architecture.name != "wan" :]
+        span = _Span(*item.span)
+        width, height = span[:2] if span.frames else bucket(self.dataset, span[:2])
+        return (span.frames or 1, height, width) if self.architecture.name == "wan" else (height, width)
 
     def order(self, item: Item) -> int:
         """Equal for items that can share a batch."""
-        return sum(side << 14 * place for place, side in enumerate(reversed(self.shape(item))))
+        return hash(self.shape(item))
 
     def largest(self, vae: Autoencoder) -> tuple[int, ...]:
         """The largest `shape`. It refuses one that the autoencoder or the video reader cannot take."""
         shape = max(map(self.shape, self.items), key=math.prod)
-        try:
-            vae.check_size(*shape[-2:])
-        except UsageError as error:
-            raise UsageError(f"{self.dataset.name}, resolution: {error}") from None
+        if any(side % vae.side_step for side in shape[-2:]):
+            raise UsageError(
+                f"{self.dataset.name}: without enable_bucket, each side of the resolution must be a multiple "
+                f"of {vae.side_step}. It is {list(self.dataset.resolution)}."
+            )
         if 3 * math.prod(shape) > MAX_CLIP_BYTES:
             raise UsageError(
                 f"{self.dataset.name}: a clip of {'×'.join(map(str, shape))} is more than the limit of "
@@ -401,8 +464,8 @@ class Latents(_Part):
         return shape
 
     def prepare(self, item: Item, _data: bytes) -> Sample:
-        if item.span[2:]:
-            return self._clip(item)
+        if self.dataset.has_videos:
+            return self._clip(item.path, _Span(*item.span))
         *frames, height, width = self.shape(item)
         sample = self._cropped(item.path, lambda _size: (width, height))
         sample.arrays["pixels"] = sample.arrays["pixels"].reshape(*frames, height, width, 3)
@@ -413,7 +476,7 @@ class Latents(_Part):
 
     def files(self, scaling: Callable[[], dict[str, Any]]) -> Files:
         """A feature holds the posterior's "mean", that of each control, and the tensors of `FirstFrames`."""
-        return self._files("latents", f"_{self.architecture.name}.safetensors", partial(self._save, scaling))
+        return self._layout(partial(self._save, scaling))
 
     def _save(self, scaling: Callable[[], dict[str, Any]], item: Item, feature: Tensors) -> bytes:
         import torch
@@ -425,15 +488,12 @@ class Latents(_Part):
                 continue
             value = value if part == "condition" else _scaled(value.float(), **scaling())
             value = value[:, None] if name.startswith("qi") else value
-            sizes = "1x" * (name == "zi") + "x".join(map(str, value.shape[1:]))
+            sizes = (1, *value.shape[1:]) if name == "zi" else value.shape[1:]
             prefix = {"mean": "latents", "condition": "latents_image"}.get(part, f"latents_{part}")
-            tensors[f"{prefix}_{sizes}_{dtype}"] = value.to(getattr(torch, dtype))
-        metadata = {
-            "architecture": self.architecture.long_name,
-            "width": item.span[0],
-            "height": item.span[1],
-        }
-        metadata |= {"frame_count": item.span[3]} if item.span[2:] else {}
+            tensors[f"{prefix}_{'x'.join(map(str, sizes))}_{dtype}"] = value.to(getattr(torch, dtype))
+        span = _Span(*item.span)
+        metadata = {"architecture": self.architecture.long_name, "width": span.width, "height": span.height}
+        metadata |= {"frame_count": span.frames} if span.frames else {}
         return formats.safetensors(tensors, metadata | {"format_version": _FORMAT_VERSION})
 
     def preview(self, vae: Autoencoder, cached: Iterator[Cached], compute: Compute) -> Figure:
@@ -454,15 +514,17 @@ class Latents(_Part):
         )
 
     def _items_of(self, media: Media) -> list[Item]:
-        def item(name: str, *span: int) -> Item:
-            key = f"{name}_{span[0]:04d}x{span[1]:04d}_{self.architecture.name}.safetensors"
-            return Item(key, media.path, members=media.controls, span=span)
+        def item(span: _Span) -> Item:
+            window = f"_{span.start:05d}-{span.frames:03d}" if span.frames else ""
+            key = f"{stem(media.path)}{window}_{span.width:04d}x{span.height:04d}{self._ending}"
+            # A message names an item with controls by its key, and a clip by its video.
+            origin = media.origin or (media.path if media.controls else window and f"clip {window[1:]}")
+            return Item(key, media.path, members=media.controls, origin=origin, span=tuple(span))
 
         if not self.dataset.has_videos:
-            bucket(
-                self.dataset, size := self.decoder.size(media.path)
-            )  # It fails an image that is too small.
-            return [item(stem(media.path), *size)]
+            size = self.decoder.size(media.path)
+            bucket(self.dataset, size)  # It fails an image that is too small.
+            return [item(_Span(*size))]
         from .. import video
 
         if os.path.isdir(media.path):
@@ -470,10 +532,7 @@ class Latents(_Part):
         stored, height, width = video.measure(media.path, is_raw=self.decoder.options.raw_pixels)
         frames = sum(1 for _ in takewhile(lambda kept: kept < stored, kept_frames(self.dataset.source_fps)))
         size = bucket(self.dataset, (width, height))
-        return [
-            item(f"{stem(media.path)}_{start:05d}-{length:03d}", *size, start, length)
-            for start, length in windows(self.dataset, frames)
-        ]
+        return [item(_Span(*size, *window)) for window in windows(self.dataset, frames)]
 
     def _report(self, media: list[Media], listed: list[list[Item]]) -> None:
         has_lengths = self.dataset.has_videos and self.dataset.frame_extraction != "full"
@@ -481,31 +540,39 @@ class Latents(_Part):
             short = [
                 each.path
                 for each, items in zip(media, listed, strict=True)
-                if not any(item.problem or item.span[3] == length for item in items)
+                if not any(item.problem or _Span(*item.span).frames == length for item in items)
             ]
             if short:
                 names = some(short[:NAMES_SHOWN], len(short))
                 remarks.append(f"Videos too short for a clip of {length} frames: {len(short):,} ({names})")
 
-    def _clip(self, item: Item) -> Sample:
+    def _clip(self, path: str, span: _Span) -> Sample:
         from .. import video
 
-        width, height, start, length = item.span
-        numbers = list(islice(kept_frames(self.dataset.source_fps), start, start + length))
         reader = video.ClipReader(
-            length,
+            span.frames,
             _FRAME_STEP,
             None,
-            lambda _ratio: (height, width),
+            lambda _ratio: (span.height, span.width),
             is_raw=self.decoder.options.raw_pixels,
             converts_colours="icc" in self.decoder.settings,
             crop=partial(transforms.area_crop, fast=self.fast),
-            keeps={number - numbers[0] for number in numbers},
         )
-        sample = reader.sample(item._replace(excerpt=Excerpt(numbers[0], numbers[-1] + 1, True)), b"")
-        if len(sample.arrays["pixels"]) != length:
-            raise BadItem("the video ends before this clip, although its packets do not")
-        return replace(sample, frames=(0, 0))
+        numbers = islice(kept_frames(self.dataset.source_fps), span.start, span.start + span.frames)
+        return reader.at_numbers(path, list(numbers))
+
+
+def with_controls(encode: Encode) -> Encode:
+    """Extend the encoding of "pixels" to the control images. They go one at a time, as they may be large."""
+    import torch
+
+    def encode_all(batch: Tensors) -> Tensors:
+        features = encode(batch)
+        for name in (name for name in batch if name != "pixels"):
+            features[name] = torch.cat([encode({"pixels": one})["mean"] for one in batch[name].split(1)])
+        return features
+
+    return encode_all
 
 
 def _scaled(mean: Tensor, *, shift_factor: Any, scaling_factor: Any, latent_patch: int) -> Tensor:
@@ -525,18 +592,22 @@ def _unscaled(latent: Tensor, *, shift_factor: Any, scaling_factor: Any, latent_
 class Texts(_Part):
     """A data set's text features. The clips of one video share a file."""
 
+    kind = "text"
+
     @property
     def settings(self) -> dict[str, Any]:
-        sees = self.architecture.name == "qie"
-        return {"layout": "musubi", "architecture": self.architecture.name} | (
-            self._pixel_settings if sees else {}
-        )
+        seen = self._pixel_settings if self.architecture.name == "qie" else {}
+        return {"layout": "musubi", "architecture": self.architecture.name, **seen}
 
     def prepare(self, pipeline: TextPipeline, item: Item, _data: bytes) -> Sample:
         """Qwen-Image-Edit's text encoder also sees each control image's crop, resized and cropped again."""
-        crops = (Image.fromarray(control.arrays["pixels"]) for control in self._controls(item))
+        controls = list(self._controls(item))
+        crops = (Image.fromarray(control.arrays["pixels"]) for control in controls)
         seen = [transforms.area_crop(crop, _of_area(_SEEN_AREA, crop.size)[::-1]) for crop in crops]
-        return pipeline.prepare_seeing(item.text, seen)
+        sample = pipeline.prepare_with_images(item.text, seen)
+        return replace(
+            sample, notes=sample.notes + sorted({note for each in controls for note in each.notes})
+        )
 
     def files(self, pipeline: TextPipeline) -> Files:
         def save(item: Item, feature: Tensors) -> bytes:
@@ -545,10 +616,10 @@ class Texts(_Part):
             metadata = {"architecture": long_name, "caption1": item.text, "format_version": _FORMAT_VERSION}
             return formats.safetensors({f"{name}_bfloat16": embeds.bfloat16()}, metadata)
 
-        return self._files("text", f"_{self.architecture.name}_te.safetensors", save)
+        return self._layout(save)
 
     def _items_of(self, media: Media) -> list[Item]:
-        key = f"{stem(media.path)}_{self.architecture.name}_te.safetensors"
+        key = stem(media.path) + self._ending
         origin = media.origin or self.dataset.caption_file(media.path)
         item = Item(key, text=self.dataset.caption(media), origin=origin, subject=media.path)
         if self.architecture.name == "qie":

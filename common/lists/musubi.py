@@ -56,7 +56,7 @@ _VALUES: list[tuple[tuple[str, ...], str, Callable[[Any], object]]] = [  # keys,
     (
         ("target_frames",),
         "a list of whole numbers from 1 on",
-        lambda value: isinstance(value, list) and value and all(map(_is_count, value)),
+        lambda value: isinstance(value, list) and all(map(_is_count, value)),
     ),
     (("frame_extraction",), f"one of {', '.join(_EXTRACTIONS)}", lambda value: value in _EXTRACTIONS),
     (("source_fps",), "a number from 1 to 1000", lambda v: type(v) in (int, float) and 1 <= v <= 1000),
@@ -129,7 +129,7 @@ class Dataset:
         if not found:
             kind = "videos" if self.has_videos else f"images with a {self.caption_extension} file beside them"
             what = f"{kind}. Subfolders are not searched" if self.folder else "rows"
-            raise UsageError(f"{self.name}: {self.location} has no {what}.")
+            raise UsageError(f"{self.name}: {self.location} has no {what}. Fix or remove that entry.")
         return list(found.values())
 
     def caption_file(self, path: str) -> str:
@@ -168,6 +168,8 @@ class Dataset:
         found, others = defaultdict(list), []
         for path in self._files_in(self.control_directory) if self.control_directory else ():
             start, _, number = stem(path).rpartition("_")
+            while start and start not in stems:  # Words may stand before the number.
+                start = start.rpartition("_")[0]
             if path.lower().endswith(_IMAGES) and stem(path) in stems:
                 found[stem(path)].append((-1, path))
             elif path.lower().endswith(_IMAGES) and start in stems and number.isdecimal():
@@ -250,10 +252,12 @@ def _dataset(name: str, entry: dict[str, Any]) -> Dataset:
             raise UsageError(f"{name}: this locale cannot name {given} {value!a}. Set PYTHONUTF8=1.")
         if key.endswith("resolution"):
             value = tuple(value) if isinstance(value, list) else (value, value)
-        values[key] = value
+        values[key] = float(value) if key == "source_fps" else value
     if sum(key in values for key in _INPUTS) != 1:
         raise UsageError(f"{name} needs exactly one of {', '.join(_INPUTS)}.")
     dataset = Dataset(name, **values)
+    if not dataset.target_frames and dataset.frame_extraction != "full":
+        raise UsageError(f"{name}: target_frames is empty. Give the lengths of the clips.")
     if not os.path.exists(dataset.location):
         raise UsageError(f"{name}: {dataset.location} does not exist. {_RELATIVE}")
     if (needed := "caption_extension" if dataset.folder else "cache_directory") not in values:

@@ -12,9 +12,11 @@ import sys
 import time
 import zlib
 from base64 import b64decode, b64encode
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -45,7 +47,8 @@ _ADVICE = {
 def run(recipe: Recipe | list[Recipe], options: Options) -> None:
     """Make the recipe's cache, or inspect it. Raises SystemExit if the exit status is not 0.
 
-    Several recipes give a cache each, one after the other. They must have the same `models` and `load`.
+    Several recipes give a cache each, and must have the same `models` and `load`. All are opened before any
+    is written, so that a refusal or an --overwrite covers them all.
     The file that calls this is the script whose edits the cache notices.
     """
     ranks, script = Ranks.from_environment(), script_hash(sys._getframe(1).f_code.co_filename)
@@ -53,39 +56,46 @@ def run(recipe: Recipe | list[Recipe], options: Options) -> None:
         if not ranks.leads:
             return
         ranks = Ranks()
-    recipes = (recipe if isinstance(recipe, list) else [recipe])[: 1 if options.preview else None]
-    for_the_end, job, faulty = list(remarks), None, []
-    for each in recipes:
-        remarks[:] = for_the_end if each is recipes[-1] else []
-        with Team(ranks) as team:
-            job = Job(each, options, ranks, script, job)
-            status = _inspect(job) if options.reads_only else _make(job, team)
-        if status > 1:
-            raise SystemExit(status)
-        faulty += [str(job.layout.root)] * status
-    if faulty and len(recipes) > 1 and ranks.leads:
-        say(f"{len(faulty)} of the {len(recipes)} caches lack something. See above for: {', '.join(faulty)}")
-    if faulty:
-        raise SystemExit(1)
+    with Team(ranks) as team:
+        jobs: list[Job] = []
+        for each in recipe if isinstance(recipe, list) else [recipe]:
+            jobs.append(Job(each, options, ranks, script, jobs[0] if jobs else None))
+        status = _inspect(jobs) if options.reads_only else _make(jobs, team)
+    if status:
+        raise SystemExit(status)
 
 
-def _inspect(job: Job) -> int:
+def _inspect(jobs: list[Job]) -> int:
     from . import check
 
-    if job.options.preview:
-        return check.preview(job, job.options.preview)
-    return check.check(job) if job.options.check else check.dry_run(job)
+    if path := jobs[0].options.preview:
+        return check.preview(jobs[0], path)
+    return _report_each(jobs, check.check if jobs[0].options.check else check.dry_run)
 
 
-def _make(job: Job, team: Team) -> int:
-    team.counters = job.counters.snapshot
+def _make(jobs: list[Job], team: Team) -> int:
+    team.counters = lambda: {str(number): job.counters.snapshot() for number, job in enumerate(jobs)}
     try:
-        with job.cache.claim:
-            return (_lead if job.ranks.leads else _follow)(job, team)
+        with ExitStack() as claims:
+            for job in jobs:
+                claims.enter_context(job.cache.claim)
+            return (_lead if team.ranks.leads else _follow)(jobs, team)
     except OSError as error:
         advice = _ADVICE.get(error.errno or 0)
         what = f"Cannot write {cause_of(error)}. {advice}" if advice else f"{cause_of(error)}. Fix that"
         raise RunError(f"{what}, then run again: finished items are kept.") from None
+
+
+def _report_each(jobs: list[Job], report: Callable[[Job], int]) -> int:
+    """Give the worst of the reports' statuses. The remarks so far are printed with the last report."""
+    for_the_end, faulty = list(remarks), []
+    for job in jobs:
+        remarks[:] = for_the_end if job is jobs[-1] else []
+        if report(job):
+            faulty.append(str(job.layout.root))
+    if faulty and len(jobs) > 1:
+        say(f"Items have failed or are missing in {len(faulty)} of {len(jobs)} caches: {', '.join(faulty)}")
+    return int(bool(faulty))
 
 
 def stored(recipe: Recipe, options: Options) -> Iterator[tuple[Item, Tensors]]:
@@ -96,73 +106,69 @@ def stored(recipe: Recipe, options: Options) -> Iterator[tuple[Item, Tensors]]:
         yield from stored_features(Job(recipe, options, Ranks(), script=""))
 
 
-def _lead(job: Job, team: Team) -> int:
-    started = time.monotonic()
+def _lead(jobs: list[Job], team: Team) -> int:
+    started, stopped = time.monotonic(), 0
     followers = range(1, team.ranks.count)
 
-    def total() -> Counters:
-        return Counters.total(
-            filter(None, (team.notes(rank).get("counters") for rank in range(team.ranks.count)))
-        )
+    def total(*numbers: int) -> Counters:
+        """Of these jobs, in all ranks."""
+        heard = filter(None, (team.notes(rank).get("counters") for rank in range(team.ranks.count)))
+        return Counters.total(counters[str(number)] for counters in heard for number in numbers)
 
-    def let_load(count: int) -> None:
+    def let_load(job: Job, count: int) -> None:
         team.post("load", [count, job.cache.record.settings["dtype"]])
 
+    def close(job: Job) -> int:
+        job.close(finished=not stopped)
+        counters = total(jobs.index(job))
+        summarise("Stopped" if stopped else "Finished", job, counters, time.monotonic() - started)
+        return int(counters.failed > job.options.allow_failures)
+
     try:
-        to_do = open_cache(job, let_load)
+        work = [(job, open_cache(job, partial(let_load, job))) for job in jobs]
     except UsageError:
         _dismiss(team, 2)
         raise
-    is_to_do = np.packbits(np.isin(np.arange(len(job.items)), to_do))
-    order = {"record": asdict(job.cache.record), "to_do": b64encode(zlib.compress(is_to_do.data)).decode()}
-    team.post("order", order | {"listing": job.items.signature, "code": _code_of(job)})
+    team.post("order", [_order(job, to_do) for job, to_do in work])
     team.post("load", None)
     try:
-        if len(to_do):  # Other jobs write to the same disk.
-            lacking = len(job.items.listed[: job.options.limit]) - len(job.recorded(job.items.listed))
-            estimate_space(job, job.items[int(to_do[0])], max(len(to_do), lacking))
-        with progress(total, job.layout.unit):
-            _work(job, to_do)
-            status = max((team.wait_for(rank, "ended") for rank in followers), default=0)
+        for job, to_do in work:
+            if len(to_do):  # Other jobs write to the same disk.
+                lacking = len(job.items.listed[: job.options.limit]) - len(job.recorded(job.items.listed))
+                estimate_space(job, job.items[int(to_do[0])], max(len(to_do), lacking))
+        with progress(partial(total, *range(len(jobs))), jobs[0].layout.unit):
+            _work(work)
+            stopped = max((team.wait_for(rank, "ended") for rank in followers), default=0)
     except signals.Stopped as stop:
-        status = stop.status
+        stopped = stop.status
         for rank in followers:
             with suppress(RunError):
                 team.wait_for(rank, "ended", seconds=3)
     with signals.shielded():
-        job.close(finished=not status)
-        if status:
+        if stopped:
             remarks.append("Run the same command again, without --overwrite, to finish.")
-        counters = total()
-        summarise("Stopped" if status else "Finished", job, counters, time.monotonic() - started)
-        status = status or int(counters.failed > job.options.allow_failures)
+        status = max(stopped, _report_each(jobs, close))
         _dismiss(team, status)
     return status
 
 
-def _follow(job: Job, team: Team) -> int:
+def _order(job: Job, to_do: np.ndarray) -> dict[str, Any]:
+    is_to_do = np.packbits(np.isin(np.arange(len(job.items)), to_do))
+    order = {"record": asdict(job.cache.record), "to_do": b64encode(zlib.compress(is_to_do.data)).decode()}
+    return order | {"listing": job.items.signature, "code": _code_of(job)}
+
+
+def _follow(jobs: list[Job], team: Team) -> int:
     # While rank 0 compares, the ranks that will have work load their models too.
     if (load := team.wait_for(0, "load")) and team.ranks.rank < load[0]:
-        job.model.encoder(load[1])
-    order = team.wait_for(0, "order")
+        jobs[0].model.encoder(load[1])
+    orders = team.wait_for(0, "order")
     team.post("has order", True)
-    if order:
-        if order["listing"] != job.items.signature:
-            raise RunError(
-                f"Rank {team.ranks.rank} lists other items than rank 0. The inputs are changing, or differ "
-                "between nodes. Run again once every rank sees the same."
-            )
-        if order["code"] != _code_of(job):
-            raise RunError(
-                f"Rank {team.ranks.rank} has another script or common/ than rank 0, or other settings. "
-                "Give all the same."
-            )
-        job.cache.claim.join(job.options.subset)
-        job.cache.attach(Record(**order["record"]), team.ranks.rank)
+    if orders:
+        work = [(job, _accept(job, order)) for job, order in zip(jobs, orders, strict=True)]
         log.setLevel(logging.WARNING)  # From here on, its warnings do not repeat those of rank 0.
         try:
-            is_to_do = np.frombuffer(zlib.decompress(b64decode(order["to_do"])), np.uint8)
-            _work(job, np.flatnonzero(np.unpackbits(is_to_do)))
+            _work(work)
         except signals.Stopped as stop:
             team.post("ended", stop.status)
             with suppress(RunError):
@@ -178,21 +184,41 @@ def _follow(job: Job, team: Team) -> int:
     return status
 
 
-def _work(job: Job, to_do: np.ndarray) -> None:
-    """Encode this rank's part of the items to do."""
-    if len(own := to_do[job.ranks.rank :: job.ranks.count]):
-        from .work import work_through
+def _accept(job: Job, order: dict[str, Any]) -> np.ndarray:
+    """Join the cache that rank 0 has opened, and give the indices of the items to do."""
+    if order["listing"] != job.items.signature:
+        raise RunError(
+            f"Rank {job.ranks.rank} lists other items than rank 0. The inputs are changing, or differ "
+            "between nodes. Run again once every rank sees the same."
+        )
+    if order["code"] != _code_of(job):
+        raise RunError(
+            f"Rank {job.ranks.rank} has another script or common/ than rank 0, or other settings. "
+            "Give all the same."
+        )
+    job.cache.claim.join(job.options.subset)
+    job.cache.attach(Record(**order["record"]), job.ranks.rank)
+    return np.flatnonzero(np.unpackbits(np.frombuffer(zlib.decompress(b64decode(order["to_do"])), np.uint8)))
 
-        try:
-            work_through(job, own)
-        except WrongOutputs:  # No later run may skip or reuse them, and no trainer may read them.
+
+def _work(work: list[tuple[Job, np.ndarray]]) -> None:
+    """Encode this rank's part of each job's items to do."""
+    parts = [(job, to_do[job.ranks.rank :: job.ranks.count]) for job, to_do in work]
+    try:
+        for job, own in parts:
+            if len(own):
+                from .work import work_through
+
+                work_through(job, own)
+            signals.check()
+    except WrongOutputs:  # No later run may skip or reuse them, and no trainer may read them.
+        for job, own in parts:
             written = [item.key for item in job.items.at(job.recorded(own))]
             job.layout.prevent_reuse(written)
             job.cache.commit([Entry(key) for key in written])
             for key in written:
                 job.layout.set_aside(key, keep=False)
-            raise
-    signals.check()
+        raise
 
 
 def _code_of(job: Job) -> str:

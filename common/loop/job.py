@@ -34,13 +34,13 @@ _LOOKED_AT = 16  # of the other jobs' items, by a job of an array
 
 
 class Job:
-    """`script` is the hash of the running script. An `earlier` job of the same command lends its models."""
+    """`script` is the hash of the running script. The `first` job of the same command lends its models."""
 
     def __init__(
-        self, recipe: Recipe, options: Options, ranks: Ranks, script: str, earlier: Job | None = None
+        self, recipe: Recipe, options: Options, ranks: Ranks, script: str, first: Job | None = None
     ) -> None:
         if options.clean_list and not recipe.source.copy_without:
-            raise UsageError("--clean-list needs a list as input, not a folder or tars.")
+            raise UsageError("--clean-list needs a list as input, not a folder, tars or a TOML.")
         self.recipe, self.options, self.ranks, self.script = recipe, options, ranks, script
         self.layout, self.items = recipe.layout, ItemList(recipe.source, recipe.extras)
         fetched = (model for model in recipe.models.values() if not isinstance(model, NotYetFetched))
@@ -53,16 +53,13 @@ class Job:
         self.uncovered = np.setdiff1d(self.items.listed, self.covered, assume_unique=True)
         self.counters = Counters()
         self.failures = Failures(self.cache.folder, options.subset, ranks.rank, self.counters)
-        # The other ranks wait while rank 0 examines the cache, so it uses their cores too.
-        cores = (
-            min(ranks.cores * ranks.local_count, 32) if options.num_workers is None else options.num_workers
-        )
+        cores = ranks.workers_for_leader(options.num_workers)
         self.audit_workers = min(cores, MOST_FETCHED) if self.items.is_remote else cores
-        self._models: dict[str, dict[str, str]] = earlier._models if earlier else {}
-        self._loaded: dict[str, Encoder] = earlier._loaded if earlier else {}
+        self._models: dict[str, dict[str, str]] = first._models if first else {}
+        self._loaded: dict[str, Encoder] = first._loaded if first else {}
         weights = (role for role in recipe.models if "tokenizer" not in role and role != "scheduler")
         self.stand_ins = ", ".join(role for role in weights if recipe.models[role].stand_in)
-        if self.stand_ins and not earlier:
+        if self.stand_ins and not first:
             log.warning(f"Stand-ins with random weights, whose features mean nothing: {self.stand_ins}.")
 
     @cached_property
@@ -76,7 +73,8 @@ class Job:
         recipe, options = self.recipe, self.options
         before = stored.settings if stored and not anew else {}
         dtype = options.dtype or (not options.overwrite and before.get("dtype")) or self.model.default_dtype()
-        self._models = self._models or describe_models(recipe.models, stored)
+        if not self._models:
+            self._models |= describe_models(recipe.models, stored)  # in place, as other jobs share it
         fields: dict[str, Any] = {
             "format_version": FORMAT_VERSION,  # This upgrades an older record.
             "command": options.command,

@@ -243,10 +243,10 @@ class TextPipeline:
             sample = self._traced(item.text)
             sample.arrays["first frame"] = self._image_encoder.prepare(np.asarray(image))
         else:
-            sample = self.prepare_seeing(item.text, [seeing.for_editor(image, self.name)])
+            sample = self.prepare_with_images(item.text, [seeing.for_editor(image, self.name)])
         return replace(sample, notes=sample.notes + notes)
 
-    def prepare_seeing(self, caption: str, sources: list[Image.Image]) -> Sample:
+    def prepare_with_images(self, caption: str, sources: list[Image.Image]) -> Sample:
         """The same for a caption and its source images, which are already resized. Only an editor has any."""
         sources = sources[: None if self.name.endswith("PlusPipeline") else 1]
         sample = self._traced(caption, **({"image": sources} if sources else {}))

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Container, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
 
@@ -20,6 +20,7 @@ from .conditions import FirstFrames  # noqa: F401
 from .frames import DEINTERLACED, OVER_WHITE, deinterlaced, shown, within
 from .pixels import Converter, Crop
 
+_ENDS_EARLY = "the video ends before this clip, although its packets do not"
 _SHORTER = "Shorter than --frames, so cut to the largest count that the autoencoder takes"
 
 
@@ -98,6 +99,15 @@ class ClipReader:
             self._paused[video, excerpt._replace(clips=excerpt.clips[1:])] = clips
         return sample
 
+    def at_numbers(self, path: str, numbers: list[int]) -> Sample:
+        """The clip of these frames. Where a seek cannot find them, it decodes from the video's start."""
+        first = numbers[0] if timeline.is_regular(Item("", path)) else 0
+        item = Item("", path, excerpt=Excerpt(first, in_frames=True) if first else None)
+        sample = replace(self, keeps={number - first for number in numbers}).sample(item, b"")
+        if len(sample.arrays["pixels"]) != len(numbers):
+            raise BadItem(_ENDS_EARLY)
+        return replace(sample, frames=(0, 0))
+
     def _clips(self, item: Item, data: bytes) -> Iterator[Sample]:
         """The clips of the item's excerpt, from one decode. A frame that two share is converted once."""
         notes: set[str] = set()
@@ -141,7 +151,7 @@ class ClipReader:
 
     def _finished(self, pixels: np.ndarray, notes: set[str], rate: Any, available: int) -> Sample:
         if not (count := len(pixels)):
-            raise BadItem("the video ends before this clip, although its packets do not")
+            raise BadItem(_ENDS_EARLY)
         pixels = pixels[: count - (count - 1) % self.step] if count < self.frames else pixels
         return Sample(
             {"pixels": pixels[:, :, ::-1].copy() if self.flip else pixels},

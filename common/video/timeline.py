@@ -1,9 +1,9 @@
 """Where a video's frames lie in time, and so its clips. In most formats, the packets tell that."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
 from fractions import Fraction
 from functools import lru_cache
+from itertools import islice, pairwise
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -17,12 +17,15 @@ from .frames import can_seek, decoded, length_of, shown
 # A clip begins a decode of its own, in another worker, if that repeats at most this part of the work so far.
 _MOST_REPEATED = 1 / 16
 
+_Row = tuple[float, float, bool]  # a frame's start and length, and whether it is a keyframe
+
 
 class _Timeline(NamedTuple):
     stamps: np.ndarray  # of each frame, in the order of display: its start and its length, in `unit`
     keyframes: list[float]  # in seconds
     unit: Fraction
     zero: Fraction  # the time from which a span's seconds count
+    is_regular: bool  # whether every frame has a time of its own, by which a seek can find it
 
     def seconds(self, frame: int) -> Fraction:
         return int(self.stamps[frame, 0]) * self.unit - self.zero
@@ -36,6 +39,10 @@ def in_seconds(item: Item, data: bytes) -> Excerpt:
 
 def frame_count(item: Item) -> int:
     return len(_timeline(item, b"").stamps)
+
+
+def is_regular(item: Item) -> bool:
+    return _timeline(item, b"").is_regular
 
 
 def clips(item: Item, data: bytes, length: int, fps: float | None, count: int | None) -> dict[int, Excerpt]:
@@ -95,24 +102,41 @@ def _of_file(path: str, _stamp: str) -> _Timeline:
 
 
 def _read(path: str, data: bytes) -> _Timeline:
-    with containers.open_file(path, data) as file, containers.open_container(file) as container:
-        stream = containers.video_stream(container)
-        unit, zero, seeks = stream.time_base, containers.zero_of(container), can_seek(container)
-        frames = decoded(container, stream, with_alpha=False)
-        rows = ((start / unit, (end - start) / unit, frame.key_frame) for frame, start, end in frames)
-        # In an AVI and in VP8, a packet may hold two frames or a hidden one. Only a decode tells.
-        is_unclear = container.format.name == "avi" or stream.codec_context.name == "vp8"
-        table = np.array(sorted(rows if is_unclear else _packets(file, next(rows)[0])), np.float64)
+    with containers.open_file(path, data) as file:
+        with containers.open_container(file) as container:
+            stream = containers.video_stream(container)
+            unit, zero, seeks = stream.time_base, containers.zero_of(container), can_seek(container)
+            # In an AVI and in VP8, a packet may hold two frames or a hidden one. Only a decode tells.
+            is_unclear = container.format.name == "avi" or stream.codec_context.name == "vp8"
+        packets = [] if is_unclear else _packets(file, _decoded(file, 1)[0][0])
+        rows = packets or _decoded(file, None)
+    table = np.array(sorted(rows), np.float64)
     keyframes = [float(int(stamp) * unit) for stamp in (table[0, 0], *table[table[:, 2] * seeks > 0, 0])]
-    return _Timeline(table[:, :2], keyframes, unit, zero)
+    is_regular = bool(packets) or (is_unclear and _rise([start for start, _, _ in rows]))
+    return _Timeline(table[:, :2], keyframes, unit, zero, is_regular)
 
 
-def _packets(file: BinaryIO, first: Fraction) -> Iterator[tuple[float, float, bool]]:
-    """The start and the length of each frame from the `first` that is shown, and whether it is a keyframe."""
+def _decoded(file: BinaryIO, count: int | None) -> list[_Row]:
     with containers.open_container(file) as container:
-        stream, end = containers.video_stream(container), 0.0
-        for packet in (each for each in container.demux(stream) if each.size):
-            start = end if packet.pts is None else packet.pts
-            end = start + float(length_of(packet, stream) / stream.time_base)
-            if start >= first and not packet.is_discard:
-                yield start, end - start, packet.is_keyframe
+        stream = containers.video_stream(container)
+        frames, unit = islice(decoded(container, stream, with_alpha=False), count), stream.time_base
+        return [
+            (float(start / unit), float((end - start) / unit), each.key_frame) for each, start, end in frames
+        ]
+
+
+def _packets(file: BinaryIO, first: float) -> list[_Row]:
+    """The frames from the `first` that is shown. None are given if times lack, repeat or jump back."""
+    rows = []
+    with containers.open_container(file) as container:
+        stream = containers.video_stream(container)
+        for packet in (each for each in container.demux(stream) if each.size and not each.is_discard):
+            if packet.pts is None:
+                return []
+            rows.append((packet.pts, float(length_of(packet, stream) / stream.time_base), packet.is_keyframe))
+    in_order = _rise(sorted(start for start, _, _ in rows)) and _rise([row[0] for row in rows if row[2]])
+    return [row for row in rows if row[0] >= first] if in_order else []
+
+
+def _rise(times: list[float]) -> bool:
+    return all(earlier < later for earlier, later in pairwise(times))

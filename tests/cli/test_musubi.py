@@ -1,6 +1,8 @@
 """--layout musubi through both command lines, against musubi-tuner's names and plain diffusers."""
 
+import shlex
 import shutil
+import signal
 from pathlib import Path
 
 import diffusers
@@ -12,12 +14,16 @@ from PIL import Image
 from safetensors.torch import save_file
 from torch.nn import functional as F
 
+from common import messages
 from common.cache import info
+from common.cache.record import Record
+from common.distributed import signals
+from common.loop import work
 from tests import clips
 from tests.cli.test_seeing import pass_token_types
 from tests.cli.test_video import LOSSLESS
 from tests.musubi_runs import REFERENCE, error, latents, names, photo, read, text, write_toml
-from tests.support import ROOT, TORCHRUN, execute, image_bytes, noise, put, put_lines, snapshot
+from tests.support import ROOT, TORCHRUN, execute, image_bytes, noise, put, put_lines, run, snapshot
 
 pytestmark = pytest.mark.usefixtures("no_workers")
 BF16 = 0.004  # the relative error of storing in bfloat16
@@ -175,6 +181,7 @@ def test_an_editors_control_images(stand_in, kind):
         expected = pipe.encode_prompt("a cat", image=seen if "Plus" in kind else seen[0])[0][0]
         assert error(read("targets/a_qie_te.safetensors")[0]["varlen_vl_embed_bfloat16"], expected) < BF16
         controls[0] = photo("sources/a_0.png", 9, caption=None)  # Both caches must notice that.
+    assert "Leave out --raw-pixels" in latents(model, "--raw-pixels", status=2)
     put(Path("sources/a_1.png"), "junk")
     assert "its control image" in latents(model, status=1) and "its control image" in text(model, status=1)
     assert not names("targets")
@@ -229,7 +236,7 @@ def test_what_cannot_be_cached_stops_before_any_data_set_is_begun(stand_in):
         ({"image_directory": "data", "control_directory": "bare"}, "does not support control_directory"),
         ({"video_directory": "videos"}, "data set 2 lists videos, and the architecture qi is for images"),
         ({"image_directory": "bare"}, "has no images with a .txt file"),
-        ({"image_directory": "data", "resolution": [100, 64]}, "data set 2, resolution: "),
+        ({"image_directory": "data", "resolution": [100, 64]}, "must be a multiple of 8. It is [100, 64]"),
     ]:
         write_toml(first, second)
         assert message in latents(model, status=2)
@@ -316,13 +323,97 @@ def test_bad_inputs_fail_alone_and_later_data_sets_go_on(stand_in):
     write_toml({"video_directory": "videos", "target_frames": [5]}, {"image_directory": "images"})
     summary = latents(stand_in("Wan"), status=1)
     assert "cut.mp4: the file is cut short" in summary and "bare.txt is missing" in summary
-    assert f"1 of the 2 caches lack something. See above for: {Path('videos').absolute()}" in summary
+    assert f"missing in 1 of 2 caches: {Path('videos').absolute()}" in summary
     assert summary.count("Causal encoder") == 1  # The model is loaded once.
     assert names("videos") + names("images") == [
         "good_00000-005_0064x0064_wan.safetensors",
         "a_0064x0064_wan.safetensors",
     ]
     latents(stand_in("Wan"), allow_failures=2)
+
+
+def test_a_small_data_set_may_lose_an_image_or_rename_its_files(stand_in):
+    model = stand_in("ZImage")
+    for name in "abcd":
+        photo(f"data/{name}.png", ord(name))
+    write_toml({"image_directory": "data", "cache_directory": "cache"})
+    latents(model), text(model)
+    for name in ("a.png", "a.txt"):  # as on a disk that is not mounted
+        Path("data", name).rename(name)
+        Path("data", name).symlink_to("../away")
+    put(Path("data/b.png"), "junk"), photo("data/c.png", size=(80, 64)), put(Path("data/d.txt"), b"caf\xe9")
+    summary = latents(model, allow_failures=2) + text(model, allow_failures=2)
+    assert all(cause in summary for cause in ("No such file", "b.png: not an image", "d.txt is not UTF-8"))
+    stems = ["a_0064x0064_zi", "a_zi_te", "b_zi_te", "c_0080x0064_zi", "c_zi_te", "d_0064x0064_zi"]
+    assert names("cache") == [f"{stem}.safetensors" for stem in stems]
+    for name in ("a.png", "a.txt"):
+        Path(name).replace(f"data/{name}")
+    assert "0 done, 3 skipped" in latents(model, status=1) and "0 done, 3 skipped" in text(model, status=1)
+
+
+def test_other_windows_replace_the_clips(stand_in):
+    clips.make(Path("videos/a.mp4"), frames=9, size="64x64"), put(Path("videos/a.txt"), "a card")
+    entry = {"video_directory": "videos", "cache_directory": "cache"}
+    for frames in (5, 9):
+        write_toml(
+            entry | {"target_frames": [frames]}, entry | {"target_frames": [81], "cache_directory": "long"}
+        )
+        latents(stand_in("Wan"))
+        assert names("cache") + names("long") == [f"a_00000-{frames:03d}_0064x0064_wan.safetensors"]
+    write_toml(entry | {"target_frames": [81]})
+    assert "the trainer would read the earlier clips" in latents(stand_in("Wan"), status=2)
+    write_toml(entry | {"frame_extraction": "full", "target_frames": [], "resolution": 8192})
+    assert "more than the limit of 1 GiB" in latents(stand_in("Wan"), status=2)
+    put_lines(Path("rows.jsonl"), [{"video_path": "videos", "caption": ""}])
+    write_toml({"video_jsonl_file": "rows.jsonl", "cache_directory": "frames"})
+    assert "a folder of frames" in latents(stand_in("Wan"), status=2)
+
+
+@pytest.fixture
+def two_data_sets(models):
+    """Gives two autoencoders."""
+    photo("a/0.png"), photo("a/1.png", 1), photo("b/0.png", 2), photo("b/1.png", 3)
+    write_toml({"image_directory": "a"}, {"image_directory": "b"})
+    return [models.make("vae", f"flux-{seed}", "flux", seed) for seed in (0, 1)]
+
+
+def before_data_set(monkeypatch, name, act):
+    def work_through(job, to_do, stock=work.work_through):
+        if job.layout.root.name == name:
+            act()
+        stock(job, to_do)
+
+    monkeypatch.setattr(work, "work_through", work_through)
+
+
+def test_a_refusal_comes_before_any_work(two_data_sets):
+    first, second = two_data_sets
+    latents(first, data_path=write_toml({"image_directory": "b"}, path="b.toml"))
+    assert "made with other settings" in latents(second, status=2) and not names("a")
+    assert "not ready" in latents(first, shard="0/2") and len(names("a")) == 1
+    latents(first, shard="1/2")
+    record = Record.read(Path("a/.featcache/musubi-zi-latents"))
+    assert record.ready and "2 skipped" in run("extract_vae_latents", *shlex.split(record.command)[1:])
+
+
+def test_a_stopped_overwrite_leaves_no_earlier_output_in_any_data_set(two_data_sets, monkeypatch):
+    first, second = two_data_sets
+    latents(first)
+
+    def stop():
+        raise signals.Stopped(signal.SIGTERM)
+
+    with monkeypatch.context() as patch:
+        before_data_set(patch, "a", stop)
+        latents(second, "--overwrite", status=128 + signal.SIGTERM)
+    assert not names("a") + names("b")
+    assert latents(second).count("2 done") == 2
+
+
+def test_a_late_fault_withdraws_the_earlier_data_sets_too(two_data_sets, monkeypatch):
+    before_data_set(monkeypatch, "b", lambda: messages.late_faults.append("Pass --no-fast."))
+    assert "is wrong now" in latents(two_data_sets[0], status=1)
+    assert not names("a") + names("b")
 
 
 def test_two_ranks_write_every_data_set(stand_in):

@@ -4,14 +4,16 @@ import json
 import zlib
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
 
-from common import transforms
+from common import transforms, video
 from common.errors import BadItem, UsageError
 from common.layouts import musubi
 from common.lists.musubi import Dataset, datasets
+from tests import clips
 from tests.musubi_runs import REFERENCE, photo, write_toml
 from tests.support import PHOTOS, noise, put, put_lines
 
@@ -67,6 +69,34 @@ def test_shrinking_averages_areas(old, new):
 )
 def test_a_control_images_size(keys, size, expected):
     assert musubi.control_bucket(Dataset("", **keys), size, (96, 64)) == expected
+
+
+def irregular_video(kind):
+    if kind == "cut":  # The first packets of an open GOP cannot be decoded.
+        whole = clips.make(
+            Path("whole.mp4"), f"{clips.H264} -x264-params keyint=12:open-gop=1:b-adapt=0", frames=60
+        )
+        clips.ffmpeg("-ss", 1.35, "-i", whole, "-c", "copy", path := Path("cut.mkv"))
+        return path
+    if kind == "joined":
+        return put(
+            Path("joined.mpg"), 2 * clips.make(Path("part.mpg"), "-c:v mpeg2video -g 6", rate=25).read_bytes()
+        )
+    if kind == "repeated":
+        return clips.make(
+            Path("repeated.mkv"), "-vf setpts=PTS-eq(N\\,11) -vsync passthrough -c:v ffv1", frames=24
+        )
+    return clips.make(Path("unstamped.mpg"), f"{clips.H264} -g 12", frames=50, rate=25)
+
+
+@pytest.mark.parametrize("kind", ["cut", "joined", "repeated", "unstamped"])
+def test_frames_are_numbered_as_they_are_decoded(kind):
+    with av.open(path := str(irregular_video(kind))) as file:
+        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]).astype(int)
+    assert video.measure(path, is_raw=False) == frames.shape[:3]
+    for start in (0, 7, 11, len(frames) - 5):
+        clip = video.ClipReader(5, 4, None, None).at_numbers(path, list(range(start, start + 5)))
+        assert np.abs(clip.arrays["pixels"] - frames[start : start + 5]).mean() < 1, start
 
 
 def test_general_gives_defaults_and_the_trainers_keys_are_ignored():
@@ -131,11 +161,11 @@ def test_a_file_that_is_no_dataset_toml():
 def test_control_images_go_to_the_longest_name_in_the_order_of_their_numbers():
     for name in ("a", "a_1", "b"):
         photo(f"images/{name}.png")
-    for name in ("a_10.png", "a_2.JPG", "a.png", "a_1.png", "a_1_0.png", "b_mask.png"):
+    for name in ("a_10.png", "a_2.JPG", "a.png", "a_1.png", "a_1_0.png", "a_left_3.png", "b_mask.png"):
         photo(f"controls/{name}", caption=None)
     write_toml({"image_directory": "images", "control_directory": "controls"})
     a, a_1, b = datasets("dataset.toml")[0].media()
-    assert [Path(path).name for path in a.controls] == ["a.png", "a_2.JPG", "a_10.png"]
+    assert [Path(path).name for path in a.controls] == ["a.png", "a_2.JPG", "a_left_3.png", "a_10.png"]
     assert [Path(path).name for path in a_1.controls] == ["a_1.png", "a_1_0.png"]
     assert b.problem == "controls has no image named b or b_0"
 

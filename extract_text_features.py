@@ -262,7 +262,7 @@ def musubi(toml: str, model_path: str, name: str | None, options: Options) -> li
     """musubi-tuner's files, from a diffusers pipeline. Each [[datasets]] entry of its TOML is one cache."""
     layout, revision = common.layouts.musubi, options.revision
     architecture = layout.architecture_of_text(model_path, name, revision)
-    datasets = layout.Texts.each_of(toml, architecture, common.options.ImageOptions(), options)
+    datasets = common.sources.musubi.Texts.each_of(toml, architecture, common.options.ImageOptions(), options)
     pipeline = common.pipelines.TextPipeline(
         model_path, revision=revision, max_length=architecture.tokens, lazy=True,
         trimmed_padding=True, first_frames=False,
@@ -273,7 +273,7 @@ def musubi(toml: str, model_path: str, name: str | None, options: Options) -> li
             prepare=partial(data.prepare, pipeline),
             require_room=pipeline.require_room,
             load=pipeline.load,
-            layout=data.files(pipeline),
+            layout=layout.text_files(data.dataset, architecture, pipeline.embeds),
             settings=data.settings | pipeline.settings,
             models=pipeline.models,
             gpu_dtype="bf16",
@@ -573,7 +573,7 @@ def check_flags(given: dict[str, Any]) -> None:
     if missing := [f"--{flag}" for flag in needed if not given[flag.replace("-", "_")]]:
         raise common.errors.UsageError(f"--layout {layout} needs {' and '.join(missing)}.")
     if layout == "musubi":
-        common.layouts.musubi.refuse_flags(given, "output", "max_length", "null_prompt")
+        common.sources.musubi.refuse_flags(given, "output", "max_length", "null_prompt")
     if layout.startswith("pixart"):
         common.folders.refuse_url(given["data_path"])
 

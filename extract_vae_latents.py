@@ -244,9 +244,9 @@ def musubi(
     images: ImageOptions, options: Options,
 ) -> list[Recipe]:  # fmt: skip
     """musubi-tuner's files, which hold the mean alone. Each [[datasets]] entry of its TOML is one cache."""
-    layout = common.layouts.musubi
+    layout, inputs = common.layouts.musubi, common.sources.musubi
     architecture = layout.architecture_of_vae(vae, source, name, options.revision)
-    first_frames = layout.first_frames(architecture, vae, source, options.revision, asked=image_to_video)
+    first_frames = inputs.first_frames(architecture, vae, source, options.revision, asked=image_to_video)
     scaling = cache(partial(architecture.scaling, vae))
 
     def encode(model: Any, pixels: Tensor, _crops: Tensor) -> Tensors:
@@ -257,8 +257,8 @@ def musubi(
             source=data.source,
             prepare=data.prepare,
             get_ready=scaling,
-            load=lambda compute: layout.with_controls(load_encoder(vae, encode, first_frames, compute)),
-            layout=data.files(scaling),
+            load=lambda compute: inputs.with_controls(load_encoder(vae, encode, first_frames, compute)),
+            layout=layout.latent_files(data.dataset, architecture, scaling),
             settings=data.settings | {"image_to_video": bool(first_frames)},
             models={"vae": vae.files} | (first_frames.models if first_frames else {}),
             sample_bytes=3 * math.prod(shape := data.largest(vae)),
@@ -268,7 +268,7 @@ def musubi(
             tolerance=0.05,  # musubi-tuner computes in bf16
             preview=partial(data.preview, vae),
         )
-        for data in layout.Latents.each_of(toml, architecture, images, options)
+        for data in inputs.Latents.each_of(toml, architecture, images, options)
     ]
 
 
@@ -536,7 +536,7 @@ def check_flags(given: dict[str, Any]) -> None:
         if given[flag.replace("-", "_")] and given["layout"] not in layouts:
             raise common.errors.UsageError(f"--{flag} needs --layout {' or '.join(layouts)}.")
     if is_musubi := given["layout"] == "musubi":
-        common.layouts.musubi.refuse_flags(given, "image_size", "output", "flip", "stats")
+        common.sources.musubi.refuse_flags(given, "image_size", "output", "flip", "stats")
     needs_frames = given["fps"] is not None or given["clips"] or (given["image_to_video"] and not is_musubi)
     if needs_frames and not given["frames"]:
         raise common.errors.UsageError(

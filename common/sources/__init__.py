@@ -21,7 +21,7 @@ from ..items import Item
 from ..layouts import sample_table
 from ..messages import remarks, without_secrets
 from ..options import Options
-from . import inputs, kinds, remote, tables, tars, trees
+from . import inputs, kinds, musubi, remote, tables, tars, trees  # noqa: F401
 from .rows import TableSource, Zipped
 from .samples import ReadOptions, ShardSource
 from .zips import open_zip

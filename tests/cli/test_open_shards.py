@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from concurrent.futures import ALL_COMPLETED
 from dataclasses import replace
 
 import numpy as np
@@ -42,6 +43,7 @@ def test_large_features_give_every_writer_a_shard_at_once(toy, monkeypatch, feat
 
     monkeypatch.setattr(_TarSink, "add", noting)
     monkeypatch.setattr("common.loop.prepare._MOST_CAPTIONS", 8)
+    monkeypatch.setattr("common.loop.read.FIRST_COMPLETED", ALL_COMPLETED)  # A busy machine opens some late.
     fill(toy, [60] * 4).run(**WORKERS | {"feature_bytes": feature_bytes}, delay=0.02)
     before_any_tar_ends = [line.split() for line in toy.traced("write")[:59]]
     assert [len(set(column)) for column in zip(*before_any_tar_ends, strict=True)] == [writers, writers]

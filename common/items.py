@@ -213,9 +213,10 @@ class Source:
     partial: bool = False  # other lists or patterns may add their items to the same cache
     split: str | None = None  # the value of --split, which is a part of the data path
     has_stamps: bool = True  # False if a change may leave a stamp as it was, so that only digests tell
+    # Where the outputs' names depend on an input's content: each input, and whether it is within reach.
+    reachable: Mapping[str, bool] = field(default_factory=dict, kw_only=True)
 
     holds_shards: ClassVar[bool] = False
-    renames: ClassVar[bool] = False  # whether an edit may give an input's outputs other names
 
     @property
     def choices(self) -> dict[str, Any]:

@@ -64,7 +64,7 @@ class Plan:
     packed_findings: list[bytes]  # Compressed, since a copied cache has a finding for every item.
     strays: list[str]  # the keys of outputs that a trainer would find, and that no item has
     stray_classes: list[str]
-    out_of_reach: list[str]  # the keys of other shards, which stay because their input cannot be read now
+    out_of_reach: list[str]  # the keys of other outputs, which stay because their input cannot be read now
 
     @property
     def done(self) -> np.ndarray:
@@ -99,8 +99,16 @@ def plan(
         sources = journal.entries.column("source", hash_keys(strays))
         strays = [key for key, source in zip(strays, sources, strict=True) if source in (0, items.source_id)]
     out_of_reach = audit.out_of_reach(strays) if strays and items.source.holds_shards else []
+    if strays and items.source.reachable:
+        input_of = _inputs_in(journal)
+        out_of_reach = [key for key in strays if not items.source.reachable.get(input_of.get(key, ""), True)]
     strays = sorted(set(strays).difference(out_of_reach))
     return Plan(items, indices, states, findings, strays, layout.stray_classes(), out_of_reach)
+
+
+def _inputs_in(journal: Journal) -> dict[str, str]:
+    """What each output was made from, by its key."""
+    return {entry.key: entry.input for entry in journal}
 
 
 def refuse_harm(plan: Plan, layout: Files, journal: Journal) -> None:
@@ -127,9 +135,8 @@ def refuse_harm(plan: Plan, layout: Files, journal: Journal) -> None:
             f"{pattern}, or use another output folder. Otherwise {way_out}"
         )
     gone = plan.strays
-    if gone and plan.items.source.renames:  # An output whose input is still listed is only replaced.
-        listed = {item.input_name for item in plan.items}
-        input_of = {entry.key: entry.input for entry in journal}
+    if gone and (listed := plan.items.source.reachable):  # The output of a listed input is only replaced.
+        input_of = _inputs_in(journal)
         gone = [key for key in gone if input_of[key] not in listed]
     lost, total = (
         int(entries.column("samples", keys).sum()) for keys in (hash_keys(gone), entries.key_hashes)
@@ -234,7 +241,7 @@ class Audit:
 
     def out_of_reach(self, keys: list[str]) -> list[str]:
         """Those of these shards whose input is listed, but cannot be read to tell which shards it gives."""
-        input_of = {entry.key: entry.input for entry in self.journal}
+        input_of = _inputs_in(self.journal)
         inputs = set(map(input_of.get, keys))
         examples = {item.input_name: item for item in self.items if item.input_name in inputs}
         entries = {name: self.journal.entries.get(item.key, name) for name, item in examples.items()}

@@ -13,7 +13,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate, repeat
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -230,16 +229,10 @@ def text_name(architecture: Architecture, stem: str) -> str:
     return stem + _ending(architecture, "text")
 
 
-def outputs(dataset: Dataset, architecture: Architecture, kind: Kind) -> dict[str, str]:
-    """The names of the files that the trainer would find, each with the stem of its image or video."""
-    names, ending = (
-        os.listdir(dataset.cache) if Path(dataset.cache).is_dir() else (),
-        _ending(architecture, kind),
-    )
-    window = r"_\d+-\d+" if dataset.has_videos else ""
-    numbers = rf"{window}_\d+x\d+$" if kind == "latents" else ""
-    found = sorted(name for name in names if name.endswith(ending) and name[0] != ".")
-    return {name: re.sub(numbers, "", name.removesuffix(ending)) for name in found}
+def outputs(dataset: Dataset, architecture: Architecture, kind: Kind) -> list[str]:
+    """The names of the files that the trainer would find."""
+    names = os.listdir(dataset.cache) if os.path.isdir(dataset.cache) else ()
+    return [name for name in names if name.endswith(_ending(architecture, kind)) and name[0] != "."]
 
 
 def latent_files(

@@ -32,7 +32,7 @@ from ..options import Options
 from ..recipe import Recipe
 from .counters import Counters
 from .job import Job
-from .opening import open_cache
+from .opening import open_caches
 from .report import estimate_space, progress, summarise
 
 _ADVICE = {
@@ -91,6 +91,8 @@ def _report_each(jobs: list[Job], report: Callable[[Job], int]) -> int:
     for_the_end, faulty = list(remarks), []
     for job in jobs:
         remarks[:] = for_the_end if job is jobs[-1] else []
+        if len(jobs) > 1:
+            say(f"The cache in {job.layout.root}:")
         if report(job):
             faulty.append(str(job.layout.root))
     if faulty and len(jobs) > 1:
@@ -125,7 +127,7 @@ def _lead(jobs: list[Job], team: Team) -> int:
         return int(counters.failed > job.options.allow_failures)
 
     try:
-        work = [(job, open_cache(job, partial(let_load, job))) for job in jobs]
+        work = list(zip(jobs, open_caches(jobs, let_load), strict=True))
     except UsageError:
         _dismiss(team, 2)
         raise

@@ -5,6 +5,7 @@ docs/cache.md gives the rules that these steps follow.
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -20,25 +21,49 @@ from .job import Job, shuffled
 from .tables import add_tables
 
 
-def open_cache(job: Job, before_comparing: Callable[[int], None]) -> np.ndarray:
-    """Gives the indices of the items to encode. It starts anew if a parallel job changes the record.
+def open_caches(jobs: list[Job], before_comparing: Callable[[Job, int], None]) -> list[np.ndarray]:
+    """Gives the indices of each job's items to encode. Any refusal comes before an output is set aside.
 
     `before_comparing` gets the count of those items, so that other ranks can load their models meanwhile.
     """
+    # Jobs of an array wait for each other. So none may hold a later cache while it waits for an earlier one.
+    claims_first = jobs[0].options.subset[1] == 1
+    for job in jobs if claims_first else ():
+        _claim(job)
+    last_steps = [_examine(job, partial(before_comparing, job), is_claimed=claims_first) for job in jobs]
+    return [step() for step in last_steps]
+
+
+def _claim(job: Job) -> None:
     cache, options, is_array = job.cache, job.options, job.options.subset[1] > 1
     cache.refuse_other_layouts()
     cache.refuse_stray_folders()
     # Another job of the array may hold the whole cache for a while, to begin it again.
     cache.claim.acquire(options.subset, lambda rival: options.overwrite and is_array and rival == (0, 1))
+    if options.overwrite:
+        _require_room(job)
+
+
+def _require_room(job: Job) -> None:
+    job.recipe.require_room(job.model.compute(job.options.dtype or job.model.default_dtype()))
+
+
+def _examine(
+    job: Job, before_comparing: Callable[[int], None], *, is_claimed: bool = False
+) -> Callable[[], np.ndarray]:
+    """Plan and compare, and give the step that applies the plan. It starts anew if the record changes."""
+    cache, options, is_array = job.cache, job.options, job.options.subset[1] > 1
+    if not is_claimed:
+        _claim(job)
     stored = cache.read_record(even_if_damaged=options.overwrite)
     if stored is None and Record.read(cache.folder, even_if_damaged=True) and cache.claim.is_alone():
         (cache.folder / "record.json").unlink()  # It is that of a run which wrote nothing.
-    if stored is None or options.overwrite:
-        job.recipe.require_room(job.model.compute(options.dtype or job.model.default_dtype()))
+    if stored is None and not options.overwrite:
+        _require_room(job)
     if options.overwrite and _must_begin_again(job, stored):
         _begin_again(job, stored)
         if is_array:
-            return open_cache(job, before_comparing)
+            return _examine(job, before_comparing)
         stored = cache.record
     job.attach(stored)
     if options.overwrite:  # All entries go at once, so that an interrupted run keeps no old output.
@@ -48,7 +73,7 @@ def open_cache(job: Job, before_comparing: Callable[[int], None]) -> np.ndarray:
     if not (options.repair or options.overwrite):
         refuse_harm(plan, job.layout, cache.journal)
     if stored is None and not _begin(job, plan):
-        return open_cache(job, before_comparing)
+        return _examine(job, before_comparing)
     # A killed job leaves a few outputs that it had no time to record. Any others are not known to be ours.
     doubts_unrecorded = bool(stored) and not (options.overwrite or cache.claim.dead)
     if stored and not options.overwrite and (len(plan.to_do) or job.has_other_script(stored)):
@@ -58,7 +83,7 @@ def open_cache(job: Job, before_comparing: Callable[[int], None]) -> np.ndarray:
         unrecorded = (item for item, finding in plan.findings() if finding == UNRECORDED)
         if doubts_unrecorded and not options.repair and (first := next(unrecorded, None)):
             compare.require_same_unrecorded(job, chain([first], unrecorded), "--repair to set them aside")
-    return _apply(job, plan, keeps_unrecorded=doubts_unrecorded and options.repair)
+    return partial(_apply, job, plan, keeps_unrecorded=doubts_unrecorded and options.repair)
 
 
 def _begin(job: Job, plan: Plan) -> bool:

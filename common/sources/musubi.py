@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from itertools import chain, islice, takewhile
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -16,7 +17,7 @@ from .. import autoencoders, transforms
 from ..distributed import Ranks
 from ..distributed.team import from_leader
 from ..errors import BadItem, UsageError, cause_of
-from ..hashes import Identity, combine, hash_file, read_file, stamp_file
+from ..hashes import Identity, combine, hash_file, open_input, read_file, stamp_file
 from ..images import Decoder
 from ..items import MAX_CLIP_BYTES, Item, Sample, Source, Task, Tensors
 from ..layouts import musubi
@@ -71,8 +72,6 @@ class _Source(Source):
     An item's `span` holds the numbers of a `Span`.
     """
 
-    renames = True
-
     def tasks(self, item: Item) -> Iterator[Task]:
         identity = Identity()
         try:
@@ -83,11 +82,11 @@ class _Source(Source):
         yield Task(item, item.key, last_of=item, data=b"", identity=identity)
 
     def stamp(self, item: Item) -> int:
-        return combine(item.text, item.problem, item.span, *map(stamp_file, _inputs(item)))
+        return combine(item.text, item.span, *map(stamp_file, _inputs(item)))
 
     def digest(self, item: Item) -> int:
         hashes = (_hash_of(path, stamp_file(path)) for path in _inputs(item))
-        return combine(item.text, item.problem, item.span, *hashes)
+        return combine(item.text, item.span, *hashes)
 
 
 def _inputs(item: Item) -> list[str]:
@@ -99,6 +98,14 @@ def _hash_of(path: str, _stamp: str) -> int:
     return hash_file(path)
 
 
+@contextmanager
+def _naming_control(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (BadItem, OSError) as error:
+        raise BadItem(f"its control image {path}: {cause_of(error).removeprefix(f'{path}: ')}") from None
+
+
 @dataclass(frozen=True)
 class _Part:
     """What one data set's latents and its text have in common."""
@@ -108,6 +115,7 @@ class _Part:
     decoder: Decoder
     fast: bool = False
     items: Sequence[Item] = ()
+    reachable: Mapping[str, bool] = field(default_factory=dict)  # as in Source
 
     kind: ClassVar[Kind]
 
@@ -130,34 +138,41 @@ class _Part:
         listed = from_leader(
             repr(parts), lambda: [part._list(cores) for part in parts], alone=options.needs_one_rank
         )
-        if not any(listed):
+        parts = [
+            replace(part, items=items, reachable=reachable)
+            for part, (items, reachable) in zip(parts, listed, strict=True)
+        ]
+        if not any(part.items for part in parts):
             raise UsageError(f"Every video of {config} is too short for its target_frames.")
-        return [replace(part, items=items) for part, items in zip(parts, listed, strict=True) if items]
+        return [part for part in parts if part.items]
 
     @property
     def source(self) -> Source:
-        return _Source(self.items, location=self.dataset.location)
+        return _Source(self.items, location=self.dataset.location, reachable=self.reachable)
 
-    def _list(self, cores: int) -> list[Item]:
+    def _list(self, cores: int) -> tuple[list[Item], dict[str, bool]]:
         dataset, media = self.dataset, self.dataset.media()
         self._require_support(has_controls=any(each.controls for each in media))
         size = 1 if dataset.has_videos else 32
         chunks = (media[start : start + size] for start in range(0, len(media), size))
         workers = min(cores, len(media) // size)
         with Workers(lambda chunk: list(map(self._checked, chunk)), workers, "worker that lists") as pool:
-            listed = list(chain.from_iterable(each for _, each in pool.map(chunks, ahead=4 * cores + 1)))
+            results = [each for _, chunk in pool.map(chunks, ahead=4 * cores + 1) for each in chunk]
+        listed = [items for items, _ in results]
         self._report(media, listed)
         items = list(chain(*listed))
         if items and all(item.problem for item in items):
             raise UsageError(
                 f"{dataset.name} has no usable input. The first: {items[0].name}: {items[0].problem}."
             )
-        if not items and self._outputs_by_stem:
+        if not items and musubi.outputs(dataset, self.architecture, self.kind):
             raise UsageError(
                 f"{dataset.name}: every video is too short for its target_frames, but the trainer would read "
                 f"the earlier clips in {dataset.cache}. Fix or remove that entry."
             )
-        return items
+        return items, {
+            each.path: reached for each, (_, reached) in zip(media, results, strict=True) if each.path
+        }
 
     def _require_support(self, *, has_controls: bool) -> None:
         dataset, name = self.dataset, self.architecture.name
@@ -172,32 +187,27 @@ class _Part:
         if name == "qie" and not (has_controls or dataset.control_directory):
             raise UsageError(f"{dataset.name} has no {key}, which Qwen-Image-Edit needs here.")
 
-    def _checked(self, media: Media) -> list[Item]:
-        """An input that fails gets the names of its earlier outputs. They stay if it is only out of reach."""
+    def _checked(self, media: Media) -> tuple[list[Item], bool]:
+        """An input's items, and whether it is within reach. An input that fails is one item without a key."""
         try:
             if media.problem:
                 raise BadItem(media.problem)
             if self.architecture.name == "qie" and not media.controls:
                 raise BadItem("it has no control_path, which Qwen-Image-Edit needs here")
-            return self._items_of(media)
+            items = self._items_of(media)
+            for path in (path for item in items for path in item.members):
+                with _naming_control(path):  # The rest is within reach, and may have changed.
+                    open_input(path).close()
+            return items, True
         except (BadItem, OSError) as error:
             cause = cause_of(error).removeprefix(f"{media.path}: ")
-            path = getattr(error, "filename", None) or media.path  # It may be the caption's.
-            failed = Item("", path, origin=media.origin, problem=cause, subject=media.path)
-            return [failed._replace(key=key) for key in self._outputs_by_stem.get(stem(media.path), [""])]
+            return [Item("", media.path, origin=media.origin, problem=cause)], isinstance(error, BadItem)
 
     def _items_of(self, media: Media) -> list[Item]:
         raise NotImplementedError
 
     def _report(self, media: list[Media], listed: list[list[Item]]) -> None:
         """Add to the summary what the listing has left out."""
-
-    @cached_property
-    def _outputs_by_stem(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for name, its_stem in musubi.outputs(self.dataset, self.architecture, self.kind).items():
-            found.setdefault(its_stem, []).append(name)
-        return found
 
     @property
     def _pixel_settings(self) -> dict[str, Any]:
@@ -220,10 +230,9 @@ class _Part:
     def _controls(self, item: Item) -> Iterator[Sample]:
         for path in item.members:
             target = bucket(self.dataset, Span(*item.span)[:2])
-            try:
-                yield self._cropped(path, partial(control_bucket, self.dataset, target=target))
-            except BadItem as error:
-                raise BadItem(f"its control image {path}: {error}") from None
+            with _naming_control(path):
+                control = self._cropped(path, partial(control_bucket, self.dataset, target=target))
+            yield control
 
 
 class Latents(_Part):

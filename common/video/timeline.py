@@ -38,7 +38,10 @@ def in_seconds(item: Item, data: bytes) -> Excerpt:
 
 
 def frame_count(item: Item) -> int:
-    return len(_timeline(item, b"").stamps)
+    if is_regular(item):
+        return len(_timeline(item, b"").stamps)
+    with containers.open_file(item.path, b"") as file:
+        return len(_decoded(file, None))
 
 
 def is_regular(item: Item) -> bool:
@@ -108,11 +111,17 @@ def _read(path: str, data: bytes) -> _Timeline:
             unit, zero, seeks = stream.time_base, containers.zero_of(container), can_seek(container)
             # In an AVI and in VP8, a packet may hold two frames or a hidden one. Only a decode tells.
             is_unclear = container.format.name == "avi" or stream.codec_context.name == "vp8"
-        packets = [] if is_unclear else _packets(file, _decoded(file, 1)[0][0])
-        rows = packets or _decoded(file, None)
+        if packets := [] if is_unclear else _packets(file):
+            [(first, _, _)] = _decoded(file, 1)  # Earlier frames cannot be decoded, or are not shown.
+            rows = [row for row in packets if row[0] >= first]
+            is_regular = _rise(sorted(row[0] for row in packets)) and _rise(
+                [row[0] for row in packets if row[2]]
+            )
+        else:
+            rows = _decoded(file, None)
+            is_regular = is_unclear and _rise([row[0] for row in rows])
     table = np.array(sorted(rows), np.float64)
     keyframes = [float(int(stamp) * unit) for stamp in (table[0, 0], *table[table[:, 2] * seeks > 0, 0])]
-    is_regular = bool(packets) or (is_unclear and _rise([start for start, _, _ in rows]))
     return _Timeline(table[:, :2], keyframes, unit, zero, is_regular)
 
 
@@ -125,8 +134,8 @@ def _decoded(file: BinaryIO, count: int | None) -> list[_Row]:
         ]
 
 
-def _packets(file: BinaryIO, first: float) -> list[_Row]:
-    """The frames from the `first` that is shown. None are given if times lack, repeat or jump back."""
+def _packets(file: BinaryIO) -> list[_Row]:
+    """The frames in the order of the file. None are given if a packet lacks its time."""
     rows = []
     with containers.open_container(file) as container:
         stream = containers.video_stream(container)
@@ -134,8 +143,7 @@ def _packets(file: BinaryIO, first: float) -> list[_Row]:
             if packet.pts is None:
                 return []
             rows.append((packet.pts, float(length_of(packet, stream) / stream.time_base), packet.is_keyframe))
-    in_order = _rise(sorted(start for start, _, _ in rows)) and _rise([row[0] for row in rows if row[2]])
-    return [row for row in rows if row[0] >= first] if in_order else []
+    return rows
 
 
 def _rise(times: list[float]) -> bool:

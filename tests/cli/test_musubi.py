@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from common import messages
 from common.cache import info
+from common.cache.claims import Claim
 from common.cache.record import Record
 from common.distributed import signals
 from common.loop import work
@@ -197,6 +198,9 @@ def test_flux2_takes_control_images_too(stand_in):
     a, b = (read(f"cache/{stem}_0064x0064_f2d.safetensors")[0] for stem in "ab")
     assert error(a["latents_control_0_4x4_float32"], scaled_mean(vae_of(stand_in("Flux2")), control)) < 1e-4
     assert list(b) == ["latents_4x4_float32"]
+    Path("c.png").unlink()
+    assert "c.png: No such file" in latents(stand_in("Flux2"), status=1)
+    assert names("cache") == ["b_0064x0064_f2d.safetensors"]
 
 
 def test_the_architecture_comes_from_the_model_or_is_asked_for(stand_in, models):
@@ -369,6 +373,19 @@ def test_other_windows_replace_the_clips(stand_in):
     assert "a folder of frames" in latents(stand_in("Wan"), status=2)
 
 
+def test_a_video_that_goes_bad_or_is_too_short_shifts_no_job_of_an_array(stand_in):
+    for name, frames in {"a": 10, "b": 10, "c": 5}.items():
+        clips.make(Path(f"videos/{name}.mp4"), frames=frames), put(Path(f"videos/{name}.txt"), "a card")
+    write_toml({"video_directory": "videos", "target_frames": [5], "frame_extraction": "chunk"})
+    latents(model := stand_in("Wan"))
+    put(Path("videos/a.mp4"), "junk")
+    clips.make(Path("videos/b.mp4"), frames=15), clips.make(Path("videos/c.mp4"), frames=3)
+    for job in range(2):
+        assert "of 4 items" in latents(model, shard=f"{job}/2", allow_failures=1)
+    assert [name[:7] for name in names("videos")] == ["b_00000", "b_00005", "b_00010"]
+    assert "0 done, 3 skipped, 1 failed" in latents(model, status=1)
+
+
 @pytest.fixture
 def two_data_sets(models):
     """Gives two autoencoders."""
@@ -394,6 +411,17 @@ def test_a_refusal_comes_before_any_work(two_data_sets):
     latents(first, shard="1/2")
     record = Record.read(Path("a/.featcache/musubi-zi-latents"))
     assert record.ready and "2 skipped" in run("extract_vae_latents", *shlex.split(record.command)[1:])
+
+
+def test_a_refusal_sets_nothing_aside_in_an_earlier_data_set(two_data_sets):
+    latents(vae := two_data_sets[0])
+    photo("a/0.png", 9)
+    write_toml({"image_directory": "a"}, {"image_directory": "b", "resolution": 96})
+    assert "made with other settings" in latents(vae, status=2) and len(names("a")) == 2
+    with Claim(Path("b/.featcache/musubi-zi-latents"), "") as other_job:
+        other_job.join((0, 1))
+        other_job._path = other_job._path.rename(other_job._path.with_name("0-1-other.claim"))
+        assert "Another job" in latents(vae, "--overwrite", status=2) and len(names("a")) == 2
 
 
 def test_a_stopped_overwrite_leaves_no_earlier_output_in_any_data_set(two_data_sets, monkeypatch):

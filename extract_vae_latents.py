@@ -262,7 +262,7 @@ def musubi(
             settings=data.settings | {"image_to_video": bool(first_frames)},
             models={"vae": vae.files} | (first_frames.models if first_frames else {}),
             sample_bytes=3 * math.prod(shape := data.largest(vae)),
-            feature_bytes=math.prod(shape) // (1 if len(shape) == 2 else 3),
+            feature_bytes=math.prod(shape) // (1 if len(shape) == 2 else 3),  # roughly; clips shrink more
             require_room=partial(vae.require_room, shape),
             order=data.order,
             tolerance=0.05,  # musubi-tuner computes in bf16

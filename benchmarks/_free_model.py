@@ -38,7 +38,9 @@ def main(
     feature_bytes = 2 * sum(map(math.prod, shapes.values()))
     run_loop, encoded, open_tars, temporary = common.loop.run, [], [], []
 
-    def run_without_model(recipe: Recipe, options: Options) -> None:
+    def run_without_model(recipes: Recipe | list[Recipe], options: Options) -> None:
+        [recipe] = recipes if isinstance(recipes, list) else [recipes]
+
         def encode(batch: Tensors) -> Tensors:
             encoded.append(len(next(iter(batch.values()))))
             if type(recipe.layout).__name__ == "TarShards":

@@ -51,7 +51,9 @@ def _items(batch: Tensors) -> int:
 def main(script: str, flags: list[str], warm_up: int, model_alone: bool) -> None:
     run_loop, clock, batches = common.loop.run, Clock(warm_up), Batches()
 
-    def run_timed(recipe: Recipe, options: Options) -> None:
+    def run_timed(recipes: Recipe | list[Recipe], options: Options) -> None:
+        [recipe] = recipes if isinstance(recipes, list) else [recipes]
+
         def load(compute: Compute) -> Encode:
             encode = recipe.load(compute)
 

@@ -156,9 +156,8 @@ def test_each_job_gives_the_new_environments_features(sides, job):
     status, output = sides.results[JOBS[job]]
     assert status == 0 and "0 skipped, 0 failed" in output, output
     words = JOBS[job].split()
-    cache = next(
-        words[words.index(flag) + 1] for flag in ("--output", "--code-path", "--cache-dir") if flag in words
-    )
+    flags = (flag for flag in ("--output", "--code-path", "--cache-dir") if flag in words)
+    cache = "caches/musubi" if job == "musubi" else words[words.index(next(flags)) + 1]
     old, new = features(sides.old / cache), features(sides.new / cache)
     assert old and old.keys() == new.keys()
     for name, expected in new.items():
